@@ -5,19 +5,14 @@ nothing new. It needs Postgres and Redis installed; seeding takes most of the ti
 """
 
 import argparse
-import os
-import socket
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 import uuid
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing
 
 import httpx
-from seed import MODELS, TARGETS, seeded_postgres
+from seed import MODELS, TARGETS, seeded_postgres, serving
 from sqlalchemy import func, select, text
 
 from normcheck.fleet import Device, WorkerOffer
@@ -62,34 +57,6 @@ def make_busy(database: Database) -> None:
         worker_id = uuid.uuid4().hex
         workers.register(database, worker_id, offer.model_copy(update={"name": f"lab-{number}"}), 3600)
         queue.claim(database, worker_id, offer, 3600)
-
-
-def _free_port() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
-
-
-@contextmanager
-def serving(database_url: str) -> Iterator[httpx.Client]:
-    """With a broker, the service starts no workers that would take the queued runs."""
-    port, redis_port = _free_port(), _free_port()
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("NORMCHECK_")}
-    environment |= {"NORMCHECK_DATABASE_URL": database_url, "NORMCHECK_BROKER_URL": f"redis://127.0.0.1:{redis_port}"}
-    with ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="normcheck-dashboard-"))
-        for command in (
-            ["redis-server", "--port", redis_port, "--bind", "127.0.0.1", "--save", ""],
-            [sys.executable, "-m", "normcheck_cli", "serve", "--port", port, "--data-dir", folder],
-        ):
-            server = stack.enter_context(subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL))
-            stack.callback(server.terminate)
-        http = stack.enter_context(httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False))
-        while server.poll() is None:
-            with suppress(httpx.TransportError):
-                http.get("/healthz")
-                break
-            time.sleep(0.2)
-        yield http
 
 
 def pages(http: httpx.Client) -> dict[str, str]:

@@ -5,52 +5,15 @@ time, and about 2 GB in the temporary folder.
 """
 
 import argparse
-import os
-import socket
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 
 import httpx
 import numpy as np
-from seed import MODELS, TARGETS, seeded_postgres
-
-from normcheck.broker import IN_MEMORY
+from seed import MODELS, TARGETS, seeded_postgres, serving
 
 GOAL_MS, GOAL_RATIO = 50, 2
-
-
-@contextmanager
-def service(runs: int) -> Iterator[httpx.Client]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with seeded_postgres(runs) as url, tempfile.TemporaryDirectory() as folder:
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("NORMCHECK_")}
-        # Any broker setting keeps it from starting workers of its own.
-        environment |= {"NORMCHECK_DATABASE_URL": url, "NORMCHECK_BROKER_URL": IN_MEMORY}
-        command = [sys.executable, "-m", "normcheck_cli", "serve", "--port", str(port), "--data-dir", folder]
-        with (
-            subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL) as api,
-            httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as http,
-        ):
-            try:
-                while not _is_up(http):
-                    if api.poll() is not None:
-                        raise SystemExit("The service did not start.")
-                    time.sleep(0.2)
-                yield http
-            finally:
-                api.terminate()
-
-
-def _is_up(http: httpx.Client) -> bool:
-    try:
-        return http.get("/healthz").is_success
-    except httpx.TransportError:
-        return False
 
 
 def requests(http: httpx.Client, runs: int) -> dict[str, list[str]]:
@@ -63,6 +26,11 @@ def requests(http: httpx.Client, runs: int) -> dict[str, list[str]]:
         "job list, by name and branch": [f"/jobs?name={name}&branch=main" for name in busy],
         "job list, by label": [f"/jobs?label=team=team-{number}" for number in range(10)],
         "job list, by target and outcome": [f"/jobs?target={target}&outcome=mismatch" for target in TARGETS],
+        "job list, by outcome": [
+            "/jobs?outcome=mismatch",
+            "/jobs?outcome=pass",
+            f"/jobs?outcome=pass&name={MODELS[-1]}",
+        ],
         "job list, no match": ["/jobs?outcome=crash", "/jobs?target=onnx:cpu", "/jobs?label=a=b", "/jobs?commit=0"],
         "series": [f"/series/{one}" for one in series],
         "series, one branch": [f"/series/{one}?branch=main" for one in series],
@@ -82,7 +50,7 @@ def main() -> int:
     arguments = parser.parse_args()
     sizes, met = (arguments.runs // 10, arguments.runs), True
     with ExitStack() as stack:
-        clients = [stack.enter_context(service(runs)) for runs in sizes]
+        clients = [stack.enter_context(serving(stack.enter_context(seeded_postgres(runs)))) for runs in sizes]
         kinds = [requests(http, runs) for http, runs in zip(clients, sizes, strict=True)]
         print(f"{'p95 in ms':34}{sizes[0]:>11,}{sizes[1]:>11,}  ratio")
         for kind in kinds[0]:

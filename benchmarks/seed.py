@@ -11,17 +11,14 @@ import hashlib
 import json
 import os
 import random
-import shutil
-import signal
-import subprocess
+import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from urllib.parse import quote
 
+import httpx
 import psycopg
 
 from normcheck.host import this_host
@@ -30,6 +27,10 @@ from normcheck.spec import File, JobSpec
 from normcheck.targets import Target
 from normcheck_api.history import Series
 from normcheck_api.store.database import Database
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
+from support.postgres import Postgres
+from support.servers import Lab
 
 MODELS = [f"model-{number:03}.onnx" for number in range(200)]
 TARGETS = [
@@ -93,38 +94,25 @@ def seed(url: str, runs: int) -> None:
 
 @contextmanager
 def seeded_postgres(runs: int) -> Iterator[str]:
-    """The URL of a server of its own, with Postgres's default memory. It listens only on a socket in its folder."""
-    # Debian keeps the server's programs off the PATH.
-    folders = [*map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True)), os.environ["PATH"]]
-    initdb, postgres = (shutil.which(name, path=os.pathsep.join(folders)) for name in ("initdb", "postgres"))
-    if not (initdb and postgres):
-        raise SystemExit("Postgres is not installed.")
-    user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
-    with tempfile.TemporaryDirectory(prefix="normcheck-seed-") as folder:
-        if user:
-            shutil.chown(folder, user)
-        setup = [initdb, "-D", "data", "-U", "normcheck", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync"]
-        subprocess.run(setup, user=user, cwd=folder, check=True, capture_output=True)
-        command = [postgres, "-D", "data", "-h", "", "-k", folder, "-F", "-c", "log_min_messages=panic"]
-        with subprocess.Popen(command, user=user, cwd=folder) as server:
-            try:
-                url = f"postgresql://normcheck@/postgres?host={quote(folder)}"
-                while not _answers(url):
-                    if server.poll() is not None:
-                        raise SystemExit("Postgres did not start.")
-                    time.sleep(0.1)
-                seed(url, runs)
-                yield url
-            finally:
-                server.send_signal(signal.SIGQUIT)
+    """The URL of a server of its own, with Postgres's default memory."""
+    with Postgres() as server:
+        server.start()
+        seed(url := server.new_database(), runs)
+        yield url
 
 
-def _answers(url: str) -> bool:
-    try:
-        psycopg.connect(url).close()
-    except psycopg.OperationalError:
-        return False
-    return True
+@contextmanager
+def serving(database_url: str) -> Iterator[httpx.Client]:
+    """A client of a real `normcheck serve`. With a broker, it starts no workers that would take the queued runs."""
+    for name in [name for name in os.environ if name.startswith("NORMCHECK_")]:
+        del os.environ[name]
+    with (
+        tempfile.TemporaryDirectory(prefix="normcheck-") as folder,
+        Lab(Path(folder), database_url=database_url) as lab,
+    ):
+        lab.start_redis()
+        lab.start_api()
+        yield lab.http
 
 
 @contextmanager

@@ -20,6 +20,8 @@ from normcheck.spec import File, Locate
 _EVICTABLE = ("blobs/*/*", "references/*", "reproducers/[!.]*")
 # Each trim looks at every entry, so many small ones must not pile up either.
 _MOST_ENTRIES = 10_000
+# A trim that evicts goes down to this share of the bounds, so that the next addition needs none.
+_LOW_MARK = 0.95
 _Result = TypeVar("_Result")
 
 
@@ -30,10 +32,10 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
-def trim_cache() -> None:
+def trim_cache(*added: Path) -> None:
     """For whoever adds to the cache. One that cannot be trimmed must not cost a run its verdict."""
     with suppress(OSError, InputError):
-        Cache().trim()
+        Cache().trim_after(added) if added else Cache().trim()
 
 
 class Cache(BlobFolder):
@@ -45,6 +47,8 @@ class Cache(BlobFolder):
         self._most_bytes = int(megabytes) * 2**20
         # Left by a trim that had to spare too much, for whichever process ends a loan next.
         self._overfull = self._home / "pins" / "overfull"
+        # The number and bytes of the entries that the last trim left, and then a line for each one that was added.
+        self._tally = self._home / "pins" / "tally"
         super().__init__(self._home / "blobs")
 
     @contextmanager
@@ -57,7 +61,7 @@ class Cache(BlobFolder):
                 if lacking := [file for file in distinct if not self._is_intact(file.sha256)]:
                     for file in lacking:
                         self._with_room(partial(fetch, file))
-                    self._with_room(self.trim)
+                    self._with_room(lambda: self.trim_after([self.path(file.sha256) for file in lacking]))
                 yield lambda file: self.path(file.sha256)
         except OSError as error:
             if is_disk_full(error):  # of the borrower's own scratch files; the next run may then fit
@@ -83,9 +87,19 @@ class Cache(BlobFolder):
 
     def make_room(self) -> None:
         with suppress(OSError):
-            self.trim(0)
+            self.trim(everything=True)
 
-    def trim(self, most_bytes: int | None = None) -> None:
+    def trim_after(self, added: Sequence[Path]) -> None:
+        """Only if these have filled the cache, since a trim of a full one takes longer than a small run."""
+        with suppress(FileNotFoundError, ValueError), self._lock("trimming"), self._tally.open("r+") as tally:
+            new = [(1, _use_and_size(path)[1]) for path in added]
+            counts, sizes = zip(*(map(int, line.split()) for line in tally.readlines()), *new, strict=True)
+            tally.writelines(f"{count} {size}\n" for count, size in new)
+            if len(new) < len(counts) <= _MOST_ENTRIES // 10 and self._fits(sum(counts), sum(sizes)):
+                return
+        self.trim()
+
+    def trim(self, *, everything: bool = False) -> None:
         """Evict what was used longest ago, until the rest fits."""
         self.remove_abandoned()
         with self._lock("trimming"):
@@ -93,13 +107,17 @@ class Cache(BlobFolder):
             for path in (path for pattern in _EVICTABLE for path in self._home.glob(pattern)):
                 with suppress(FileNotFoundError):
                     entries.append((*_use_and_size(path), path))
-            excess = sum(size for _, size, _ in entries) - (self._most_bytes if most_bytes is None else most_bytes)
-            in_use, count = self._in_use(), len(entries)
+            in_use, count, total = self._in_use(), len(entries), sum(size for _, size, _ in entries)
+            share = 0 if everything else 1 if self._fits(count, total) else _LOW_MARK
             for _, size, path in sorted(entries):
-                if (excess > 0 or count > _MOST_ENTRIES) and path.name not in in_use:
+                if not self._fits(count, total, share) and path.name not in in_use:
                     shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
-                    excess, count = excess - size, count - 1
-            self._overfull.touch() if excess > 0 else self._overfull.unlink(missing_ok=True)
+                    count, total = count - 1, total - size
+            self._overfull.unlink(missing_ok=True) if self._fits(count, total) else self._overfull.touch()
+            self._tally.write_text(f"{count} {total}\n")
+
+    def _fits(self, count: int, total: int, share: float = 1) -> bool:
+        return count <= _MOST_ENTRIES * share and total <= self._most_bytes * share
 
     def _in_use(self) -> set[str]:
         hashes = set()

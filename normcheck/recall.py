@@ -46,7 +46,6 @@ class Entry:
             partial = cache_folder("references") / f"{uuid.uuid4().hex}.npz"
             try:
                 np.savez(partial, *arrays, allow_pickle=False)
-                partial.replace(partial.with_name(self._name))
+                trim_cache(partial.replace(partial.with_name(self._name)))
             finally:
                 partial.unlink(missing_ok=True)
-        trim_cache()

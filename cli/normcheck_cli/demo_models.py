@@ -45,9 +45,7 @@ def upscaler(folder: Path, mode: str) -> Path:
     ]
     random = np.random.default_rng(1)
     shapes = {"widen": (8, 3, 3, 3), "mix": (3, 8, 1, 1), "sharpen": (3, 3, 3, 3)}
-    weights = {name: random.normal(0, 0.3, shape) for name, shape in shapes.items()} | {
-        "scales": np.array([1, 1, 2, 2])
-    }
+    weights = {name: random.normal(0, 0.3, shape) for name, shape in shapes.items()}
     weights["scales"] = np.array([1, 1, 2, 2])
     return _save(folder / mode / "upscaler.onnx", nodes, weights, [1, 3, 16, 16], [1, 3, 32, 32])
 

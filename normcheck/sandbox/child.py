@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 from normcheck.errors import InputError
 from normcheck.runtimes import load_adapter
 from normcheck.runtimes.base import Adapter, Setup, UnavailableError
-from normcheck.sandbox.wire import MARK, ScratchError, take_tensors, write_tensors
+from normcheck.sandbox.wire import MARK, Packed, ScratchError, pack, unpack
 from normcheck.signature import Tensors
 from normcheck.timing.sampling import block, sample
 
@@ -54,14 +54,14 @@ class Handler:
     def signature(self) -> dict[str, Any]:
         return asdict(self._adapter.signature())
 
-    def feed(self, names: list[str]) -> dict[str, Any]:
-        self._inputs = take_tensors(self._scratch / "inputs", names)
+    def feed(self, inputs: Packed) -> dict[str, Any]:
+        self._inputs = unpack(self._scratch / "inputs", inputs)
         return {}
 
     def infer(self) -> dict[str, Any]:
         outputs, ms = _timed(lambda: self._adapter.run(self._inputs))
         ms = self._adapter.last_run_ms() or ms
-        return {"names": write_tensors(self._scratch / "outputs", outputs), "ms": ms}
+        return {"outputs": pack(self._scratch / "outputs", outputs), "ms": ms}
 
     def observe(self) -> dict[str, Any]:
         return asdict(self._adapter.observe())
@@ -70,17 +70,17 @@ class Handler:
         """Infer on two nets, trade their back ends, infer on both again, and trade back."""
         setup = self._adapter.swap_partner()
         if setup is None:
-            return {"names": []}
+            return {"answers": []}
         nets: list[Adapter] = [self._adapter, self._type(setup)]
         nets[1].load()
         nets[1].prepare()
         for net in nets:
             net.run(self._inputs)
         nets[0].swap_backends(nets[1])
-        names = [write_tensors(self._scratch / f"swap{n}", net.run(self._inputs)) for n, net in enumerate(nets)]
+        answers = [pack(self._scratch / f"swap{n}", net.run(self._inputs)) for n, net in enumerate(nets)]
         nets[0].swap_backends(nets[1])
         nets[1].close()
-        return {"names": names}
+        return {"answers": answers}
 
     def sample(self, seconds: float) -> dict[str, Any]:
         run, inputs = self._adapter.run, self._inputs
@@ -135,7 +135,7 @@ def _answer(address: str) -> NoReturn:
             reply = {"failure": "memory", "message": f"out of memory ({error})"}
         except Exception as error:
             reply = {"failure": "raised", "message": f"{type(error).__name__}: {error}"}
-        replies.write(MARK + json.dumps(reply | {"peak_mb": _peak_mb()}).encode() + b"\n")
+        replies.write(MARK + json.dumps(reply | {"peak_mb": _peak_mb(), "childless": _is_childless()}).encode() + b"\n")
         replies.flush()
     os._exit(0)  # a runtime's exit handlers may hang
 
@@ -158,6 +158,16 @@ def _tie_to(parent: int) -> None:
     # When the machine runs out of memory, the kernel should pick this process and not the worker.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def _is_childless() -> bool:
+    """False where that cannot be told."""
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError:
+            return True
+    return False
 
 
 def _peak_mb() -> float | None:

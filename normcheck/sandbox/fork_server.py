@@ -1,10 +1,13 @@
 """A process that has only imported a runtime, and forks children from itself. It never opens a model."""
 
+import gc
 import os
+import select
 import signal
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NoReturn
 
 _MOST_DESCRIPTORS = 16
@@ -13,41 +16,55 @@ _MOST_DESCRIPTORS = 16
 def serve(tie_to: Callable[[int], None], child: Callable[[], NoReturn]) -> NoReturn:
     """Standard input is a socket. A request is a folder with descriptors: status, input, output, log, and any to hold.
 
+    Only a process's own parent learns how it ended, so the status gets the child's id, and later its exit code.
     The socket closes when the parent dies, and every process below this one then dies with it.
     """
     assert sys.platform == "linux"
     channel, server = socket.socket(fileno=os.dup(0)), os.getpid()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    woken, wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(wake)
+    signal.signal(signal.SIGCHLD, lambda *arguments: None)
+    statuses: dict[int, int] = {}
+    gc.freeze()  # or a child's first collection copies every page that holds an object
     while True:
+        if woken in select.select([channel, woken], [], [])[0]:
+            os.read(woken, 4096)
+            _report_endings(statuses)
+            continue
         folder, descriptors, _, _ = socket.recv_fds(channel, 4096, _MOST_DESCRIPTORS)
         if not folder:
             os._exit(0)
-        if os.fork() == 0:
+        status, *given = descriptors
+        if (pid := os.fork()) == 0:
             try:
-                channel.close()
                 tie_to(server)
-                _watch(folder, descriptors, tie_to, child)
+                signal.set_wakeup_fd(-1)
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                for descriptor in (channel.detach(), woken, wake, *statuses.values()):
+                    os.close(descriptor)
+                _move_in(folder, status, given)
+                child()
             finally:
                 os._exit(1)
-        for descriptor in descriptors:
+        statuses[pid] = status
+        for descriptor in given:
             os.close(descriptor)
 
 
-def _watch(folder: bytes, descriptors: list[int], tie_to: Callable[[int], None], child: Callable[[], NoReturn]) -> None:
-    """Only a process's own parent learns how it ended. This one writes the child's id, and later its exit code."""
-    status, *given = descriptors
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    watcher = os.getpid()
-    if (pid := os.fork()) == 0:
-        tie_to(watcher)
-        os.setsid()
-        os.chdir(folder)
-        for number, descriptor in enumerate(given[:3]):
-            os.dup2(descriptor, number)
-            os.close(descriptor)
-        os.write(status, f"{os.getpid()}\n".encode())
-        os.close(status)
-        child()
-    for descriptor in given:
+def _move_in(folder: bytes, status: int, given: list[int]) -> None:
+    os.setsid()
+    os.chdir(folder)
+    for number, descriptor in enumerate(given[:3]):
+        os.dup2(descriptor, number)
         os.close(descriptor)
-    os.write(status, f"={os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])}\n".encode())
+    os.write(status, f"{os.getpid()}\n".encode())
+    os.close(status)
+
+
+def _report_endings(statuses: dict[int, int]) -> None:
+    for pid in list(statuses):
+        ended, how = os.waitpid(pid, os.WNOHANG)
+        if ended:
+            with suppress(BrokenPipeError):  # nobody waits for it
+                os.write(statuses[pid], f"={os.waitstatus_to_exitcode(how)}\n".encode())
+            os.close(statuses.pop(pid))

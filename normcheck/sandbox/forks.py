@@ -33,7 +33,7 @@ class Forked:
             if not _readable(self._status, timeout):
                 raise subprocess.TimeoutExpired("fork", timeout)
             with self._status:
-                # With no line, the watcher was killed, and its child with it.
+                # With no line, the server was killed, and its child with it.
                 self._code = int(self._status.readline().lstrip(b"=") or -9)
         return self._code
 

@@ -67,7 +67,7 @@ class Child:
         self._launch = launch
         self._replies: SimpleQueue[bytes | None] = SimpleQueue()
         self._log: IO[bytes] | None = None
-        self._asked = self._paused = self._was_paused = False
+        self._asked = self._paused = self._was_paused = self._childless = False
         self.begin(label, supervision)
 
     def begin(self, label: str, supervision: Supervision) -> None:
@@ -147,11 +147,12 @@ class Child:
             self._process.stdin.write(json.dumps({"do": do, **arguments}).encode() + b"\n")
             self._process.stdin.flush()
         deadline = time.monotonic() + self._seconds_left + extra_seconds
-        self._asked = True
+        self._asked, self._childless = True, False
         line, stood_still = self._await_reply(step, deadline)
         self._asked = False
         self._seconds_left = min(self._seconds_left, deadline + stood_still - time.monotonic())
         reply: dict[str, Any] = json.loads(line)
+        self._childless = reply["childless"]
         if stood_still and reply.get("ms", 0) > stood_still * 1000:
             reply["ms"] -= stood_still * 1000
         self._note_memory(reply["peak_mb"] or self._resident_mb(), step)
@@ -231,7 +232,7 @@ class Child:
 
     def _find_family(self) -> None:
         self._family_found_at = time.monotonic()
-        if not self._family:  # killed, though a keeper may still hold it
+        if not self._family or self._childless:  # a keeper may still hold one that was killed
             return
         with suppress(psutil.Error):
             self._family[1:] = self._family[0].children(recursive=True)

@@ -12,7 +12,7 @@ from normcheck.results import Environment, Latency
 from normcheck.runtimes.base import Hardware, Observation, Setup
 from normcheck.sandbox.launch import Launch
 from normcheck.sandbox.process import Child, RunError, RuntimeRaisedError, Supervision
-from normcheck.sandbox.wire import take_tensors, write_tensors
+from normcheck.sandbox.wire import pack, unpack
 from normcheck.signature import Signature, Tensors
 from normcheck.targets import Target
 from normcheck.timing.statistics import percentile
@@ -79,7 +79,7 @@ class Session:
             reply = self._child.ask("infer", "inferring")
         if self.latency.first_ms is None:
             self.latency.first_ms = reply["ms"]
-        return take_tensors(self._child.scratch / "outputs", reply["names"])
+        return unpack(self._child.scratch / "outputs", reply["outputs"])
 
     def observe(self) -> None:
         reply = self._child.ask("observe", "reporting where the model ran")
@@ -98,7 +98,7 @@ class Session:
         """The outputs of two nets that have traded back ends; none where the runtime cannot do that."""
         self._feed(inputs)
         reply = self._child.ask("swap", "swapping back ends")
-        return [take_tensors(self._child.scratch / f"swap{n}", names) for n, names in enumerate(reply["names"])]
+        return [unpack(self._child.scratch / f"swap{n}", packed) for n, packed in enumerate(reply["answers"])]
 
     def time(self, inputs: Tensors, seconds: float) -> None:
         self._feed(inputs)
@@ -132,7 +132,7 @@ class Session:
         return self._child.log_tail()
 
     def _feed(self, inputs: Tensors) -> None:
-        self._child.ask("feed", "taking its inputs", names=write_tensors(self._child.scratch / "inputs", inputs))
+        self._child.ask("feed", "taking its inputs", inputs=pack(self._child.scratch / "inputs", inputs))
 
     @contextmanager
     def _refusals(self) -> Iterator[None]:

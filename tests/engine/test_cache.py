@@ -103,6 +103,25 @@ def test_references_reproducers_and_abandoned_downloads_count_too(worker):
     assert [path.exists() for path in (*old, fresh, under_way)] == [False, False, False, True, True]
 
 
+def test_small_additions_stay_bounded_without_a_look_at_every_entry_for_each(worker, monkeypatch):
+    trims, trim = [], Cache.trim
+    monkeypatch.setattr(Cache, "trim", lambda self: trims.append(trim(self)))
+    for number in range(300):
+        (path := cache_folder("references") / f"{number}.npz").write_bytes(bytes(5000))
+        trim_cache(path)
+        assert len(list(path.parent.iterdir())) * 5000 <= 2**20
+    assert path.exists()
+    assert len(trims) < 12
+
+
+@pytest.mark.parametrize("damaged", ["", "2\n", "\0\0\0"])
+def test_a_damaged_tally_is_counted_anew(worker, damaged):
+    worker.use(A, B)
+    (cache_folder("pins") / "tally").write_text(damaged)
+    worker.use(C)
+    assert worker.kept() == [B, C]
+
+
 def test_a_full_disk_empties_the_cache_and_then_is_an_error_that_says_so(worker):
     def fetch_with_room_for_one(file):
         def chunks():

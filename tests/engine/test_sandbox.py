@@ -1,9 +1,20 @@
+import json
+import os
+import signal
 import subprocess
+from contextlib import ExitStack
 
 import numpy as np
+import psutil
 import pytest
 
 from normcheck import Options, verify
+from normcheck.sandbox.forks import Forks
+from normcheck.sandbox.launch import Launch
+from normcheck.sandbox.process import Child, RunError, Supervision
+from normcheck.sandbox.wire import pack, unpack
+from normcheck.signature import COMPARABLE
+from normcheck.targets import Target
 from support import models
 from support.running import NORMCHECK, eventually, is_gone, pids_in, run_one
 
@@ -69,3 +80,31 @@ def test_the_child_ends_with_its_parent(end, model, pid_dir):
         getattr(parent, end)()
     assert parent.wait(20) != 0
     eventually(lambda: is_gone(child), 5)
+
+
+@pytest.mark.parametrize("copies", [1, 5000])
+@pytest.mark.parametrize("dtype", sorted(COMPARABLE))
+def test_tensors_cross_unchanged_in_a_message_or_as_files(dtype, copies, tmp_path):
+    block = np.tile([[1, 0, 1], [0, 0, 1]], (copies, 1)).astype(dtype)
+    sent = {"a/b": block, "transposed": block.T, "scalar": block[0, 0], "empty": block[:0]}
+    message = json.dumps(pack(tmp_path, sent))
+    assert (len(message) < 2**15, any(tmp_path.iterdir())) == (True, copies > 1)
+    got = unpack(tmp_path, json.loads(message))
+    assert (list(got), list(tmp_path.iterdir())) == (list(sent), [])
+    for name, array in got.items():
+        np.testing.assert_array_equal(array, sent[name], strict=True)
+        assert array.flags.writeable
+
+
+def test_each_fork_of_one_server_is_told_its_own_ending():
+    launch = Launch(Target.parse("onnx:cpu"))
+    with Forks() as forks, ExitStack() as stack:
+        first, second, third = (stack.enter_context(Child("it", Supervision(forks=forks), launch)) for _ in range(3))
+        pids = [child._process.pid for child in (first, second, third)]
+        assert len({psutil.Process(pid).ppid() for pid in pids} - {os.getpid()}) == 1
+        os.kill(pids[0], signal.SIGSEGV)
+        os.kill(pids[2], signal.SIGABRT)
+        for child, name in ((third, "SIGABRT"), (first, "SIGSEGV")):
+            with pytest.raises(RunError, match=name):
+                child.ask("start", "starting", address=launch.target.address)
+        assert second.ask("start", "starting", address=launch.target.address)["version"]

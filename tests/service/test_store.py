@@ -14,6 +14,7 @@ from normcheck.spec import JobSpec
 from normcheck.targets import Target
 from normcheck_api.store import jobs, queue, schema
 from normcheck_api.store.database import Database, now
+from support.stored import result, store_job
 
 PASS = RunResult(outcome="pass", message="with a \0 in it")
 EXPIRED = -1
@@ -152,3 +153,17 @@ def test_filters_take_text_as_text(database):
 
     assert found(name=odd) == found(labels=[("team", odd), ("ci", "yes")]) == found(target="openvino:cpu") == [wanted]
     assert (len(found(branch="main")), found(name="%"), found(name="\0"), found(outcome="pass")) == (2, [], [], [])
+
+
+@pytest.mark.parametrize("target", [None, "openvino:cpu"])
+def test_pages_by_outcome_hold_each_job_once_and_newest_first(database, target):
+    pairs = [("crash", "crash"), ("pass", "crash"), ("pass", "pass"), ("crash", "pass")] * 2
+    stored = [store_job(database, "m", {"onnx:cpu": result(a), "openvino:cpu": result(b)}) for a, b in pairs]
+    wanted, found, cursor = jobs.JobFilter(outcome="crash", target=target), [], None
+    while (page := jobs.page(database, wanted, cursor, 1)).next_cursor:
+        found, cursor = found + page.jobs, int(page.next_cursor)
+    crashed = [job.id for job, pair in zip(stored, pairs, strict=True) if "crash" in (pair[1:] if target else pair)]
+    assert [job.id for job in found + page.jobs] == crashed[::-1]
+    assert {len(job.runs) for job in found} == {2}
+    # The third job has no crash, so this cursor came from another filter.
+    assert [job.id for job in jobs.page(database, wanted, 3, 1).jobs] == [stored[1].id]

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, exists, insert, select
+from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, exists, func, insert, select
 from sqlalchemy.exc import IntegrityError
 
 from normcheck.fleet import WorkerOffer, can_serve, needs
@@ -23,6 +23,10 @@ from normcheck_api.store.schema import attempts, job_labels, jobs, runs
 _INSERT_RUNS = insert(runs)
 _HEADER = [jobs.c[name] for name in JobSummary.model_fields if name in jobs.c]
 _BATCH = 2000
+_sibling = runs.alias("sibling")
+_IS_FIRST_WITH_ITS_OUTCOME = ~exists().where(
+    _sibling.c.job_id == runs.c.job_id, _sibling.c.outcome == runs.c.outcome, _sibling.c.number < runs.c.number
+)
 
 
 class KeyReusedError(Exception):
@@ -123,16 +127,26 @@ def get(database: Database, job_id: str) -> Job | None:
 
 def page(database: Database, wanted: JobFilter, before: int | None, limit: int) -> JobPage:
     """Newest first. Paging by row number, not by offset, keeps its place while jobs arrive."""
-    query = select(jobs.c.number, *_HEADER).order_by(jobs.c.number.desc()).limit(limit + 1)
-    if before is not None:
-        query = query.where(jobs.c.number < before)
     of_job, of_run = _conditions(wanted)
-    query = query.where(*of_job, *([exists().where(runs.c.job_id == jobs.c.id, *of_run)] if of_run else []))
+    query = select(jobs.c.number, *_HEADER).where(*of_job).limit(limit + 1)
     with database.read() as connection:
         if connection.dialect.name == "postgresql":
             # A plan kept from a common value would read every job for a rare one.
             connection.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
-        rows = connection.execute(query).mappings().all()
+        earlier = [] if before is None else [jobs.c.number < before]
+        if wanted.outcome:
+            # Jobs in the order of their first such run, which an index has. Else a rare outcome costs a look at each.
+            first = select(func.min(runs.c.number)).join(jobs).where(jobs.c.number == before, *of_run)
+            if earlier and (last_shown := connection.scalar(first)):
+                earlier = [runs.c.number < last_shown]
+            query = query.join_from(runs, jobs).where(*of_run).order_by(runs.c.number.desc())
+            if not wanted.target:
+                query = query.where(_IS_FIRST_WITH_ITS_OUTCOME)
+        else:
+            query = query.order_by(jobs.c.number.desc())
+            if of_run:
+                query = query.where(exists().where(runs.c.job_id == jobs.c.id, *of_run))
+        rows = connection.execute(query.where(*earlier)).mappings().all()
         summaries = _summarise(connection, rows[:limit])
     return JobPage(jobs=summaries, next_cursor=str(rows[limit - 1]["number"]) if len(rows) > limit else None)
 
