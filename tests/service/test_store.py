@@ -167,3 +167,11 @@ def test_pages_by_outcome_hold_each_job_once_and_newest_first(database, target):
     assert {len(job.runs) for job in found} == {2}
     # The third job has no crash, so this cursor came from another filter.
     assert [job.id for job in jobs.page(database, wanted, 3, 1).jobs] == [stored[1].id]
+
+
+def test_reads_in_a_snapshot_see_one_moment(database):
+    first = add(database)
+    with database.snapshot() as pinned:
+        assert jobs.get(pinned, first)
+        second = add(database)
+        assert (jobs.get(pinned, second), jobs.get(database, second).id) == (None, second)

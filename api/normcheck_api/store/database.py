@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from datetime import datetime
 from importlib.resources import as_file, files
 from pathlib import Path
@@ -56,6 +57,7 @@ class Database:
         else:
             raise InputError("NORMCHECK_DATABASE_URL must be like postgresql://user:password@host/name.")
         self._sqlite = backend == "sqlite"
+        self._snapshot: Connection | None = None
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
@@ -68,12 +70,23 @@ class Database:
     @contextmanager
     def read(self) -> Iterator[Connection]:
         """All queries see one moment, so that a job and its runs agree."""
+        if self._snapshot:
+            yield self._snapshot
+            return
         with self._connect() as connection:
             if self._sqlite:
                 connection.exec_driver_sql("BEGIN")
             else:
                 connection.execution_options(isolation_level="REPEATABLE READ")
             yield connection
+
+    @contextmanager
+    def snapshot(self) -> Iterator["Database"]:
+        """For many reads in one thread. They share one moment, and the cost of one connection."""
+        with self.read() as connection:
+            pinned = copy(self)
+            pinned._snapshot = connection
+            yield pinned
 
     @contextmanager
     def _connect(self) -> Iterator[Connection]:

@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, exists, func, insert, select
+from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, bindparam, exists, func, insert, select
 from sqlalchemy.exc import IntegrityError
 
 from normcheck.fleet import WorkerOffer, can_serve, needs
@@ -22,6 +22,13 @@ from normcheck_api.store.schema import attempts, job_labels, jobs, runs
 
 _INSERT_RUNS = insert(runs)
 _HEADER = [jobs.c[name] for name in JobSummary.model_fields if name in jobs.c]
+_RUN_FIELDS = list(RunSummary.model_fields)
+_LABELS_OF = select(job_labels).where(job_labels.c.job_id.in_(bindparam("jobs")))
+_RUNS_OF = (
+    select(runs.c.job_id, *(runs.c[name] for name in _RUN_FIELDS))
+    .where(runs.c.job_id.in_(bindparam("jobs")))
+    .order_by(runs.c.number)
+)
 _BATCH = 2000
 _sibling = runs.alias("sibling")
 _IS_FIRST_WITH_ITS_OUTCOME = ~exists().where(
@@ -177,11 +184,11 @@ def _conditions(wanted: JobFilter) -> tuple[list[ColumnElement[bool]], list[Colu
 
 def _summarise(connection: Connection, rows: Sequence[RowMapping]) -> list[JobSummary]:
     found: dict[str, dict[str, Any]] = {row["id"]: {**row, "labels": {}, "runs": []} for row in rows}
-    for label in connection.execute(select(job_labels).where(job_labels.c.job_id.in_(found))).all():
+    if not found:
+        return []
+    for label in connection.execute(_LABELS_OF, {"jobs": list(found)}).all():
         found[label.job_id]["labels"][label.key] = label.value
-    names = list(RunSummary.model_fields)
-    query = select(runs.c.job_id, *(runs.c[name] for name in names)).where(runs.c.job_id.in_(found))
     # A page has hundreds of runs, and SQLAlchemy's mappings cost several times what this does.
-    for job_id, *values in connection.execute(query.order_by(runs.c.number)).all():
-        found[job_id]["runs"].append(dict(zip(names, values, strict=True)))
+    for job_id, *values in connection.execute(_RUNS_OF, {"jobs": list(found)}).all():
+        found[job_id]["runs"].append(dict(zip(_RUN_FIELDS, values, strict=True)))
     return [JobSummary.model_validate(job) for job in found.values()]

@@ -83,8 +83,8 @@ def cells(database: Database, branch: str | None, labels: Sequence[Label]) -> Ce
         still_open = still_open.where(select(jobs.c.id).where(its_job, *wanted).scalar_subquery().is_not(None))
     with database.read() as connection:
         return Cells(
-            [Cell(*row) for row in connection.execute(query.where(runs.c.number.in_(newest))).all()],
-            [Cell(*row) for row in connection.execute(still_open.limit(_MOST_OPEN)).all()],
+            list(map(Cell._make, connection.execute(query.where(runs.c.number.in_(newest))).all())),
+            list(map(Cell._make, connection.execute(still_open.limit(_MOST_OPEN)).all())),
         )
 
 

@@ -24,6 +24,10 @@ def encode(needs: frozenset[str]) -> str:
     return "\n".join(sorted(needs))
 
 
+def _decode(needs: str) -> frozenset[str]:
+    return frozenset(needs.split("\n"))
+
+
 def waiting(needs: frozenset[str], moment: datetime, timeout: float, *, served: bool) -> dict[str, Any]:
     """A queued run's message and deadline. Behind a busy worker it waits as long as it takes."""
     if served:
@@ -145,9 +149,15 @@ def watch_unserved(
 
     `paused` workers may come back, so a job that set no timeout waits at least `paused_timeout` for them.
     """
-    for needs in queued_needs(database):
+    deadlines = select(runs.c.needs, func.count(runs.c.queue_deadline)).where(runs.c.state == "queued")
+    with database.read() as connection:
+        groups = connection.execute(deadlines.group_by(runs.c.needs)).all()
+    for encoded, with_deadline in groups:
+        needs = _decode(encoded)
         served, pause = can_serve(offers, needs), can_serve(paused, needs)
-        alike = and_(runs.c.state == "queued", runs.c.needs == encode(needs))
+        if served and not with_deadline:
+            continue
+        alike = and_(runs.c.state == "queued", runs.c.needs == encoded)
         told_of_pause = runs.c.message.startswith(_PAUSED)
         untold = runs.c.queue_deadline.is_(None) | (~told_of_pause if pause else told_of_pause)
         why = f"{_PAUSED} {_in_words(needs)} is drained or quarantined"
@@ -198,7 +208,7 @@ def _in_words(needs: frozenset[str]) -> str:
 
 def _queued_needs(connection: Connection) -> dict[frozenset[str], int]:
     query = select(runs.c.needs, func.count()).where(runs.c.state == "queued").group_by(runs.c.needs)
-    return {frozenset(needs.split("\n")): count for needs, count in connection.execute(query)}
+    return {_decode(needs): count for needs, count in connection.execute(query)}
 
 
 def _held(worker_id: str, lease: Lease) -> ColumnElement[bool]:

@@ -1,6 +1,10 @@
 """Filing each finished run under its series, and reading a series back."""
 
-from sqlalchemy import Connection, insert, select
+from collections.abc import Iterable
+from functools import cache
+from itertools import islice
+
+from sqlalchemy import Connection, Executable, bindparam, insert, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from normcheck.results import RunResult
@@ -12,6 +16,7 @@ from normcheck_api.store.database import Database
 from normcheck_api.store.schema import jobs, points, runs, series
 
 _POINT = [(points if name in points.c else runs).c[name] for name in Point.model_fields if name != "run_id"]
+_BY_ID = select(series).where(series.c.id == bindparam("series"))
 
 
 def record(connection: Connection, run_id: str, result: RunResult) -> None:
@@ -58,27 +63,42 @@ def history(
     database: Database, series_id: str, branch: str | None = None, before: int | None = None, limit: int = 200
 ) -> History | None:
     """The newest points, in the order of submission, and the shifts among them."""
-    newest = select(points.c.run_number).where(points.c.series_id == series_id)
-    if branch:
-        newest = newest.where(points.c.branch == branch)
-    if before is not None:
-        newest = newest.where(points.c.run_number < before)
-    # Chosen before the join, so that no plan can read more runs than are shown.
-    chosen = newest.order_by(points.c.run_number.desc()).limit(limit + 1)
-    query = select(runs.c.number, runs.c.id.label("run_id"), *_POINT).join_from(points, runs)
-    query = query.where(points.c.run_number.in_(chosen)).order_by(points.c.run_number.desc())
     with database.read() as connection:
-        own = connection.execute(select(series).where(series.c.id == series_id)).mappings().first()
-        if own is None:
-            return None
-        rows = connection.execute(query).all()
-    names = [str(column.name) for column in query.selected_columns]
+        own = connection.execute(_BY_ID, {"series": series_id}).mappings().first()
+        return _history(connection, Series.model_validate(own), branch, before, limit) if own else None
+
+
+def histories(database: Database, wanted: Iterable[Series], branch: str | None, limit: int, most: int) -> list[History]:
+    """Of the first `most` that have a point. An iterator is left at the next one."""
+    with database.read() as connection:
+        found = (_history(connection, own, branch, None, limit) for own in wanted)
+        return list(islice((each for each in found if each.points), most))
+
+
+def _history(connection: Connection, own: Series, branch: str | None, before: int | None, limit: int) -> History:
+    values = {"series": own.id, "branch": branch, "before": 2**63 - 1 if before is None else before, "most": limit + 1}
+    result = connection.execute(_newest_points(of_branch=bool(branch)), values)
+    names, rows = list(map(str, result.keys())), result.all()
     found = [Point.model_validate(dict(zip(names, row, strict=True))) for row in reversed(rows[:limit])]
     shifts = find_shifts(found)
     return History(
-        **dict(Series.model_validate(own)),
+        **dict(own),
         points=found,
         shifts=shifts,
         error_growth=error_growth(shifts),
         next_cursor=str(rows[limit - 1].number) if len(rows) > limit else None,
     )
+
+
+@cache
+def _newest_points(*, of_branch: bool) -> Executable:
+    """Building it takes as long as running it."""
+    newest = select(points.c.run_number).where(
+        points.c.series_id == bindparam("series"), points.c.run_number < bindparam("before")
+    )
+    if of_branch:
+        newest = newest.where(points.c.branch == bindparam("branch"))
+    # Chosen before the join, so that no plan can read more runs than are shown.
+    chosen = newest.order_by(points.c.run_number.desc()).limit(bindparam("most"))
+    query = select(runs.c.number, runs.c.id.label("run_id"), *_POINT).join_from(points, runs)
+    return query.where(points.c.run_number.in_(chosen)).order_by(points.c.run_number.desc())

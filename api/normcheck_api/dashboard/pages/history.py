@@ -26,15 +26,14 @@ def history_page(
     series_id: Annotated[str, Query(alias="series")] = "",
     runs: Annotated[int, Query(ge=1, le=1000)] = 50,
 ) -> Response:
-    tag, database = unless_unchanged(request, service), service.database
-    known = series.page(database, name=name, limit=500).series if name else []
-    # The series that began last come first: old hardware and old inputs are the first to be left out.
-    waiting = [each for each in known if target in ("", each.target) and series_id in ("", each.id)]
-    histories: list[History] = []
-    while waiting and len(histories) < len(SERIES_COLOURS):
-        history = series.history(database, waiting.pop().id, branch=branch or None, limit=runs)
-        if history and history.points:
-            histories.append(history)
+    tag = unless_unchanged(request, service)
+    with service.database.snapshot() as database:
+        known = series.page(database, name=name, limit=500).series if name else []
+        # The series that began last come first: old hardware and old inputs are the first to be left out.
+        waiting = (each for each in reversed(known) if target in ("", each.target) and series_id in ("", each.id))
+        histories = series.histories(database, waiting, branch or None, runs, most=len(SERIES_COLOURS))
+        choices = overview.choices(database)
+        models = [] if name else sorted({cell.name for cell in matrix.cells(database, None, []).finished})
     named = _named(sorted(histories, key=lambda history: history.target))
     shifts = [(label, shift) for label, history in named.items() for shift in history.shifts]
     return render(
@@ -42,11 +41,11 @@ def history_page(
         "history.html",
         tag=tag,
         filters={"name": name, "branch": branch, "target": target, "runs": runs},
-        choices=overview.choices(database),
-        models=[] if name else sorted({cell.name for cell in matrix.cells(database, None, []).finished}),
+        choices=choices,
+        models=models,
         targets=sorted({(each.target, each.target) for each in known}),
         histories=named,
-        others=waiting,
+        others=list(waiting)[::-1],
         shifts=sorted(shifts, key=lambda pair: pair[1].finished_at, reverse=True),
         timeline=Timeline(named),
         since=_since,

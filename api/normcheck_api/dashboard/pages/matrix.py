@@ -3,6 +3,7 @@
 import html
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Annotated, Literal, get_args
 
 from fastapi import APIRouter, Query, Request, Response
@@ -34,7 +35,7 @@ class Row:
 
     def cells(self, targets: list[str]) -> Markup:
         """A template is too slow for thousands of cells. Only the target is a user's text."""
-        return Markup("".join(f'<td data-target="{html.escape(each)}">{self._cell(each)}</td>' for each in targets))
+        return Markup("".join([f"{_cell_opening(each)}{self._cell(each)}</td>" for each in targets]))
 
     def _cell(self, target: str) -> str:
         cell, coming = self.shown.get(target), self.coming.get(target)
@@ -48,6 +49,11 @@ class Row:
         return f'<a class="cell is-{status}" href="/ui/runs/{cell.run_id}"><b>{icon}{status}{aside}</b>{figures}</a>'
 
 
+@lru_cache(_MOST_TARGETS)
+def _cell_opening(target: str) -> str:
+    return f'<td data-target="{html.escape(target)}">'
+
+
 @router.get("/")
 def matrix_page(
     request: Request,
@@ -57,10 +63,15 @@ def matrix_page(
     model: str = "",
     show: Literal["", "problems"] = "",
 ) -> Response:
-    tag, database = unless_unchanged(request, service), service.database
+    tag = unless_unchanged(request, service)
     label = [text for text in label if text]
     wanted = jobs.JobFilter(branch=branch or None, labels=[split_label(text) for text in label])
-    rows = _rows(matrix.cells(database, wanted.branch, wanted.labels), model)
+    with service.database.snapshot() as database:
+        rows, choices = _rows(matrix.cells(database, wanted.branch, wanted.labels), model), overview.choices(database)
+        running, queued, recent = (
+            jobs.page(database, wanted.model_copy(update={"state": state}), None, 10)
+            for state in ("running", "queued", None)
+        )
     cells = [cell for row in rows.values() for cell in row.shown.values()]
     counts = Counter(map(wording.status, cells))
     verdicts: Counter[Verdict] = Counter()
@@ -70,16 +81,12 @@ def matrix_page(
     order = {"fail": 0, "inconclusive": 1}
     ranked = sorted((order.get(row.verdict, 2), name.casefold(), name) for name, row in rows.items())
     names = [name for rank, _, name in ranked if rank < 2 or not show]
-    running, queued, recent = (
-        jobs.page(database, wanted.model_copy(update={"state": state}), None, 10)
-        for state in ("running", "queued", None)
-    )
     return render(
         request,
         "matrix.html",
         tag=tag,
         filters={"branch": branch, "label": label, "model": model, "show": show},
-        choices=overview.choices(database),
+        choices=choices,
         rows={name: rows[name] for name in names[:_MOST_MODELS]},
         more_models=max(0, len(names) - _MOST_MODELS),
         targets=sorted(target for target, _ in targets.most_common(_MOST_TARGETS)),
