@@ -33,6 +33,9 @@ def sha256_of(path: Path) -> str:
 
 
 class BlobFolder:
+    # Whether a blob must be whole after a power cut.
+    durable = True
+
     def __init__(self, root: Path) -> None:
         self.root = root.absolute()
         self.root.mkdir(parents=True, exist_ok=True)
@@ -101,7 +104,8 @@ class BlobWriter:
         if promised and promised != sha256:
             raise WrongContentError(f"the content has SHA-256 {sha256}, not {promised}. Send it again.")
         self._file.flush()
-        os.fsync(self._file.fileno())
+        if self._folder.durable:
+            os.fsync(self._file.fileno())
         self._file.close()
         self._folder.keep(self._partial, sha256)
         return sha256

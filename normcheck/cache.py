@@ -39,6 +39,8 @@ def trim_cache(*added: Path) -> None:
 
 
 class Cache(BlobFolder):
+    durable = False  # each loan checks its files
+
     def __init__(self, home: Path | None = None) -> None:
         self._home = home or cache_folder("")
         megabytes = os.environ.get("NORMCHECK_CACHE_MB") or "10240"
@@ -47,7 +49,7 @@ class Cache(BlobFolder):
         self._most_bytes = int(megabytes) * 2**20
         # Left by a trim that had to spare too much, for whichever process ends a loan next.
         self._overfull = self._home / "pins" / "overfull"
-        # The number and bytes of the entries that the last trim left, and then a line for each one that was added.
+        # The number and bytes of the entries that the last trim left, with those that were added since.
         self._tally = self._home / "pins" / "tally"
         super().__init__(self._home / "blobs")
 
@@ -92,10 +94,11 @@ class Cache(BlobFolder):
     def trim_after(self, added: Sequence[Path]) -> None:
         """Only if these have filled the cache, since a trim of a full one takes longer than a small run."""
         with suppress(FileNotFoundError, ValueError), self._lock("trimming"), self._tally.open("r+") as tally:
-            new = [(1, _use_and_size(path)[1]) for path in added]
-            counts, sizes = zip(*(map(int, line.split()) for line in tally.readlines()), *new, strict=True)
-            tally.writelines(f"{count} {size}\n" for count, size in new)
-            if len(new) < len(counts) <= _MOST_ENTRIES // 10 and self._fits(sum(counts), sum(sizes)):
+            count, total = map(int, tally.read().split())
+            count, total = count + len(added), total + sum(_use_and_size(path)[1] for path in added)
+            if self._fits(count, total):
+                tally.seek(0)  # the numbers only grow, and truncating would make ext4 write to the disk
+                tally.write(f"{count} {total}\n")
                 return
         self.trim()
 

@@ -140,7 +140,7 @@ class Engine:
 
     def _exercise(self, session: Session, checker: Checker, result: RunResult) -> None:
         plan, target, first, selected = self._plan, session.target, self._cases[0], self._plan.spec.checks
-        session.open(self._staged.setup(target))
+        session.open(self._staged.setup(target, timed=bool(plan.spec.time)))
         result.signature = session.signature()
         cold_outputs: Tensors = {}
         try:

@@ -104,7 +104,7 @@ class _Contender:
         side = self._side
         with self._blame():
             stack.enter_context(self.session.started())
-            self.session.open(side.staged.setup(side.target))
+            self.session.open(side.staged.setup(side.target, timed=True))
             self.session.infer(side.inputs)
             self.session.confirm_placement(allow_partial=side.staged.plan.spec.allow_fallback)
         self.session.pause()

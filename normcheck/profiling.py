@@ -24,7 +24,7 @@ def add_profile(
         return
     try:
         with Session(target, replace(supervision, keeper=None)).started() as session:
-            session.open(replace(staged.setup(target), profile=True))
+            session.open(replace(staged.setup(target, timed=True), profile=True))
             session.infer(inputs)
             calls = min(_MOST_CALLS, max(_LEAST_CALLS, int(_BUDGET_MS / (session.latency.first_ms or 1))))
             times = session.profile(calls)

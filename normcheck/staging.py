@@ -19,7 +19,7 @@ class StagedModel:
     model: Path
     config: Path | None
 
-    def setup(self, target: Target) -> Setup:
+    def setup(self, target: Target, *, timed: bool = False) -> Setup:
         plan = self.plan
         return Setup(
             device=target.device,
@@ -37,6 +37,7 @@ class StagedModel:
             custom_ops={name: str(path) for name, path in plan.custom_ops.items()},
             unused_inputs=sorted(plan.model.unused_inputs),
             model_precision=plan.model.precision,
+            timed=timed,
         )
 
 

@@ -78,6 +78,8 @@ class Setup:
     model_precision: str = "f32"
     # Whether `profile` will be called.
     profile: bool = False
+    # False where only the answers matter, so that idle threads need not spin.
+    timed: bool = True
 
 
 @dataclass(frozen=True)

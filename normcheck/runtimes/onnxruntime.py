@@ -78,6 +78,8 @@ class OnnxRuntime(Adapter):
         options = onnxruntime.SessionOptions()
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
         options.intra_op_num_threads = self.setup.threads or 0
+        if not self.setup.timed:
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if not self.setup.optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_profiling = self.setup.profile and not verbose

@@ -27,31 +27,42 @@ def serve(tie_to: Callable[[int], None], child: Callable[[], NoReturn]) -> NoRet
     statuses: dict[int, int] = {}
     gc.freeze()  # or a child's first collection copies every page that holds an object
     while True:
-        if woken in select.select([channel, woken], [], [])[0]:
-            os.read(woken, 4096)
-            _report_endings(statuses)
-            continue
-        folder, descriptors, _, _ = socket.recv_fds(channel, 4096, _MOST_DESCRIPTORS)
-        if not folder:
-            os._exit(0)
-        status, *given = descriptors
+        # Each child is forked before it is asked for, so that nobody waits for that.
+        to_spare, to_server = socket.socketpair(type=socket.SOCK_SEQPACKET)
         if (pid := os.fork()) == 0:
             try:
                 tie_to(server)
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                for descriptor in (channel.detach(), woken, wake, *statuses.values()):
+                for descriptor in (channel.detach(), to_spare.detach(), woken, wake, *statuses.values()):
                     os.close(descriptor)
-                _move_in(folder, status, given)
+                with to_server:
+                    _move_in(*_receive(to_server))
                 child()
             finally:
                 os._exit(1)
-        statuses[pid] = status
+        to_server.close()
+        while woken in select.select([channel, woken], [], [])[0]:
+            os.read(woken, 4096)
+            _report_endings(statuses)
+        folder, descriptors = _receive(channel)
+        with to_spare, suppress(ConnectionError):  # it was killed, and its status will say so
+            socket.send_fds(to_spare, [folder], descriptors)
+        statuses[pid], *given = descriptors
         for descriptor in given:
             os.close(descriptor)
+        _report_endings(statuses)
 
 
-def _move_in(folder: bytes, status: int, given: list[int]) -> None:
+def _receive(channel: socket.socket) -> tuple[bytes, list[int]]:
+    folder, descriptors, _, _ = socket.recv_fds(channel, 4096, _MOST_DESCRIPTORS)
+    if not folder:
+        os._exit(0)
+    return folder, descriptors
+
+
+def _move_in(folder: bytes, descriptors: list[int]) -> None:
+    status, *given = descriptors
     os.setsid()
     os.chdir(folder)
     for number, descriptor in enumerate(given[:3]):

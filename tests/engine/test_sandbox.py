@@ -108,3 +108,15 @@ def test_each_fork_of_one_server_is_told_its_own_ending():
             with pytest.raises(RunError, match=name):
                 child.ask("start", "starting", address=launch.target.address)
         assert second.ask("start", "starting", address=launch.target.address)["version"]
+
+
+def test_a_spare_fork_that_was_killed_costs_no_run():
+    launch = Launch(Target.parse("onnx:cpu"))
+    with Forks() as forks, Child("it", Supervision(forks=forks), launch) as first:
+        server = psutil.Process(first._process.pid).parent()
+        [spare] = eventually(lambda: [one for one in server.children() if one.pid != first._process.pid])
+        spare.kill()
+        eventually(lambda: is_gone(spare.pid))
+        for _ in range(2):
+            with Child("it", Supervision(forks=forks), launch) as child:
+                assert child.ask("start", "starting", address=launch.target.address)["version"]

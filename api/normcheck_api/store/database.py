@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
 from datetime import datetime
+from functools import cache
 from importlib.resources import as_file, files
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import sqlalchemy
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, ColumnElement, Connection, event, func, select
+from sqlalchemy import URL, ColumnElement, Connection, Select, event, func, select
 from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError
 
 from normcheck.client import OutageError
@@ -120,7 +121,12 @@ class Database:
 
 
 def now(connection: Connection) -> datetime:
-    return connection.execute(select(clock(connection.dialect.name))).scalar_one()
+    return connection.execute(_read_clock(connection.dialect.name)).scalar_one()
+
+
+@cache
+def _read_clock(dialect: str) -> Select[datetime]:
+    return select(clock(dialect))
 
 
 def clock(dialect: str) -> ColumnElement[datetime]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, and_, func, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Row, Select, and_, bindparam, func, insert, select, update
 
 from normcheck.fleet import Claim, Lease, WorkerOffer, can_serve
 from normcheck.results import RunResult, verdict_of
@@ -18,6 +18,15 @@ MOST_ATTEMPTS = 3
 _PAUSED = "Every worker that offers"
 _OPEN = ("queued", "running")
 _RUN = (runs.c.id, runs.c.job_id, runs.c.target, runs.c.attempt, runs.c.started_at)
+# Every run needs these, and building one takes longer than running it.
+_SET_RUN = update(runs).where(runs.c.id == bindparam("run"))
+_SET_JOB = update(jobs).where(jobs.c.id == bindparam("job"))
+_START_JOB = _SET_JOB.where(jobs.c.state == "queued").values(state="running")
+_LOCK_JOB = select(jobs.c.id).where(jobs.c.id == bindparam("job")).with_for_update(key_share=True)
+_ASKED = select(jobs.c.spec, jobs.c.reference).where(jobs.c.id == bindparam("job"))
+_OUTCOMES = select(runs.c.state, runs.c.outcome).where(runs.c.job_id == bindparam("job"))
+_END_ATTEMPT = update(attempts).where(attempts.c.run_id == bindparam("run"), attempts.c.ended_at.is_(None))
+_QUEUED_NEEDS = select(runs.c.needs, func.count()).where(runs.c.state == "queued").group_by(runs.c.needs)
 
 
 def encode(needs: frozenset[str]) -> str:
@@ -71,10 +80,10 @@ def claim(database: Database, worker_id: str, offer: WorkerOffer, lease_seconds:
             queue_deadline=None,
             message=None,
         )
-        connection.execute(insert(attempts).values(run_id=run.id, number=attempt, worker=offer.name, started_at=moment))
         connection.execute(
-            update(jobs).where(jobs.c.id == run.job_id, jobs.c.state == "queued").values(state="running")
+            insert(attempts), {"run_id": run.id, "number": attempt, "worker": offer.name, "started_at": moment}
         )
+        connection.execute(_START_JOB, {"job": run.job_id})
         claimed = _as_claim(connection, run, attempt)
     _log(logging.INFO, "claimed", run, attempt=attempt, worker=offer.name)
     return claimed
@@ -196,7 +205,7 @@ def _log(level: int, message: str, run: Row[Any], **more: object) -> None:
 
 
 def _as_claim(connection: Connection, run: Row[Any], attempt: int) -> Claim:
-    job = connection.execute(select(jobs.c.spec, jobs.c.reference).where(jobs.c.id == run.job_id)).one()
+    job = connection.execute(_ASKED, {"job": run.job_id}).one()
     return Claim(
         run_id=run.id, attempt=attempt, job_id=run.job_id, target=run.target, reference=job.reference, spec=job.spec
     )
@@ -207,8 +216,7 @@ def _in_words(needs: frozenset[str]) -> str:
 
 
 def _queued_needs(connection: Connection) -> dict[frozenset[str], int]:
-    query = select(runs.c.needs, func.count()).where(runs.c.state == "queued").group_by(runs.c.needs)
-    return {_decode(needs): count for needs, count in connection.execute(query)}
+    return {_decode(needs): count for needs, count in connection.execute(_QUEUED_NEEDS)}
 
 
 def _held(worker_id: str, lease: Lease) -> ColumnElement[bool]:
@@ -227,12 +235,11 @@ def _locked(*conditions: ColumnElement[bool], skip: bool = False) -> Select[Any]
 
 
 def _set(connection: Connection, run: Row[Any], **values: object) -> None:
-    connection.execute(update(runs).where(runs.c.id == run.id).values(**values))
+    connection.execute(_SET_RUN, {"run": run.id, **values})
 
 
 def _end_attempt(connection: Connection, run: Row[Any], moment: datetime, ending: str) -> None:
-    still_open = (attempts.c.run_id == run.id, attempts.c.ended_at.is_(None))
-    connection.execute(update(attempts).where(*still_open).values(ended_at=moment, ending=ending))
+    connection.execute(_END_ATTEMPT, {"run": run.id, "ended_at": moment, "ending": ending})
 
 
 def _end(connection: Connection, run: Row[Any], result: RunResult, ending: str) -> None:
@@ -268,16 +275,10 @@ def _end(connection: Connection, run: Row[Any], result: RunResult, ending: str) 
 
 def _settle_job(connection: Connection, job_id: str) -> None:
     # Of two runs that end at once, the second to get this lock sees the first one's result.
-    connection.execute(select(jobs.c.id).where(jobs.c.id == job_id).with_for_update(key_share=True))
-    found = connection.execute(select(runs.c.state, runs.c.outcome).where(runs.c.job_id == job_id)).all()
+    connection.execute(_LOCK_JOB, {"job": job_id})
+    found = connection.execute(_OUTCOMES, {"job": job_id}).all()
     states = {run.state for run in found}
     if states.isdisjoint(_OPEN):
-        connection.execute(
-            update(jobs)
-            .where(jobs.c.id == job_id)
-            .values(
-                state="cancelled" if "cancelled" in states else "finished",
-                verdict=verdict_of(run.outcome for run in found),
-                finished_at=now(connection),
-            )
-        )
+        state = "cancelled" if "cancelled" in states else "finished"
+        ending = {"state": state, "verdict": verdict_of(run.outcome for run in found), "finished_at": now(connection)}
+        connection.execute(_SET_JOB, {"job": job_id, **ending})
