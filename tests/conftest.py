@@ -9,6 +9,8 @@ import pytest
 
 # Before any test imports a runtime or starts a process.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", HF_HUB_DISABLE_TELEMETRY="1")
+# Or every process that imports numpy has threads that spin for a while.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # Or each of the many processes that the tests start compiles normcheck anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A shell makes its background jobs ignore Ctrl-C, and their children would too.
@@ -26,6 +28,8 @@ def pytest_configure(config):
     scratch = Path(tempfile.mkdtemp(prefix="normcheck-tests-"))
     config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
     (scratch / "pids").mkdir()
+    # Parallel test processes inherit the first one's.
+    os.environ.setdefault("NORMCHECK_TEST_COMMON_DIR", str(scratch))
     os.environ.update(NORMCHECK_CACHE_DIR=str(scratch / "cache"), FAULTY_PID_DIR=str(scratch / "pids"))
 
 

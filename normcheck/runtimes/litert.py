@@ -15,6 +15,7 @@ class LiteRt(Adapter):
     devices: ClassVar = {"cpu": DeviceType("cpu", "cpu", extra="litert")}
     formats = frozenset({"tflite"})
     switches = frozenset({"threads", "optimize"})
+    forkable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -42,6 +42,7 @@ class Mnn(Adapter):
     aliases: ClassVar = {str(number): device for device, number in _FORWARD_TYPES.items()}
     # int64 and bool become int32, every float becomes float32, and a dense layer's output may gain two axes.
     loose_tensors = True
+    forkable = True
 
     @classmethod
     def version(cls) -> str:

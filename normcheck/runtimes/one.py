@@ -39,6 +39,7 @@ class One(Adapter):
     formats = frozenset({"tflite", "circle"})
     # No `threads`: the cpu back end's convolutions use every core, whatever NUM_THREADS says.
     options: ClassVar = {"backend": Option(_BACKENDS, default="cpu")}
+    forkable = True
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

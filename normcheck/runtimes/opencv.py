@@ -47,6 +47,7 @@ class OpenCv(Adapter):
         "schedule": Option(check_file=halide_schedule.check_file),
     }
     loose_tensors = True
+    forkable = True
 
     def __init__(self, setup: Setup) -> None:
         """Our own reading of the files is done here, where it is not timed as OpenCV's."""

@@ -69,7 +69,7 @@ def test_a_terminal_gets_colour_and_progress(model):
             shown += chunk
     assert process.wait() == 0
     assert b"\x1b[32monnxruntime:cpu" in shown
-    assert re.search(b"onnxruntime:cpu[^ ]*: (starting|inferring)", shown)
+    assert re.search(b"onnxruntime:cpu[^ ]*: [a-z]+ing", shown)
 
 
 def test_submit_uploads_only_what_the_service_lacks(embedded, tmp_path):

@@ -14,7 +14,7 @@ SCRIPTS = sorted((Path(__file__).parents[2] / "examples").glob("*/run.sh"))
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("examples")) as lab:
+    with Lab(tmp_path_factory.mktemp("examples"), every_device=True) as lab:
         lab.start_api("--allow-uploaded-code")
         yield lab
 

@@ -4,14 +4,12 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from support import models
+from support.images import ROOT, borrow_bytecode
 from support.servers import program
-
-ROOT = Path(__file__).parents[2]
 
 
 def call(*command, cwd, check=True):
@@ -36,6 +34,7 @@ def test_run_and_demo(source, tmp_path):
     call(uv, "venv", "--python", sys.executable, ".venv", cwd=tmp_path)
     call(uv, "pip", "install", requirement, cwd=tmp_path)
     shutil.rmtree(copy)
+    borrow_bytecode(tmp_path / ".venv")
     normcheck, model = tmp_path / ".venv/bin/normcheck", models.two_outputs(tmp_path / "m.onnx")
 
     ran = call(normcheck, "run", model, "--target", "openvino:cpu", "--time", "0", cwd=tmp_path)

@@ -1,14 +1,15 @@
+import os
 import re
 import signal
 
 import httpx
 
 from support.running import NORMCHECK, eventually
-from support.servers import Process
+from support.servers import CPU_ONLY, Process
 
 
 def test_the_demo_fills_the_dashboard_with_real_runs_and_stays_up(tmp_path):
-    demo = Process([*NORMCHECK, "demo", "--port", 0], tmp_path / "log", signal.SIGTERM)
+    demo = Process([*NORMCHECK, "demo", "--port", 0], tmp_path / "log", signal.SIGTERM, env=os.environ | CPU_ONLY)
     try:
         eventually(lambda: "normcheck submit" in demo.log.read_text() or demo.popen.poll() is not None, 280)
         url = re.search(r"is up at (\S+);", demo.log.read_text())[1]

@@ -1,14 +1,19 @@
 """What every adapter must do, on every device that opens here."""
 
+import os
 import re
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import pytest
+from filelock import FileLock
+from pydantic import TypeAdapter
 
 from normcheck import Rule
 from normcheck.devices import probe_devices
+from normcheck.fleet import Device
 from normcheck.targets import Target
 from support import models
 from support.running import check_named, run_one
@@ -46,9 +51,18 @@ def build(target, tmp_path):
     return lambda name, *arguments: getattr(source, name)(tmp_path / f"m.{suffix}", *arguments)
 
 
+def probe_once():
+    """For all the processes of a parallel test run, each of which collects this file."""
+    file = Path(os.environ["NORMCHECK_TEST_COMMON_DIR"], "devices.json")
+    with FileLock(f"{file}.lock"):
+        if not file.exists():
+            file.write_bytes(TypeAdapter(list[Device]).dump_json(probe_devices()))
+    return TypeAdapter(list[Device]).validate_json(file.read_bytes())
+
+
 # Halide has too few operators for these models, and has its own tests.
 DEVICES = [
-    found for found in probe_devices() if not re.search("^faulty|halide", found.target) and format_for(found.target)
+    found for found in probe_once() if not re.search("^faulty|halide", found.target) and format_for(found.target)
 ]
 PRESENT = [str(Target.parse(device.target).at_index(device.index)) for device in DEVICES if device.available]
 ABSENT = [device.target for device in DEVICES if not device.available and device.runtime_version]

@@ -172,8 +172,6 @@ def test_the_embedded_service_resumes_after_a_kill(tmp_path, pid_dir):
     model = models.two_outputs(tmp_path / "m.onnx")
     # The lease is far longer than the test may take.
     with Lab(tmp_path, lease_seconds=3600) as lab:
-        # With no browser and no Vulkan driver to probe, it starts sooner.
-        lab.settings |= {"NORMCHECK_ORT_WEB": "", "VK_ICD_FILENAMES": os.devnull}
         lab.start_api()
         running = lab.submit(model, GATED)
         eventually(lambda: pids_in(pid_dir), 120)

@@ -7,7 +7,7 @@ import pytest
 from normcheck.runtimes import chromium
 from normcheck_api.store.database import Database
 
-_FLAGS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+_FLAGS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-gpu"]
 
 
 @contextmanager
@@ -22,6 +22,7 @@ def browsing():
 @contextmanager
 def visiting(browser, url, **options):
     """A page that must end with no error, and with no request to anywhere else. `page.problems` has them so far."""
+    options.setdefault("reduced_motion", "reduce")  # a spinner keeps a core busy
     with browser.new_context(base_url=url, permissions=["clipboard-read"], **options) as context:
         context.set_default_timeout(120_000)
         page = context.new_page()

@@ -49,7 +49,7 @@ class Builder:
     def image(self, target):
         if target not in self.built:
             self.install(target)
-            _borrow_bytecode(self.folder / target)
+            borrow_bytecode(self.folder / target)
             self.built[target] = describe(target)
             self.built[target].programs = self.folder / target / "bin"
         return self.built[target]
@@ -85,7 +85,7 @@ class Builder:
         return done.stderr
 
 
-def _borrow_bytecode(environment):
+def borrow_bytecode(environment):
     """Compiling every library again takes longer than the tests. Python ignores what does not match its source."""
     [packages], ours = environment.glob("lib/*/site-packages"), Path(sysconfig.get_path("purelib"))
     for source in packages.rglob("*.py"):

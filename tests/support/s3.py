@@ -75,7 +75,7 @@ def running_s3():
             server.process.stop()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def s3():
     with running_s3() as server:
         yield server

@@ -16,6 +16,9 @@ import redis
 
 from support.running import NORMCHECK, eventually
 
+# A service that has a browser and software GPUs to probe and check takes three times the work to start.
+CPU_ONLY = {"NORMCHECK_ORT_WEB": "", "VK_ICD_FILENAMES": os.devnull, "OCL_ICD_VENDORS": os.devnull}
+
 
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -62,9 +65,10 @@ class Process:
 class Lab(ExitStack):
     """One service with whatever it is given to run on. Everything that it starts ends with it."""
 
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, *, every_device=False, **settings):
         super().__init__()
         self.folder, self.port = folder, free_port()
+        self._devices = {} if every_device else CPU_ONLY
         self.url = f"http://127.0.0.1:{self.port}"
         self.settings = {f"NORMCHECK_{key.upper()}": str(value) for key, value in settings.items()}
         self.http = self.enter_context(httpx.Client(base_url=self.url, timeout=120, trust_env=False))
@@ -122,12 +126,13 @@ class Lab(ExitStack):
         return job
 
     def _start(self, name, command, environment=None):
-        process = Process(command, self.folder / f"{name}.log", env=os.environ | (environment or {}), cwd=self.folder)
+        environment = os.environ | self._devices | (environment or {})
+        process = Process(command, self.folder / f"{name}.log", env=environment, cwd=self.folder)
         self.callback(process.stop)
         return process
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def embedded(tmp_path_factory):
     """`normcheck serve` with no database or broker. Tests share it, so none may count on its being empty."""
     with Lab(tmp_path_factory.mktemp("embedded"), fetch_hosts="127.0.0.1") as lab:
