@@ -42,7 +42,7 @@ def serve(tie_to: Callable[[int], None], child: Callable[[], NoReturn]) -> NoRet
             finally:
                 os._exit(1)
         to_server.close()
-        while woken in select.select([channel, woken], [], [])[0]:
+        while woken in select.select([channel.fileno(), woken], [], [])[0]:
             os.read(woken, 4096)
             _report_endings(statuses)
         folder, descriptors = _receive(channel)
