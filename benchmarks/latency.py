@@ -1,11 +1,10 @@
 """Is the reported p50 the model's own? normcheck beside a bare loop and OpenVINO's benchmark_app. Goal: within 2%.
 
-Both programs run whole and unchanged. They take turns of a quarter second, the other being stopped, so that they meet
-the same machine. The few calls that span a stop do not move a median.
+A pair is two fresh processes. Once both are ready to time, they take turns of a fifth of a second, the other being
+stopped, so that they meet the same machine. The few calls that span a stop do not move a median.
 """
 
 import argparse
-import json
 import random
 import re
 import subprocess
@@ -17,10 +16,19 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from scipy import stats
 from trained import minilm, resnet18
 
-from normcheck.timing.statistics import ratio_interval
-
+# `normcheck run --checks none`, which waits for a line before it times. Each side says what benchmark_app says.
+OURS = """
+import sys
+from normcheck.flags import JobFlags
+from normcheck.pipeline import prepare
+runtime, model, inputs, seconds = sys.argv[1:]
+job = JobFlags(model=model, target=[f"{runtime}:cpu"], inputs=[inputs], checks="none", time=seconds).gather()
+[run] = prepare(job).run(lambda step: step.endswith("being timed") and input("First inference took\\n")).runs
+print("Median:", run.latency.p50_ms, "ms")
+"""
 BARE_LOOP = """
 import statistics, sys, time, numpy
 runtime, model, inputs, seconds = sys.argv[1], sys.argv[2], dict(numpy.load(sys.argv[3])), float(sys.argv[4])
@@ -33,32 +41,41 @@ else:
     config = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "f32"}
     request = openvino.Core().compile_model(model, "CPU", config).create_infer_request()
     call = lambda: request.infer(inputs)
+call()
+print("First inference took", flush=True)
 samples, end = [], time.perf_counter() + seconds
 while (before := time.perf_counter()) < end:
     call()
     samples.append(time.perf_counter() - before)
 print("Median:", statistics.median(samples[len(samples) // 5 :]) * 1000, "ms")
 """
-TURN_SECONDS = 0.25
+TURN_SECONDS = 0.2
 
 
-def signal_tree(process: psutil.Popen, action: str) -> None:
-    with suppress(psutil.NoSuchProcess):
-        for member in [process, *process.children(recursive=True)]:
+def start(command: list[str]) -> list[psutil.Process]:
+    """The process and its children, stopped as they begin to time."""
+    process = psutil.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    if not any("First inference took" in line for line in process.stdout):
+        raise SystemExit(f"{command[0]} ended before it timed anything.")
+    tell(family := [process, *process.children(recursive=True)], "suspend")
+    return family
+
+
+def tell(family: list[psutil.Process], action: str) -> None:
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
             getattr(member, action)()
 
 
-def in_turns(commands: list[list[str]]) -> list[str]:
-    processes = []
-    for command in commands:
-        processes.append(psutil.Popen(command, stdout=subprocess.PIPE, text=True))
-        signal_tree(processes[-1], "suspend")
-    while running := [process for process in processes if process.poll() is None]:
-        for process in random.sample(running, len(running)):
-            signal_tree(process, "resume")
+def medians(ours: list[str], theirs: list[str]) -> list[float]:
+    families = [start(ours), start(theirs)]
+    print(file=families[0][0].stdin, flush=True)
+    while running := [family for family in families if family[0].poll() is None]:
+        for family in random.sample(running, len(running)):
+            tell(family, "resume")
             time.sleep(TURN_SECONDS)
-            signal_tree(process, "suspend")
-    return [process.stdout.read() for process in processes]
+            tell(family, "suspend")
+    return [float(re.search(r"Median: +([\d.]+) ms", family[0].stdout.read())[1]) for family in families]
 
 
 def peers(runtime: str, model: Path, inputs: dict[str, np.ndarray], seconds: str) -> dict[str, list[str]]:
@@ -74,8 +91,8 @@ def peers(runtime: str, model: Path, inputs: dict[str, np.ndarray], seconds: str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=5, help="at least 5")
-    parser.add_argument("--seconds", default="10")
+    parser.add_argument("--pairs", type=int, default=12)
+    parser.add_argument("--seconds", default="4")
     arguments, numbers = parser.parse_args(), np.random.default_rng(0)
     ids = numbers.integers(1000, 20000, (1, 128))
     models = {
@@ -88,26 +105,14 @@ def main() -> None:
             for name, array in inputs.items():
                 np.save(f"{name}.npy", array)
             for runtime in ("onnxruntime", "openvino"):
-                ours = [sys.executable, "-m", "normcheck_cli", "run", str(model), "--target", f"{runtime}:cpu"]
-                ours += [
-                    "--inputs",
-                    "inputs.npz",
-                    "--checks",
-                    "none",
-                    "--time",
-                    arguments.seconds,
-                    "--json",
-                    "job.json",
-                ]
+                ours = [sys.executable, "-c", OURS, runtime, str(model), "inputs.npz", arguments.seconds]
                 for peer, command in peers(runtime, model, inputs, arguments.seconds).items():
-                    ratios = []
-                    for _ in range(arguments.pairs):
-                        theirs = float(re.search(r"Median: +([\d.]+) ms", in_turns([ours, command])[1])[1])
-                        ratios.append(json.loads(Path("job.json").read_text())["runs"][0]["latency"]["p50_ms"] / theirs)
-                    found = ratio_interval(ratios)
+                    own, theirs = np.transpose([medians(ours, command) for _ in range(arguments.pairs)])
+                    logs = np.log(own / theirs)
+                    low, high = np.exp(stats.ttest_1samp(logs, 0).confidence_interval())
                     print(
-                        f"{title} on {runtime}, {theirs:.1f} ms: {found.ratio:.3f} times {peer} "
-                        f"({found.low:.3f} to {found.high:.3f}; goal 0.98 to 1.02)",
+                        f"{title} on {runtime}, {np.median(own):.1f} ms: {np.exp(logs.mean()):.3f} times {peer} "
+                        f"(95%: {low:.3f} to {high:.3f}; goal 0.98 to 1.02)",
                         flush=True,
                     )
 

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -31,6 +32,12 @@ def pytest_configure(config):
     # Parallel test processes inherit the first one's.
     os.environ.setdefault("NORMCHECK_TEST_COMMON_DIR", str(scratch))
     os.environ.update(NORMCHECK_CACHE_DIR=str(scratch / "cache"), FAULTY_PID_DIR=str(scratch / "pids"))
+
+
+def pytest_collection_modifyitems(items):
+    """The folders with the longest files go first, so that no process is left with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in ("cli", "dashboard", "deploy", "service"))
+    gc.freeze()  # or each full collection walks every library that was imported
 
 
 @pytest.hookimpl(wrapper=True)

@@ -10,6 +10,7 @@ import typer
 from normcheck.errors import InputError, ServiceError
 from normcheck.gather import LocalJob, gather
 from normcheck.spec import Options
+from normcheck_cli import head_start
 from normcheck_cli.logs import log_to_stderr
 from normcheck_cli.report import show_job
 from normcheck_cli.serve import DEFAULT_PORT, DataDir, read_settings
@@ -22,9 +23,10 @@ def demo(
     data_dir: DataDir = None,
 ) -> None:
     """Start the embedded service and fill its dashboard with real runs: a history, a fault and a comparison."""
-    from normcheck.client import Client
-    from normcheck_cli.remote import send_and_wait
-    from normcheck_cli.server import listen, serving
+    with head_start.importing():
+        from normcheck.client import Client
+        from normcheck_cli.remote import send_and_wait
+        from normcheck_cli.server import listen, serving
 
     log_to_stderr(logging.WARNING)
     try:

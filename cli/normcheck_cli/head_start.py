@@ -1,4 +1,4 @@
-"""What a short command does before its imports, which are most of its time."""
+"""What a command does around its imports, which are most of its start."""
 
 import gc
 import os

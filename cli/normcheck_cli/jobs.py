@@ -73,7 +73,8 @@ def submit(
     ] = None,
 ) -> None:
     """Check a model on the service at NORMCHECK_URL, and wait for the verdict."""
-    from normcheck_cli.remote import connect, save_reproducers, send_and_wait
+    with head_start.importing():
+        from normcheck_cli.remote import connect, save_reproducers, send_and_wait
 
     outputs = Outputs(json, junit, markdown, csv)
     outputs.check()

@@ -8,6 +8,7 @@ import typer
 from pydantic import ValidationError
 
 from normcheck.errors import InputError
+from normcheck_cli import head_start
 from normcheck_cli.logs import log_to_stderr
 from normcheck_cli.policy import AllowUploadedCode, InstalledOps, native_code
 from normcheck_cli.terminal import say
@@ -27,7 +28,8 @@ def serve(
     allow_uploaded_code: AllowUploadedCode = False,
 ) -> None:
     """Run the service: on SQLite with local workers, or on NORMCHECK_DATABASE_URL and NORMCHECK_BROKER_URL."""
-    from normcheck_cli.server import listen, serving
+    with head_start.importing():
+        from normcheck_cli.server import listen, serving
 
     log_to_stderr()
     settings = read_settings(**({"data_dir": data_dir} if data_dir else {}))
@@ -42,7 +44,8 @@ def serve(
 
 def migrate(data_dir: DataDir = None) -> None:
     """Bring the database up to this version, as `serve` does when it starts."""
-    from normcheck_api.store.database import Database
+    with head_start.importing():
+        from normcheck_api.store.database import Database
 
     settings = read_settings(**({"data_dir": data_dir} if data_dir else {}))
     if not settings.database_url:

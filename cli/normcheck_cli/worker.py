@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from normcheck.errors import InputError, ServiceError
+from normcheck_cli import head_start
 from normcheck_cli.logs import log_to_stderr
 from normcheck_cli.policy import AllowUploadedCode, InstalledOps, native_code
 from normcheck_cli.terminal import check_writable
@@ -45,12 +46,13 @@ def worker(
     allow_uploaded_code: AllowUploadedCode = False,
 ) -> None:
     """Take runs from the service at NORMCHECK_URL, woken through NORMCHECK_BROKER_URL."""
-    from normcheck.broker import IN_MEMORY, celery_settings
-    from normcheck.devices import probe_devices
-    from normcheck_cli.remote import connect
-    from normcheck_workers.blob_cache import BlobCache
-    from normcheck_workers.crew import Crew
-    from normcheck_workers.offers import make_offers
+    with head_start.importing():
+        from normcheck.broker import IN_MEMORY, celery_settings
+        from normcheck.devices import probe_devices
+        from normcheck_cli.remote import connect
+        from normcheck_workers.blob_cache import BlobCache
+        from normcheck_workers.crew import Crew
+        from normcheck_workers.offers import make_offers
 
     broker_url = os.environ.get("NORMCHECK_BROKER_URL", IN_MEMORY)
     if broker_url == IN_MEMORY or not os.environ.get("NORMCHECK_URL"):
