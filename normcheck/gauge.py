@@ -130,7 +130,7 @@ class Gauge:
         return self._character
 
     def _rewrite(self) -> "Character":
-        from normcheck.graphs.flow import declared_types, inferred_types, with_subgraphs
+        from normcheck.graphs.flow import evident_types, inferred_types, with_subgraphs
         from normcheck.graphs.rounding import add_rounding
 
         staged = self._truth.staged
@@ -144,7 +144,7 @@ class Gauge:
         # ONNX Runtime tells the types of a small, flat graph sooner than ONNX's own inference is even imported.
         small = not staged.plan.external_data and staged.model.stat().st_size < _SMALL_MODEL
         quick = small and self._runtime.runtime == "onnxruntime" and len(list(with_subgraphs(model.graph))) == 1
-        types = declared_types(model.graph, sources_only=True) if quick else inferred_types(model)
+        types = evident_types(model.graph) if quick else inferred_types(model)
         outputs = len(model.graph.output)
         # It also knows them past an operator that ONNX does not know.
         if unknown := [name for node in model.graph.node for name in node.output if name and name not in types]:

@@ -20,12 +20,12 @@ def forks() -> "Forks":
     return Forks()
 
 
-def start_reference() -> None:
-    """The usual reference loads on another core while this process does."""
+def start_reference(arguments: list[str]) -> None:
+    """For what looks like an ONNX job, its reference loads on another core while this process does."""
     from normcheck.sandbox.launch import Launch
     from normcheck.targets import Target
 
-    if find_spec("onnxruntime"):
+    if any("onnx" in word.lower() for word in arguments) and find_spec("onnxruntime"):
         forks().warm(Launch(Target("onnxruntime", "cpu")))
 
 

@@ -7,7 +7,7 @@ import sys
 from datetime import UTC, datetime
 
 from normcheck.errors import InputError
-from normcheck_cli.terminal import printable
+from normcheck.reports.wording import printable
 
 # What a logging call may pass as `extra`.
 _FIELDS = ("run_id", "job_id", "target", "attempt", "worker", "outcome")

@@ -67,7 +67,7 @@ def main() -> None:
     try:
         with head_start.importing():
             if named in (["run"], ["compare"]):
-                head_start.start_reference()
+                head_start.start_reference(sys.argv[2:])
             app = make_app(named or _COMMANDS)
         app(prog_name="normcheck")
     except KeyboardInterrupt:
@@ -92,7 +92,7 @@ def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    from normcheck_cli.terminal import printable
+    from normcheck.reports.wording import printable
 
     print(f"normcheck: {printable(message)}", file=sys.stderr)
     sys.exit(code)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from normcheck.errors import InputError
-from normcheck.reports.wording import printable as printable
+from normcheck.reports.wording import printable
 
 _QUIET_SECONDS = 5
 

@@ -27,6 +27,13 @@ MOVERS = {
     "Transpose",
     "Unsqueeze",
 }
+# Their first output has the type of their first input.
+KEEP_TYPE = MOVERS | {
+    *("Abs", "Add", "Clip", "Div", "Erf", "Exp", "Log", "Max", "Min", "Mul", "Neg", "Pow", "Sqrt", "Sub", "Sum"),
+    *("Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "PRelu", "Relu", "Sigmoid", "Softmax", "Tanh"),
+    *("AveragePool", "Conv", "ConvTranspose", "Gemm", "GlobalAveragePool", "GlobalMaxPool", "MatMul", "MaxPool"),
+    *("BatchNormalization", "LayerNormalization", "Pad", "ReduceMean", "ReduceSum", "Resize"),
+}
 # Shape inference needs the values of small weights only.
 _SMALL = 1024
 
@@ -83,6 +90,15 @@ def inferred_types(model: ModelProto) -> dict[str, str]:
         elif weight.name not in declared:
             skeleton.graph.input.append(helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims))
     return declared_types(graph) | declared_types(shape_inference.infer_shapes(skeleton).graph)
+
+
+def evident_types(graph: GraphProto) -> dict[str, str]:
+    """Those that follow from a flat graph's inputs and weights, with no runtime and no import of ONNX."""
+    types = declared_types(graph, sources_only=True)
+    for node in graph.node:
+        if node.op_type in KEEP_TYPE and not node.domain and node.input[0] in types:
+            types[node.output[0]] = types[node.input[0]]
+    return types
 
 
 def declared_types(graph: GraphProto, *, sources_only: bool = False) -> dict[str, str]:

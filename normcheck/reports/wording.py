@@ -4,11 +4,15 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from normcheck.results import Comparison, Job, Latency, Run, Verdict, verdict_of
+from normcheck.results import Comparison, Element, Job, Latency, Run, Verdict, verdict_of
 
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "inconclusive", "measured", "pass")
-# Among failures, a wrong answer matters more than a late one.
-_FAILURES = ("mismatch", "crash", "timeout", "fallback", "unsupported", "slower")
+# Each outcome and each state without one, worst first. A wrong answer matters more than a late one.
+SEVERITY = (
+    *("mismatch", "crash", "timeout", "fallback", "unsupported", "slower"),
+    *("unavailable", "error", "inconclusive", "cancelled", "running", "queued"),
+    *("measured", "pass"),
+)
 _LOG_LINES = 6
 _SLOWEST_NODES = 10
 
@@ -34,11 +38,10 @@ def is_good(run: Run) -> bool:
 
 
 def worst_first(jobs: Iterable[Job]) -> list[tuple[Job, Run]]:
-    def rank(pair: tuple[Job, Run]) -> tuple[int, int, float]:
+    def rank(pair: tuple[Job, Run]) -> tuple[int, float]:
         run = pair[1]
-        kind = _FAILURES.index(run.outcome) if run.outcome in _FAILURES else 0
         size = run.worst_norms().l2_rel if run.outcome == "mismatch" else run.comparison and run.comparison.ratio
-        return WORST_FIRST.index(standing(run)), kind, -(size or 0)
+        return SEVERITY.index(run.outcome or run.state), -(size or 0)
 
     return sorted(((job, run) for job in jobs for run in job.runs), key=rank)
 
@@ -47,6 +50,10 @@ def figure(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def element(value: Element) -> str:
+    return f"{value:.7g}" if isinstance(value, float) else str(value)
 
 
 def figures(run: Run) -> dict[str, str]:
@@ -74,7 +81,7 @@ def reason(run: Run) -> str:
 
 
 def job_notes(job: Job) -> list[str]:
-    lines = []
+    lines = [f"reference model: {job.spec.reference_model.filename}"] if job.spec.reference_model else []
     if job.spec.baseline:
         found = job.spec.base and job.spec.base.job
         lines.append(f"baseline {job.spec.baseline}: {f'job {found}' if found else 'not found'}")
@@ -122,7 +129,7 @@ def _wrong_outputs(run: Run) -> list[str]:
         if len(wrong) > 1 or run.outcome != "mismatch":
             lines.append(f"{output.name!r} {output.message}")
         if worst := output.worst:
-            got, expected = (f"{x:.7g}" if isinstance(x, float) else x for x in (worst.got, worst.expected))
+            got, expected = element(worst.got), element(worst.expected)
             lines.append(f"worst element: {output.name}{worst.index} is {got}, expected {expected}")
     if len(failed) > 1:
         lines.append(f"failed checks: {', '.join(check.name for check in failed)}")

@@ -13,6 +13,7 @@ from normcheck.accuracy.floor import Floor
 from normcheck.accuracy.histogram import histogram
 from normcheck.accuracy.rules import judge
 from normcheck.formats.onnx_schema import dtype_name, schema, to_array
+from normcheck.graphs.flow import KEEP_TYPE, evident_types
 from normcheck.signature import COMPARABLE, TensorInfo
 from support import models
 from support.running import run_one
@@ -70,3 +71,14 @@ def test_a_sampled_histogram_meets_every_column():
 def test_a_run_carries_the_histogram_of_its_cold_call(tmp_path):
     run = run_one(models.two_outputs(tmp_path / "m.onnx"), "onnxruntime:cpu")
     assert [sum(one.count for one in output.histogram) for output in run.checks[1].outputs] == [8, 8]
+
+
+def test_the_operators_that_keep_their_type_do_so_in_every_version():
+    schemas = [one for one in onnx.defs.get_all_schemas_with_history() if one.name in KEEP_TYPE and not one.domain]
+    assert {one.name for one in schemas} == KEEP_TYPE
+    assert [one.name for one in schemas if one.inputs[0].type_str != one.outputs[0].type_str] == []
+
+
+def test_types_are_evident_only_up_to_an_operator_that_may_change_them(tmp_path):
+    text = "(float[4] x) => (int64[4] y) { a = Relu(x) \n b = Cast<to=7>(a) \n y = Neg(b) }"
+    assert evident_types(onnx.load(models.save(tmp_path / "m.onnx", text)).graph) == {"x": "float32", "a": "float32"}

@@ -6,10 +6,10 @@ from typing import Protocol
 
 from markupsafe import Markup
 
-from normcheck.results import Element, verdict_of
+from normcheck.reports.wording import SEVERITY, element
+from normcheck.results import verdict_of
 
 MISSING = "\N{EN DASH}"
-# Worst first.
 MEANINGS = {
     "mismatch": "It ran, and gave a wrong answer",
     "crash": "The runtime crashed",
@@ -26,7 +26,6 @@ MEANINGS = {
     "measured": "It was timed, and not checked",
     "pass": "Every output is within its limit",
 }
-_RANKS = {status: rank for rank, status in enumerate(MEANINGS)}
 
 
 class RunLike(Protocol):
@@ -41,7 +40,7 @@ def status(run: RunLike) -> str:
 
 
 def rank(run: RunLike) -> int:
-    return _RANKS[status(run)]
+    return SEVERITY.index(status(run))
 
 
 def figure(value: float | None) -> str:
@@ -74,10 +73,6 @@ def change(ratio: float | None) -> str:
     if ratio is None:
         return MISSING
     return f"{ratio - 1:+,.{int(ratio < 2)}%}".replace("-", "\N{MINUS SIGN}")
-
-
-def element(value: Element) -> str:
-    return f"{value:.7g}" if isinstance(value, float) else str(value)
 
 
 def short(commit: str | None) -> str:

@@ -8,9 +8,9 @@ import hashlib
 import json
 from collections.abc import Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Select, exists, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from normcheck.results import Outcome, State
@@ -36,6 +36,9 @@ class Cells(NamedTuple):
     finished: list[Cell]
     # Running ones first.
     open: list[Cell]
+
+
+_RUNS = select(runs.c.job_id, runs.c.target, runs.c.id, *(runs.c[field] for field in Cell._fields[3:]))
 
 
 def record(connection: Connection, which: ColumnElement[bool]) -> None:
@@ -74,18 +77,24 @@ def cells(database: Database, branch: str | None, labels: Sequence[Label]) -> Ce
         newest = search.group_by(jobs.c.name, runs.c.target).correlate(None)
     else:
         newest = select(latest_runs.c.run_number).where(latest_runs.c.scope == _key(branch, next(iter(labels), None)))
-    # Not a join, for which Postgres may choose to read every job.
-    its_job = jobs.c.id == runs.c.job_id
-    name = select(jobs.c.name).where(its_job).scalar_subquery()
-    query = select(name, runs.c.target, runs.c.id, *(runs.c[field] for field in Cell._fields[3:]))
-    still_open = query.where(runs.c.state.in_(("queued", "running"))).order_by(runs.c.state.desc())
+    still_open = _RUNS.where(runs.c.state.in_(("queued", "running"))).order_by(runs.c.state.desc())
     if wanted:
-        still_open = still_open.where(select(jobs.c.id).where(its_job, *wanted).scalar_subquery().is_not(None))
+        its_job = select(jobs.c.id).where(jobs.c.id == runs.c.job_id, *wanted)
+        still_open = still_open.where(its_job.scalar_subquery().is_not(None))
     with database.read() as connection:
-        return Cells(
-            list(map(Cell._make, connection.execute(query.where(runs.c.number.in_(newest))).all())),
-            list(map(Cell._make, connection.execute(still_open.limit(_MOST_OPEN)).all())),
-        )
+        finished = _named(connection, _RUNS.where(runs.c.number.in_(newest)))
+        coming = _named(connection, still_open.limit(_MOST_OPEN))
+    return Cells(finished, sorted(coming, key=lambda cell: cell.state != "running"))
+
+
+def _named(connection: Connection, chosen: Select[Any]) -> list[Cell]:
+    """Each job is looked up once, and not in a join, for which Postgres may choose to read them all."""
+    found = chosen.cte("found")
+    distinct = select(found.c.job_id).distinct().subquery()
+    name = select(jobs.c.name).where(jobs.c.id == distinct.c.job_id).scalar_subquery().label("name")
+    names = select(distinct.c.job_id, name).cte("names").prefix_with("MATERIALIZED", dialect="postgresql")
+    query = select(names.c.name, *list(found.c)[1:]).join_from(found, names, names.c.job_id == found.c.job_id)
+    return list(map(Cell._make, connection.execute(query).all()))
 
 
 def _key(*parts: object) -> str:

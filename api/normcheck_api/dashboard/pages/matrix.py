@@ -10,6 +10,7 @@ from fastapi import APIRouter, Query, Request, Response
 from markupsafe import Markup
 
 from normcheck.flags import split_label
+from normcheck.reports.wording import SEVERITY
 from normcheck.results import State, Verdict, verdict_of
 from normcheck_api.dashboard import wording
 from normcheck_api.dashboard.rendering import PageRoute, render, unless_unchanged
@@ -35,23 +36,21 @@ class Row:
 
     def cells(self, targets: list[str]) -> Markup:
         """A template is too slow for thousands of cells. Only the target is a user's text."""
-        return Markup("".join([f"{_cell_opening(each)}{self._cell(each)}</td>" for each in targets]))
+        return Markup("".join([_cell(each, self.shown.get(each), self.coming.get(each)) for each in targets]))
 
-    def _cell(self, target: str) -> str:
-        cell, coming = self.shown.get(target), self.coming.get(target)
-        if cell is None:
-            return '<span class="cell none">not run</span>'
+
+@lru_cache(_MOST_MODELS * _MOST_TARGETS)
+def _cell(target: str, cell: Cell | None, coming: Cell | None) -> str:
+    """Between two polls, few change."""
+    content = '<span class="cell none">not run</span>'
+    if cell:
         status, figures = wording.status(cell), "not measured"
         if cell.p50_ms is not None or cell.l2_rel is not None:
             figures = f"{wording.milliseconds(cell.p50_ms)} · err {wording.figure(cell.l2_rel)}"
         aside = "<i>suspect</i>" if cell.suspect else f"<i>{coming.state}</i>" if coming and cell.outcome else ""
         icon = f'<svg class="icon i-{status}" aria-hidden="true"><use href="#i-{status}"/></svg>'
-        return f'<a class="cell is-{status}" href="/ui/runs/{cell.run_id}"><b>{icon}{status}{aside}</b>{figures}</a>'
-
-
-@lru_cache(_MOST_TARGETS)
-def _cell_opening(target: str) -> str:
-    return f'<td data-target="{html.escape(target)}">'
+        content = f'<a class="cell is-{status}" href="/ui/runs/{cell.run_id}"><b>{icon}{status}{aside}</b>{figures}</a>'
+    return f'<td data-target="{html.escape(target)}">{content}</td>'
 
 
 @router.get("/")
@@ -92,7 +91,7 @@ def matrix_page(
         targets=sorted(target for target, _ in targets.most_common(_MOST_TARGETS)),
         more_targets=max(0, len(targets) - _MOST_TARGETS),
         model_count=len(rows),
-        counts={status: counts[status] for status in wording.MEANINGS if counts[status]},
+        counts={status: counts[status] for status in SEVERITY if counts[status]},
         verdicts=verdicts,
         not_run=len(rows) * len(targets) - len(cells),
         in_progress=sum(len(row.coming) for row in rows.values()),
