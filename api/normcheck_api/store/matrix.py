@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Select, exists, func, select
+from sqlalchemy import ColumnElement, Connection, Select, case, exists, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
 from normcheck.results import Outcome, State
@@ -89,12 +89,12 @@ def cells(database: Database, branch: str | None, labels: Sequence[Label]) -> Ce
 
 def _named(connection: Connection, chosen: Select[Any]) -> list[Cell]:
     """Each job is looked up once, and not in a join, for which Postgres may choose to read them all."""
-    found = chosen.cte("found")
-    distinct = select(found.c.job_id).distinct().subquery()
-    name = select(jobs.c.name).where(jobs.c.id == distinct.c.job_id).scalar_subquery().label("name")
-    names = select(distinct.c.job_id, name).cte("names").prefix_with("MATERIALIZED", dialect="postgresql")
-    query = select(names.c.name, *list(found.c)[1:]).join_from(found, names, names.c.job_id == found.c.job_id)
-    return list(map(Cell._make, connection.execute(query).all()))
+    found = chosen.subquery()
+    name = select(jobs.c.name).where(jobs.c.id == found.c.job_id).scalar_subquery()
+    is_first = func.row_number().over(partition_by=found.c.job_id) == 1
+    rows = connection.execute(select(case((is_first, name)), found)).all()
+    names = {row[1]: row[0] for row in rows if row[0] is not None}
+    return [Cell(names[row[1]], *row[2:]) for row in rows]
 
 
 def _key(*parts: object) -> str:
