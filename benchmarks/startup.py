@@ -23,6 +23,15 @@ from trained import resnet18
 
 PROGRAMS = Path(sys.executable).parent
 TINY = '<ir_version: 10, opset_import: ["" : 17]> g (float[2,4] x) => (float[2,4] y) { a = Tanh(x) \n y = Mul(a, x) }'
+# The least that any command on these libraries takes.
+LIBRARIES = """
+import gc, os
+gc.disable()
+os.environ.update(OPENBLAS_NUM_THREADS="1", PYDANTIC_DISABLE_PLUGINS="1")
+import google.protobuf.descriptor_pool, numpy, psutil, pydantic, typer
+pydantic.create_model("One", x=(int, pydantic.Field(ge=0)))
+os._exit(0)
+"""
 
 
 def store_tensors(model: Path) -> None:
@@ -59,6 +68,7 @@ def main() -> None:
             peer += ["--load-inputs", "inputs.json", "--load-outputs", "outputs.json"]
             ways = {
                 "polygraphy": peer,
+                "importing the libraries": [sys.executable, "-c", LIBRARIES],
                 "floor cached": ours,
                 "empty cache": ours,
                 "--linf 1e-4": [*ours, "--linf", 1e-4],
