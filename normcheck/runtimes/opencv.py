@@ -47,7 +47,7 @@ class OpenCv(Adapter):
         "schedule": Option(check_file=halide_schedule.check_file),
     }
     loose_tensors = True
-    forkable = True
+    # Not forkable: some of its wrong answers come and go from process to process, and forks showed fewer of them.
 
     def __init__(self, setup: Setup) -> None:
         """Our own reading of the files is done here, where it is not timed as OpenCV's."""
