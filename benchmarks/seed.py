@@ -9,7 +9,6 @@ machine, and shifts when a runtime is upgraded. Only the newest runs have a full
 import argparse
 import hashlib
 import json
-import os
 import random
 import sys
 import tempfile
@@ -31,6 +30,7 @@ from normcheck_api.store.database import Database
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support.postgres import Postgres
 from support.servers import Lab
+from support.settings import forget_settings
 
 MODELS = [f"model-{number:03}.onnx" for number in range(200)]
 TARGETS = [
@@ -104,8 +104,7 @@ def seeded_postgres(runs: int) -> Iterator[str]:
 @contextmanager
 def serving(database_url: str) -> Iterator[httpx.Client]:
     """A client of a real `normcheck serve`. With a broker, it starts no workers that would take the queued runs."""
-    for name in [name for name in os.environ if name.startswith("NORMCHECK_")]:
-        del os.environ[name]
+    forget_settings()
     with (
         tempfile.TemporaryDirectory(prefix="normcheck-") as folder,
         Lab(Path(folder), database_url=database_url) as lab,

@@ -6,7 +6,6 @@ asks for it with wait=2 until it has ended. The stages add one load at a time, s
 """
 
 import argparse
-import os
 import random
 import statistics
 import sys
@@ -35,6 +34,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support import models
 from support.postgres import Postgres
 from support.servers import Lab
+from support.settings import forget_settings
 
 DEVICES = 1000
 GOAL_P95_MS = 250
@@ -139,8 +139,7 @@ def main() -> int:
     parser.add_argument("--run-seconds", type=float, default=10, help="the mean length of a run")
     parser.add_argument("--seconds", type=float, default=20, help="of each stage")
     arguments = parser.parse_args()
-    for name in [name for name in os.environ if name.startswith("NORMCHECK_")]:
-        del os.environ[name]
+    forget_settings()
     with tempfile.TemporaryDirectory(prefix="normcheck-sizing-") as scratch, Postgres() as postgres:
         postgres.start(fsync=True)
         with Lab(Path(scratch), database_url=postgres.new_database(), admin_token=uuid.uuid4().hex) as lab:

@@ -9,7 +9,6 @@ import argparse
 import hashlib
 import http.client
 import json
-import os
 import socket
 import statistics
 import sys
@@ -110,9 +109,9 @@ def main() -> int:
     from normcheck.host import this_host
     from support import models
     from support.servers import Lab, Process, free_port
+    from support.settings import forget_settings
 
-    for name in [name for name in os.environ if name.startswith("NORMCHECK_")]:
-        del os.environ[name]
+    forget_settings()
     with (
         tempfile.TemporaryDirectory(prefix="normcheck-rate-") as scratch,
         seeded_postgres(0) as database_url,

@@ -5,7 +5,6 @@ does far less: it starts Python, opens the model in ONNX Runtime, infers once an
 """
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support import models
 from support.postgres import Postgres
 from support.servers import Lab
+from support.settings import forget_settings
 
 GOAL = 4
 FRESH = """
@@ -71,8 +71,7 @@ def main() -> int:
     parser.add_argument("--jobs", type=int, default=60, help="of each kind")
     parser.add_argument("--target", default="onnxruntime:cpu")
     arguments = parser.parse_args()
-    for name in [name for name in os.environ if name.startswith("NORMCHECK_")]:
-        del os.environ[name]
+    forget_settings()
     with tempfile.TemporaryDirectory(prefix="normcheck-throughput-") as scratch, Postgres() as postgres:
         postgres.start(fsync=True)
         files = [make_files(Path(scratch), number) for number in range(2 * arguments.jobs + 2)]

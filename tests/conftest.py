@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from support.settings import forget_settings
+
 # Before any test imports a runtime or starts a process.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1", HF_HUB_DISABLE_TELEMETRY="1")
 # Or every process that imports numpy has threads that spin for a while.
@@ -17,10 +19,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A shell makes its background jobs ignore Ctrl-C, and their children would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PYTHONPATH"] = str(Path(__file__).parent / "plugins")
-for name in [name for name in os.environ if name.startswith("NORMCHECK_")]:
-    # All but those that say where the tests' own files and programs are.
-    if not name.removeprefix("NORMCHECK_").startswith(("TEST_", "FAULT_", "ENV_", "ORT_WEB", "CHROMIUM")):
-        del os.environ[name]
+forget_settings()
 
 pytest_plugins = ["support.servers", "support.postgres", "support.s3", "support.web"]
 

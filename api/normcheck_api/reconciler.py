@@ -21,18 +21,19 @@ def reconcile(service: Service, *, judge_workers: bool = True) -> None:
     if judge_workers:
         workers.remove_replaced(database, _HEARTBEATS_OF_GRACE * settings.heartbeat_seconds)
         queue.expire_leases(database)
-    waiting = queue.queued_needs(database)
+    waiting = queue.backlog(database)
     if not waiting:
         return
     queues = workers.queues(database)
     if judge_workers:
         active, paused = ([one.offer for one in queues if one.takes_runs is taking] for taking in (True, False))
-        queue.watch_unserved(database, active, paused, _PAUSED_TIMEOUT if settings.queue_timeout is None else 0)
+        paused_timeout = _PAUSED_TIMEOUT if settings.queue_timeout is None else 0
+        queue.watch_unserved(database, waiting, active, paused, paused_timeout)
     # The broker may have lost the task, or never have got it.
     tasks = []
     for one in queues:
         capabilities = one.offer.capabilities()
-        suitable = sum(count for needs, count in waiting.items() if needs <= capabilities)
+        suitable = sum(group.runs for group in waiting if group.needs <= capabilities)
         tasks += [one.name] * min(one.states["idle"], suitable)
     service.dispatcher.wake(tasks)
 

@@ -45,7 +45,6 @@ _USUAL_NOISE, _USUAL_WEIGHT = 0.16, 2
 _PRICE = 9
 # Larger values count as this one, so that every ratio is finite.
 _LARGEST = 1e100
-_ENDS_AT_ONCE = 64
 
 
 def find_shifts(points: Sequence[Point]) -> list[Shift]:
@@ -139,32 +138,19 @@ def _edges(logs: NDArray[np.float64], changed: NDArray[np.bool_]) -> list[int]:
     sums = np.concatenate([[0], np.cumsum((tamed - tamed.mean()) / noise)])
     # A shift is likelier where a fact changed, the more so the rarer that is. This also settles its exact place.
     odds = 1 / count + (changed / np.maximum(changed.sum(axis=1, keepdims=True), 1)).max(axis=0)
-    start_of = _best_starts(sums, np.append(_PRICE - 2 * np.log(odds), 0))
+    # The cost of the best split up to each point, with the price of a new level there.
+    opening, start_of = np.full(count + 1, math.inf), [0] * (count + 1)
+    opening[0], prices = 0, [*(_PRICE - 2 * np.log(odds)).tolist(), 0]
+    weights = 1 / np.arange(count, _SHORTEST - 1, -1)
+    for end in range(_SHORTEST, count + 1):
+        starts = end - _SHORTEST + 1
+        costs = opening[:starts] - np.square(sums[end] - sums[:starts]) * weights[-starts:]
+        start_of[end] = start = int(costs.argmin())
+        opening[end] = costs[start] + prices[end]
     edges = [count]
     while edges[0]:
         edges.insert(0, start_of[edges[0]])
     return edges
-
-
-def _best_starts(sums: NDArray[np.float64], prices: NDArray[np.float64]) -> list[int]:
-    """For each point, where the last level begins in the best split up to there."""
-    # The cost of that split, with the price of a new level at the point.
-    opening, start_of = np.full(len(sums), math.inf), [0] * _SHORTEST
-    opening[0] = 0
-    for first in range(_SHORTEST, len(sums), _ENDS_AT_ONCE):
-        last = min(first + _ENDS_AT_ONCE, len(sums))
-        lengths = np.arange(first, last)[:, None] - np.arange(last)
-        gains = np.square(sums[first:last, None] - sums[:last]) / np.maximum(lengths, 1)
-        gains[lengths < _SHORTEST] = -math.inf
-        # Each pass allows one more level among these ends, and few are ever needed.
-        while True:
-            costs = opening[:last] - gains
-            best = costs.min(axis=1) + prices[first:last]
-            if np.array_equal(best, opening[first:last]):
-                break
-            opening[first:last] = best
-        start_of += costs.argmin(axis=1).tolist()
-    return start_of
 
 
 def _noise(logs: NDArray[np.float64]) -> float:

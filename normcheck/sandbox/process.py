@@ -136,20 +136,23 @@ class Child:
     def __exit__(self, *exception: object) -> None:
         self._stack.close()
 
-    def ask(self, do: str, step: str, *, extra_seconds: float = 0, **arguments: object) -> dict[str, Any]:
-        """Send one request and wait for its reply. `step` ends the sentence "it crashed while ..."."""
+    def ask(self, do: str, step: str, *, timed_for: float = 0, **arguments: object) -> dict[str, Any]:
+        """Send one request and wait for its reply. `step` ends the sentence "it crashed while ...".
+
+        The `timed_for` seconds of a measurement do not count against the time limit.
+        """
         self._supervision.progress(f"{self._label}: {step}")
         self._supervision.turns.give_way()
         self._stop_if_cancelled()
         self._resume()
-        if extra_seconds:  # it is being timed, and a search for its children would show in the slowest samples
+        if timed_for:  # a search for its children would show in the slowest samples
             self._find_family()
-            self._family_found_at += extra_seconds
+            self._family_found_at += timed_for
         assert self._process.stdin
         with suppress(OSError):  # a dead child is found below
             self._process.stdin.write(json.dumps({"do": do, **arguments}).encode() + b"\n")
             self._process.stdin.flush()
-        deadline = time.monotonic() + self._seconds_left + extra_seconds
+        deadline = time.monotonic() + self._seconds_left + timed_for
         self._asked, self._childless = True, False
         line, stood_still = self._await_reply(step, deadline)
         self._asked = False

@@ -103,7 +103,7 @@ class Session:
     def time(self, inputs: Tensors, seconds: float) -> None:
         self._feed(inputs)
         with self._supervision.turns.alone():
-            reply = self._child.ask("sample", "being timed", extra_seconds=seconds, seconds=seconds)
+            reply = self._child.ask("sample", "being timed", timed_for=seconds, seconds=seconds)
         latency = self.latency
         latency.warmup_calls, latency.samples_ms = reply["warmup_calls"], reply["samples"]
         latency.p50_ms, latency.p90_ms, latency.p99_ms = (percentile(reply["samples"], p) for p in (50, 90, 99))

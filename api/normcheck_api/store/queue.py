@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, Select, and_, bindparam, func, insert, select, update
 
@@ -26,7 +26,16 @@ _LOCK_JOB = select(jobs.c.id).where(jobs.c.id == bindparam("job")).with_for_upda
 _ASKED = select(jobs.c.spec, jobs.c.reference).where(jobs.c.id == bindparam("job"))
 _OUTCOMES = select(runs.c.state, runs.c.outcome).where(runs.c.job_id == bindparam("job"))
 _END_ATTEMPT = update(attempts).where(attempts.c.run_id == bindparam("run"), attempts.c.ended_at.is_(None))
-_QUEUED_NEEDS = select(runs.c.needs, func.count()).where(runs.c.state == "queued").group_by(runs.c.needs)
+_QUEUED_NEEDS = select(runs.c.needs).where(runs.c.state == "queued").group_by(runs.c.needs)
+_BACKLOG = _QUEUED_NEEDS.add_columns(func.count(), func.count(runs.c.queue_deadline))
+
+
+class Queued(NamedTuple):
+    """The queued runs that have one set of needs."""
+
+    needs: frozenset[str]
+    runs: int
+    with_deadline: int
 
 
 def encode(needs: frozenset[str]) -> str:
@@ -47,10 +56,9 @@ def waiting(needs: frozenset[str], moment: datetime, timeout: float, *, served: 
     }
 
 
-def queued_needs(database: Database) -> dict[frozenset[str], int]:
-    """How many queued runs have each set of needs."""
+def backlog(database: Database) -> list[Queued]:
     with database.read() as connection:
-        return _queued_needs(connection)
+        return [Queued(_decode(needs), *counts) for needs, *counts in connection.execute(_BACKLOG)]
 
 
 def open_jobs(database: Database, ids: Sequence[str]) -> set[str]:
@@ -62,7 +70,7 @@ def claim(database: Database, worker_id: str, offer: WorkerOffer, lease_seconds:
     """Give the worker the best queued run that it can do: by priority, then by age."""
     capabilities = offer.capabilities()
     with database.write() as connection:
-        possible = [encode(needs) for needs in _queued_needs(connection) if needs <= capabilities]
+        possible = [needs for needs in connection.scalars(_QUEUED_NEEDS) if _decode(needs) <= capabilities]
         queued = _locked(runs.c.state == "queued", runs.c.needs.in_(possible), skip=True)
         best = queued.order_by(None).order_by(runs.c.priority.desc(), runs.c.number).limit(1)
         run = connection.execute(best).first() if possible else None
@@ -152,21 +160,21 @@ def expire_leases(database: Database) -> None:
 
 
 def watch_unserved(
-    database: Database, offers: Sequence[WorkerOffer], paused: Sequence[WorkerOffer] = (), paused_timeout: float = 0
+    database: Database,
+    queued: Sequence[Queued],
+    offers: Sequence[WorkerOffer],
+    paused: Sequence[WorkerOffer] = (),
+    paused_timeout: float = 0,
 ) -> None:
     """Start or stop each queued run's deadline as workers go and come, and end the runs that reach it.
 
     `paused` workers may come back, so a job that set no timeout waits at least `paused_timeout` for them.
     """
-    deadlines = select(runs.c.needs, func.count(runs.c.queue_deadline)).where(runs.c.state == "queued")
-    with database.read() as connection:
-        groups = connection.execute(deadlines.group_by(runs.c.needs)).all()
-    for encoded, with_deadline in groups:
-        needs = _decode(encoded)
+    for needs, _, with_deadline in queued:
         served, pause = can_serve(offers, needs), can_serve(paused, needs)
         if served and not with_deadline:
             continue
-        alike = and_(runs.c.state == "queued", runs.c.needs == encoded)
+        alike = and_(runs.c.state == "queued", runs.c.needs == encode(needs))
         told_of_pause = runs.c.message.startswith(_PAUSED)
         untold = runs.c.queue_deadline.is_(None) | (~told_of_pause if pause else told_of_pause)
         why = f"{_PAUSED} {_in_words(needs)} is drained or quarantined"
@@ -213,10 +221,6 @@ def _as_claim(connection: Connection, run: Row[Any], attempt: int) -> Claim:
 
 def _in_words(needs: frozenset[str]) -> str:
     return " with ".join(need.removeprefix("target ") for need in sorted(needs, reverse=True))
-
-
-def _queued_needs(connection: Connection) -> dict[frozenset[str], int]:
-    return {_decode(needs): count for needs, count in connection.execute(_QUEUED_NEEDS)}
 
 
 def _held(worker_id: str, lease: Lease) -> ColumnElement[bool]:

@@ -1,8 +1,6 @@
 """Filing each finished run under its series, and reading a series back."""
 
-from collections.abc import Iterable
 from functools import cache
-from itertools import islice
 
 from sqlalchemy import Connection, Executable, bindparam, insert, select
 from sqlalchemy.dialects import postgresql, sqlite
@@ -63,26 +61,17 @@ def history(
     database: Database, series_id: str, branch: str | None = None, before: int | None = None, limit: int = 200
 ) -> History | None:
     """The newest points, in the order of submission, and the shifts among them."""
+    values = {"series": series_id, "branch": branch, "before": 2**63 - 1 if before is None else before}
     with database.read() as connection:
-        own = connection.execute(_BY_ID, {"series": series_id}).mappings().first()
-        return _history(connection, Series.model_validate(own), branch, before, limit) if own else None
-
-
-def histories(database: Database, wanted: Iterable[Series], branch: str | None, limit: int, most: int) -> list[History]:
-    """Of the first `most` that have a point. An iterator is left at the next one."""
-    with database.read() as connection:
-        found = (_history(connection, own, branch, None, limit) for own in wanted)
-        return list(islice((each for each in found if each.points), most))
-
-
-def _history(connection: Connection, own: Series, branch: str | None, before: int | None, limit: int) -> History:
-    values = {"series": own.id, "branch": branch, "before": 2**63 - 1 if before is None else before, "most": limit + 1}
-    result = connection.execute(_newest_points(of_branch=bool(branch)), values)
-    names, rows = list(map(str, result.keys())), result.all()
+        own = connection.execute(_BY_ID, values).mappings().first()
+        if own is None:
+            return None
+        result = connection.execute(_newest_points(of_branch=bool(branch)), values | {"most": limit + 1})
+        names, rows = list(map(str, result.keys())), result.all()
     found = [Point.model_validate(dict(zip(names, row, strict=True))) for row in reversed(rows[:limit])]
     shifts = find_shifts(found)
     return History(
-        **dict(own),
+        **dict(Series.model_validate(own)),
         points=found,
         shifts=shifts,
         error_growth=error_growth(shifts),

@@ -29,9 +29,12 @@ def history_page(
     tag = unless_unchanged(request, service)
     with service.database.snapshot() as database:
         known = series.page(database, name=name, limit=500).series if name else []
+        waiting = [each for each in known if target in ("", each.target) and series_id in ("", each.id)]
+        histories: list[History] = []
         # The series that began last come first: old hardware and old inputs are the first to be left out.
-        waiting = (each for each in reversed(known) if target in ("", each.target) and series_id in ("", each.id))
-        histories = series.histories(database, waiting, branch or None, runs, most=len(SERIES_COLOURS))
+        while waiting and len(histories) < len(SERIES_COLOURS):
+            history = series.history(database, waiting.pop().id, branch or None, limit=runs)
+            histories += [history] if history and history.points else []
         choices = overview.choices(database)
         models = [] if name else sorted({cell.name for cell in matrix.cells(database, None, []).finished})
     named = _named(sorted(histories, key=lambda history: history.target))
@@ -45,7 +48,7 @@ def history_page(
         models=models,
         targets=sorted({(each.target, each.target) for each in known}),
         histories=named,
-        others=list(waiting)[::-1],
+        others=waiting,
         shifts=sorted(shifts, key=lambda pair: pair[1].finished_at, reverse=True),
         timeline=Timeline(named),
         since=_since,
