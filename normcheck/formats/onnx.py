@@ -27,9 +27,10 @@ def load(path: Path) -> "ModelProto":
 
 
 def read(path: Path, config: Path | None) -> ModelInfo:
+    from normcheck.formats.onnx_outline import outline
     from normcheck.graphs.flow import with_subgraphs
 
-    model = load(path)
+    model = outline(path)
     # A file cut at a field's border still parses, and the operator sets come last.
     if not (model.graph.output and model.opset_import):
         raise ValueError("it has no outputs or no operator set")
