@@ -13,7 +13,8 @@ from typing import TypeVar
 
 from platformdirs import user_cache_path
 
-from normcheck.blobs import BlobFolder, is_disk_full, sha256_of
+from normcheck.blobs import BlobFolder, is_disk_full
+from normcheck.digests import sha256_of
 from normcheck.errors import InputError
 from normcheck.spec import File, Locate
 

@@ -1,7 +1,8 @@
 """The checks. All of them use one open session, because most are about what one call leaves for the next."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,8 +18,7 @@ from normcheck.signature_check import runtime_problems
 from normcheck.spec import CHECKS, CheckName
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     """A wrong output, kept as evidence."""
 
     case: Case

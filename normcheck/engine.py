@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from normcheck import gate, sweep
 from normcheck.calibration import excuse_jumps, measure_floors
 from normcheck.cases import make_cases
 from normcheck.checks import Checker
@@ -16,7 +15,6 @@ from normcheck.installed import is_installed
 from normcheck.judging import Judge
 from normcheck.placement import partial_fallback
 from normcheck.plan import Plan, make_plan
-from normcheck.profiling import add_profile
 from normcheck.reference import Truth, consult_reference
 from normcheck.results import Outcome, RunResult
 from normcheck.sandbox.forks import Forks
@@ -176,9 +174,15 @@ class Engine:
 
     def _profile(self, target: Target, result: RunResult) -> None:
         if self._plan.spec.profile:
+            from normcheck.profiling import add_profile
+
             add_profile(result, self._staged, target, self._cases[0].inputs, self._supervision)
 
     def _sweep(self, target: Target, result: RunResult) -> None:
+        if not self._plan.sweep_plans:
+            return
+        from normcheck import sweep
+
         for plan in self._plan.sweep_plans:
             reference = self._truth.reference or plan.choose_reference(is_installed)
             with open_engine(plan, reference, self._supervision) as engine:
@@ -193,6 +197,8 @@ class Engine:
     def _compare(self, target: Target, result: RunResult) -> None:
         spec = self._plan.spec
         if spec.base and self._base:
+            from normcheck import gate
+
             base_target = Target.parse(spec.base.target) if spec.base.target else target
             with gate.as_base():
                 base = self._with_signature(self._base, base_target)

@@ -1,6 +1,5 @@
 """The errors that users see, and help for wording them."""
 
-import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -22,9 +21,11 @@ def quoted(names: Iterable[str], most: int = 8) -> str:
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, and the choice."""
+    from difflib import get_close_matches
+
     known = list(known)
     by_lower = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(wrong.lower(), by_lower, n=1, cutoff=0.5)
+    nearest = get_close_matches(wrong.lower(), by_lower, n=1, cutoff=0.5)
     guess = f"did you mean {by_lower[nearest[0]]!r}? " if nearest else ""
     return f"{guess}{'K' if guess else 'k'}nown: {quoted(known, 16)}"
 

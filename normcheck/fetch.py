@@ -10,8 +10,9 @@ from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
-from normcheck.blobs import CHUNK_BYTES, BlobFolder, BlobWriter, sha256_of
+from normcheck.blobs import CHUNK_BYTES, BlobFolder, BlobWriter
 from normcheck.cache import cache_folder
+from normcheck.digests import sha256_of
 from normcheck.errors import InputError, ServiceError
 from normcheck.formats import refuse_placeholder
 

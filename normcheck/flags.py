@@ -23,7 +23,8 @@ def flag(default: Any, metavar: str, group: str, description: str) -> Any:
 
 
 class Flags(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    # A command needs only the subclass.
+    model_config = ConfigDict(extra="forbid", defer_build=True)
 
     target: list[str] = flag([], "RUNTIME:DEVICE", "Job", "Where to run, such as openvino:cpu. Repeat for more.")
     reference: str | None = flag(None, "RUNTIME:DEVICE", "Job", "The target that gives the expected outputs.")

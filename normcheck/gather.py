@@ -11,7 +11,7 @@ from typing import TypeAlias
 from pydantic import ValidationError
 
 from normcheck import formats
-from normcheck.blobs import sha256_of
+from normcheck.digests import sha256_of
 from normcheck.errors import InputError, explain
 from normcheck.fetch import NotThereError, Url, fetch
 from normcheck.formats import nnpackage

@@ -3,11 +3,10 @@
 import os
 import platform
 import re
+import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-
-import psutil
 
 import normcheck
 from normcheck.results import Host
@@ -28,9 +27,14 @@ def this_host() -> Host:
 @cache
 def usable_memory() -> int:
     """In bytes: the machine's, or less in a container that has a limit."""
+    if sys.platform != "linux":
+        import psutil
+
+        return psutil.virtual_memory().total
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     with suppress(OSError, ValueError):  # without a limit, it says "max"
-        return min(psutil.virtual_memory().total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return psutil.virtual_memory().total
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
 
 
 def lacks_vnni() -> bool:

@@ -4,10 +4,9 @@ import os
 import tempfile
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -63,8 +62,7 @@ def verify(
         return prepare(job).run()
 
 
-@dataclass(frozen=True)
-class PreparedJob:
+class PreparedJob(NamedTuple):
     plan: Plan
     reference: Target | None
 

@@ -1,6 +1,6 @@
 """Expected outputs from a reference runtime."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from normcheck.cases import Case
 from normcheck.placement import fallback_reason
@@ -12,8 +12,7 @@ from normcheck.staging import StagedModel
 from normcheck.targets import Target
 
 
-@dataclass(frozen=True)
-class Truth:
+class Truth(NamedTuple):
     """Where right answers come from: the job's own model or its `--reference-model`, on the reference."""
 
     staged: StagedModel

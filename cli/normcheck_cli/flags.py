@@ -1,8 +1,8 @@
 """Give a command the flags of a job, so that `run`, `submit` and a job file cannot drift apart."""
 
 import inspect
-from collections.abc import Callable, Collection
-from functools import wraps
+from collections.abc import Callable, Collection, Sequence
+from functools import cache, wraps
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias, get_origin
 
@@ -26,7 +26,7 @@ def job_flags(*only: str, without: Collection[str] = ()) -> Callable[[Command], 
 
         @wraps(command)
         def wrapper(**values: Any) -> None:
-            given = {name: values.pop(name) for name in names}
+            given = {name: values.pop(name, None) for name in names}
             command(
                 {name: value for name, value in given.items() if value is not None and value is not False}, **values
             )
@@ -41,6 +41,18 @@ def job_flags(*only: str, without: Collection[str] = ()) -> Callable[[Command], 
     return decorate
 
 
+def keep_typed_flags(command: Command, words: Sequence[str]) -> None:
+    """Typer builds a validator for every flag. Only --help and a misspelt flag need those that were not typed."""
+    signature = inspect.signature(command)
+    typed = {word.partition("=")[0].removeprefix("--").replace("-", "_") for word in words if word.startswith("-")}
+    if typed <= signature.parameters.keys():
+        spare = JobFlags.model_fields.keys() - typed - {"model"}
+        kept = [parameter for name, parameter in signature.parameters.items() if name not in spare]
+        command.__signature__ = signature.replace(parameters=kept)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in kept}
+
+
+@cache
 def _parameter(name: str) -> inspect.Parameter:
     field = JobFlags.model_fields[name]
     extra: Any = field.json_schema_extra

@@ -1,15 +1,20 @@
 """What a command does around its imports, which are most of its start."""
 
+import atexit
 import gc
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from normcheck.sandbox.forks import Forks
+
+_LARGE_FILE_BYTES = 2**22
 
 
 @cache
@@ -20,13 +25,52 @@ def forks() -> "Forks":
     return Forks()
 
 
-def start_reference(arguments: list[str]) -> None:
+def begin(command: str, arguments: list[str]) -> None:
+    """For a command that runs models here. The first two go on beside the imports."""
+    _start_reference(arguments)
+    _start_hashing(arguments)
+    from normcheck_cli import flags, jobs
+
+    flags.keep_typed_flags(getattr(jobs, command), arguments)
+
+
+def _start_reference(arguments: list[str]) -> None:
     """For what looks like an ONNX job, its reference loads on another core while this process does."""
     from normcheck.sandbox.launch import Launch
     from normcheck.targets import Target
 
     if any("onnx" in word.lower() for word in arguments) and find_spec("onnxruntime"):
         forks().warm(Launch(Target("onnxruntime", "cpu")))
+
+
+def _start_hashing(arguments: list[str]) -> None:
+    """Of the large files that the command names."""
+    from normcheck import digests
+
+    for path in map(Path, set(arguments)):
+        with suppress(OSError):
+            if path.is_file() and path.stat().st_size > _LARGE_FILE_BYTES:
+                digests.begin(path)
+
+
+@contextmanager
+def ending_at_once() -> Iterator[None]:
+    """After its threads and exit handlers, the interpreter would free every module, for a twentieth of a small run."""
+    codes: list[int] = []
+
+    @atexit.register  # the first to register is the last to run
+    def end() -> None:
+        if codes:
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                stream.flush()
+            os._exit(codes[0])
+
+    try:
+        yield
+    except SystemExit as ending:
+        if isinstance(ending.code, int):
+            codes.append(ending.code)
+        raise
 
 
 @contextmanager

@@ -4,8 +4,8 @@ import gc
 import os
 import signal
 import sys
-import traceback
 from collections.abc import Iterable
+from contextlib import nullcontext
 from importlib import import_module
 from types import FrameType
 from typing import TYPE_CHECKING, Annotated, NoReturn
@@ -64,12 +64,14 @@ def make_app(commands: Iterable[str] = _COMMANDS) -> "typer.Typer":
 def main() -> None:
     signal.signal(signal.SIGTERM, _interrupt)
     named = [word for word in sys.argv[1:2] if word in _COMMANDS]
+    runs_here = named in (["run"], ["compare"])
     try:
-        with head_start.importing():
-            if named in (["run"], ["compare"]):
-                head_start.start_reference(sys.argv[2:])
-            app = make_app(named or _COMMANDS)
-        app(prog_name="normcheck")
+        with head_start.ending_at_once() if runs_here else nullcontext():
+            with head_start.importing():
+                if runs_here:
+                    head_start.begin(named[0], sys.argv[2:])
+                app = make_app(named or _COMMANDS)
+            app(prog_name="normcheck")
     except KeyboardInterrupt:
         sys.exit(130)
     except InputError as error:
@@ -81,6 +83,8 @@ def main() -> None:
     except Exception as error:
         # Python's own exit code, 1, would blame the model.
         if os.environ.get("NORMCHECK_DEBUG"):
+            import traceback
+
             traceback.print_exc()
         _fail(f"internal error: {error!r}. NORMCHECK_DEBUG=1 shows where.", 3)
     finally:

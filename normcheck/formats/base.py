@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from normcheck.signature import Dimension, Signature, TensorInfo
 
@@ -61,8 +62,7 @@ class ModelInfo:
         )
 
 
-@dataclass(frozen=True)
-class Format:
+class Format(NamedTuple):
     name: str
     title: str
     # Runtimes go by suffix, so a staged model gets the first.

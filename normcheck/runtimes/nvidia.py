@@ -3,9 +3,9 @@
 import ctypes
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from normcheck.runtimes.base import UnavailableError
 
@@ -13,8 +13,7 @@ _WINDOWS = sys.platform == "win32"
 _COMPUTE_CAPABILITY_MAJOR = 75  # of CUdevice_attribute
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(NamedTuple):
     name: str
     driver: str
     # 8 is Ampere, the first with TF32 and bfloat16.

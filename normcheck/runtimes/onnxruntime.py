@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from normcheck.runtimes import nvidia, webgpu
+from normcheck.runtimes import nvidia
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, UnavailableError
 from normcheck.runtimes.custom_ops import libraries_exporting
 from normcheck.runtimes.native_log import printed_by
@@ -48,6 +48,8 @@ class OnnxRuntime(Adapter):
         if device == "cpu":
             return [Hardware()]
         if device == "webgpu":
+            from normcheck.runtimes import webgpu
+
             return [webgpu.probe()]
         if PROVIDERS[device] not in onnxruntime.get_available_providers():
             raise UnavailableError(
@@ -88,6 +90,8 @@ class OnnxRuntime(Adapter):
         for library in dict.fromkeys(libraries_exporting(self.setup, "RegisterCustomOps").values()):
             options.register_custom_ops_library(library)
         if self.setup.device == "webgpu":
+            from normcheck.runtimes import webgpu
+
             webgpu.add_provider(options)
         if self.setup.device == "tensorrt":
             native.register_tensorrt_plugins_as_custom_ops(options, self._provider_options("tensorrt"))
@@ -118,6 +122,8 @@ class OnnxRuntime(Adapter):
     @classmethod
     def environment(cls, device: str, precision: str) -> dict[str, str]:
         if device == "webgpu":
+            from normcheck.runtimes import webgpu
+
             return webgpu.environment()
         # TensorRT uses TF32 by default, and its provider has no option against that.
         return {"NVIDIA_TF32_OVERRIDE": "0"} if device == "tensorrt" and precision == "f32" else {}

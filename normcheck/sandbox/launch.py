@@ -2,9 +2,8 @@
 
 import os
 import sys
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from normcheck.environments import python_of
 from normcheck.sandbox.variables import without_secrets
@@ -13,8 +12,7 @@ from normcheck.targets import Target
 _ALWAYS = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "PYTHONUNBUFFERED": "1"}
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
     target: Target
 
     def command(self, role: Literal["child", "fork"] = "child") -> list[str]:

@@ -16,10 +16,9 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO, Any, Self
 
-import psutil
-
 from normcheck.host import usable_memory
 from normcheck.results import Outcome
+from normcheck.sandbox.family import Family
 from normcheck.sandbox.forks import Forked, Forks
 from normcheck.sandbox.launch import Launch
 from normcheck.sandbox.turns import Turns
@@ -67,7 +66,7 @@ class Child:
         self._launch = launch
         self._replies: SimpleQueue[bytes | None] = SimpleQueue()
         self._log: IO[bytes] | None = None
-        self._asked = self._paused = self._was_paused = self._childless = False
+        self._asked = self._paused = self._was_paused = self._killed = False
         self.begin(label, supervision)
 
     def begin(self, label: str, supervision: Supervision) -> None:
@@ -84,14 +83,14 @@ class Child:
 
     def pause(self) -> None:
         if not self._was_paused:  # later, finding them again would take longer than a block of timing
-            self._find_family()
+            self._family.find()
         self._paused = self._was_paused = True
-        self._each_member(psutil.Process.suspend)
+        self._family.suspend()
 
     def _resume(self) -> None:
         if self._paused:
             self._paused = False
-            self._each_member(psutil.Process.resume)
+            self._family.resume()
 
     def is_alive(self) -> bool:
         """And able to take a request: one that was abandoned still owes a reply."""
@@ -109,8 +108,7 @@ class Child:
                 # The mode "a" does not reach the descriptor of an unnamed file, and parent and child share its offset.
                 fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
             self._process = self._start(self._log.fileno())
-            self._family = [psutil.Process(self._process.pid)]
-            self._family_found_at = time.monotonic()
+            self._family = Family(self._process)
             stack.callback(self._kill)
             self._supervision.turns.brakes.append(self.pause)
             stack.callback(self._supervision.turns.brakes.remove, self.pause)
@@ -146,22 +144,21 @@ class Child:
         self._stop_if_cancelled()
         self._resume()
         if timed_for:  # a search for its children would show in the slowest samples
-            self._find_family()
-            self._family_found_at += timed_for
+            self._family.find(valid_for=timed_for)
         assert self._process.stdin
         with suppress(OSError):  # a dead child is found below
             self._process.stdin.write(json.dumps({"do": do, **arguments}).encode() + b"\n")
             self._process.stdin.flush()
         deadline = time.monotonic() + self._seconds_left + timed_for
-        self._asked, self._childless = True, False
+        self._asked, self._family.childless = True, False
         line, stood_still = self._await_reply(step, deadline)
         self._asked = False
         self._seconds_left = min(self._seconds_left, deadline + stood_still - time.monotonic())
         reply: dict[str, Any] = json.loads(line)
-        self._childless = reply["childless"]
+        self._family.childless = reply["childless"]
         if stood_still and reply.get("ms", 0) > stood_still * 1000:
             reply["ms"] -= stood_still * 1000
-        self._note_memory(reply["peak_mb"] or self._resident_mb(), step)
+        self._note_memory(reply["peak_mb"] or self._family.resident_mb(), step)
         if failure := reply.get("failure"):
             message = " ".join(reply["message"].encode(errors="replace").decode().split())
             if len(message) > _MESSAGE_CHARACTERS and self._log:
@@ -195,18 +192,13 @@ class Child:
             if ended:
                 raise self._stop("crash", f"{self._how_it_ended()} while {step}")
             self._stop_if_cancelled()
-            self._note_memory(self._resident_mb(), step)
+            self._note_memory(self._family.resident_mb(), step)
             if time.monotonic() - started > _PATIENCE_SECONDS:
                 stood_still += self._supervision.turns.give_way()
                 self._resume()
             if time.monotonic() > deadline + stood_still:
                 limit = self._supervision.timeout
                 raise self._stop("timeout", f"was still {step} at its time limit of {limit:g} s (--timeout)")
-
-    def _each_member(self, act: Callable[[psutil.Process], None]) -> None:
-        for member in self._family:
-            with suppress(psutil.Error):
-                act(member)
 
     def _read_replies(self) -> None:
         assert self._process.stdout
@@ -225,24 +217,6 @@ class Child:
         name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
         return f"was killed by {name}" + (", perhaps for lack of memory," if name == "SIGKILL" else "")
 
-    def _resident_mb(self) -> float:
-        """Resident memory, with the child's own children. A limit on address space would stop CUDA from starting."""
-        # Finding them reads all of /proc, which is too much disturbance for every poll.
-        if time.monotonic() - self._family_found_at > 1:
-            self._find_family()
-        total = 0
-        for member in self._family:
-            with suppress(psutil.Error):
-                total += member.memory_info().rss
-        return total / 2**20
-
-    def _find_family(self) -> None:
-        self._family_found_at = time.monotonic()
-        if not self._family or self._childless:  # a keeper may still hold one that was killed
-            return
-        with suppress(psutil.Error):
-            self._family[1:] = self._family[0].children(recursive=True)
-
     def _note_memory(self, megabytes: float, step: str) -> None:
         self.peak_mb = max(self.peak_mb, megabytes)
         if megabytes > self._memory_mb:
@@ -257,14 +231,10 @@ class Child:
         return RunError(outcome, f"{self._label} {what}.", self.log_tail())
 
     def _kill(self) -> None:
-        if not self._family:
+        if self._killed:
             return
-        self._find_family()
-        if sys.platform != "win32":
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-        self._each_member(psutil.Process.kill)  # some may have left the process group
-        self._family = []
+        self._family.kill()
+        self._killed = True
         # A process that is stuck in a driver cannot be killed, and must not take its parent along.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(10)

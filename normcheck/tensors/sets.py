@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,7 @@ _SUFFIXES = (*READERS, *text.SUFFIXES, *_RAW_SUFFIXES, *image.SUFFIXES)
 EVERY_TENSOR = "*"
 
 
-@dataclass(frozen=True)
-class Unshaped:
+class Unshaped(NamedTuple):
     """An expected output from text or raw bytes, whose shape only the runtime knows."""
 
     # The model's axes, in the order in which the file has them.

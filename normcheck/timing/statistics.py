@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -19,8 +18,7 @@ def percentile(samples: Sequence[float], rank: int) -> float | None:
     return float(np.percentile(samples, rank)) if len(samples) >= _SAMPLES_NEEDED[rank] else None
 
 
-@dataclass(frozen=True)
-class Interval:
+class Interval(NamedTuple):
     ratio: float
     low: float
     high: float

@@ -57,6 +57,13 @@ def test_exit_codes(flags, code, words, either, model):
     assert code != 2 or (len(done.stderr.splitlines()), done.stdout) == (1, "")
 
 
+@pytest.mark.parametrize(("flag", "code"), [("--help", 0), ("--sead", 2)])
+def test_help_and_suggestions_know_the_flags_that_were_not_typed(flag, code, model):
+    done = cli("run", model, "--target=onnxruntime:cpu", flag)
+    assert done.returncode == code
+    assert "--seed" in done.stdout + done.stderr
+
+
 def test_a_terminal_gets_colour_and_progress(model):
     leader, follower = pty.openpty()
     command = [*NORMCHECK, "run", model, "--target", "onnxruntime:cpu", "--time", "0"]

@@ -1,17 +1,22 @@
 """What keeps normcheck itself fast and small, tested without a clock."""
 
+import hashlib
 import subprocess
 import sys
+import threading
 import tracemalloc
 
 import numpy as np
 import onnx
 import pytest
+from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
+from normcheck import digests
 from normcheck.accuracy.floor import Floor
 from normcheck.accuracy.histogram import histogram
 from normcheck.accuracy.rules import judge
+from normcheck.formats.onnx_outline import outline
 from normcheck.formats.onnx_schema import dtype_name, schema, to_array
 from normcheck.graphs.flow import KEEP_TYPE, evident_types
 from normcheck.signature import COMPARABLE, TensorInfo
@@ -25,9 +30,19 @@ def test_a_plain_run_imports_no_heavy_package(tmp_path):
     script = (
         "import sys; from normcheck_cli.main import make_app\n"
         "code = make_app(['run'])(['run', '.', '--target', 'onnxruntime:cpu', '--time', '0'], standalone_mode=False)\n"
-        "print(code, sorted({'onnx', 'scipy', 'httpx', 'sqlalchemy', 'fastapi', 'celery'} & set(sys.modules)))"
+        "print(code, sorted(set(sys.argv) & set(sys.modules)))"
     )
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    unneeded = [
+        "onnx",
+        "scipy",
+        "httpx",
+        "sqlalchemy",
+        "fastapi",
+        "celery",
+        "normcheck.gate",
+        "normcheck.formats.caffe",
+    ]
+    done = subprocess.run([sys.executable, "-c", script, *unneeded], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.splitlines()[-1] == "0 []"
 
 
@@ -82,3 +97,63 @@ def test_the_operators_that_keep_their_type_do_so_in_every_version():
 def test_types_are_evident_only_up_to_an_operator_that_may_change_them(tmp_path):
     text = "(float[4] x) => (int64[4] y) { a = Relu(x) \n b = Cast<to=7>(a) \n y = Neg(b) }"
     assert evident_types(onnx.load(models.save(tmp_path / "m.onnx", text)).graph) == {"x": "float32", "a": "float32"}
+
+
+def _weighty(size):
+    weights = [
+        numpy_helper.from_array(np.arange(count, dtype=np.float32), f"w{count}") for count in (size, 3, size + 1)
+    ]
+    weights[0].doc_string = "after the bytes"
+    value = helper.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [3])
+    return helper.make_model(helper.make_graph([helper.make_node("Neg", ["w3"], ["y"])], "g", [], [value], weights))
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+def test_the_outline_lacks_only_the_bytes_of_large_weights(tmp_path, copies):
+    # Protobuf joins repeated messages, and keeps an unknown field of four bytes.
+    content = _weighty(2**21).SerializeToString() * copies + b"\xfd\x07abcd"
+    (tmp_path / "m.onnx").write_bytes(content)
+    whole = onnx.ModelProto.FromString(content)
+    for weight in whole.graph.initializer:
+        if weight.name != "w3":
+            weight.ClearField("raw_data")
+    tracemalloc.start()
+    found = outline(tmp_path / "m.onnx")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == whole
+    assert peak < 2**20
+
+
+def test_the_outline_and_protobuf_agree_on_every_damaged_file(tmp_path):
+    def reading(read, source):
+        try:
+            model = read(source)
+        except DecodeError:
+            return None
+        for weight in model.graph.initializer:
+            if len(weight.raw_data) > 2**14:
+                weight.ClearField("raw_data")
+        return model.SerializeToString()
+
+    content, path, refused = _weighty(5000).SerializeToString(), tmp_path / "m.onnx", 0
+    places = [*range(60), *range(20_030, 20_130), *range(len(content) - 40, len(content))]
+    for at in places:
+        for damaged in (content[:at], *(content[:at] + bytes([x]) + content[at + 1 :] for x in (0, 0x0B, 0x4A, 0xFF))):
+            path.write_bytes(damaged)
+            expected = reading(onnx.ModelProto.FromString, damaged)
+            assert reading(outline, path) == expected, at
+            refused += expected is None
+    assert len(places) < refused < 4 * len(places)
+
+
+@pytest.mark.parametrize("content", [b"first", b"other content"])
+def test_a_hash_begun_early_is_of_the_file_as_it_is_when_asked_for(tmp_path, content):
+    path, before = tmp_path / "m.onnx", set(threading.enumerate())
+    path.write_bytes(b"first")
+    digests.begin(path)
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+    if content != b"first":
+        path.write_bytes(content)
+    assert digests.sha256_of(path) == hashlib.sha256(content).hexdigest()

@@ -12,8 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-from normcheck.blobs import Lend, sha256_of
+from normcheck.blobs import Lend
 from normcheck.client import Client, NotFoundError, OutageError
+from normcheck.digests import sha256_of
 from normcheck.errors import InputError, ServiceError
 from normcheck.fleet import Claim, Finish, Heartbeat, Lease, Standing
 from normcheck.results import RunResult

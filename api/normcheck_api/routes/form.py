@@ -40,6 +40,7 @@ _FILES = {
 # The file fields that may be text instead, and what it then is.
 _OR_TEXT = {"model": "a URL", "custom_op": "the name of a library that workers have"}
 _MOST_PARTS, _MOST_FIELD_KIB = 1000, 64
+Flags.model_rebuild()  # here, and not in two requests at once
 _LISTS = {name for name, field in Flags.model_fields.items() if get_origin(field.annotation) is list}
 _SWITCHES = {name for name, field in Flags.model_fields.items() if field.annotation is bool}
 

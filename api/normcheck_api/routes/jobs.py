@@ -9,7 +9,8 @@ from pydantic_core import from_json
 
 from normcheck.errors import InputError, explain, suggest
 from normcheck.flags import split_label
-from normcheck.results import Job, JobPage, Outcome, State, Verdict
+from normcheck.listings import JobPage
+from normcheck.results import Job, Outcome, State, Verdict
 from normcheck.spec import JobSpec
 from normcheck.targets import Target
 from normcheck_api.access.limits import check_targets

@@ -12,8 +12,9 @@ from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, bindpa
 from sqlalchemy.exc import IntegrityError
 
 from normcheck.fleet import WorkerOffer, can_serve, needs
+from normcheck.listings import JobPage, JobSummary, RunSummary
 from normcheck.reports.csv import RUN_COLUMNS
-from normcheck.results import Attempt, Job, JobPage, JobSummary, Outcome, Run, RunSummary, State, Verdict
+from normcheck.results import Attempt, Job, Outcome, Run, State, Verdict
 from normcheck.spec import JobSpec
 from normcheck.targets import Target
 from normcheck_api.store import queue
