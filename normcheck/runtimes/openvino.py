@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, UnavailableError
 from normcheck.runtimes.custom_ops import libraries_exporting
-from normcheck.signature import Signature, TensorInfo, Tensors
+from normcheck.signature import Array, Signature, TensorInfo, Tensors
 
 _NOT_WORK = {"Parameter", "Constant", "Result"}
 _DRIVER_PROPERTIES = ("NPU_DRIVER_VERSION", "GPU_DRIVER_VERSION")
@@ -99,6 +99,7 @@ class OpenVino(Adapter):
         self.compiled = self.core.compile_model(model, name, config)
         self.request = self.compiled.create_infer_request()
         self.compiled_shapes = shapes
+        self.input_buffers: list[Array] = []
 
     def signature(self) -> Signature:
         asked = [_describe(name, self.model.outputs[place]) for name, place in self.output_positions.items()]
@@ -113,8 +114,20 @@ class OpenVino(Adapter):
         feed = [inputs[name] for name in self.input_names]
         if self.setup.device == "npu" and (shapes := [x.shape for x in feed]) != self.compiled_shapes:
             self._compile(shapes)
-        values = self.request.infer(feed, share_outputs=True).to_tuple()
+        values = self._infer(feed).to_tuple()
         return {name: values[place] for name, place in self.output_positions.items()}
+
+    def _infer(self, feed: list[Array]) -> Any:
+        """With caches that the model has just emptied, the binding's way to copy inputs adds 1% to a call of 20 ms."""
+        if [(x.shape, x.dtype) for x in feed] == [(x.shape, x.dtype) for x in self.input_buffers]:
+            for buffer, array in zip(self.input_buffers, feed, strict=True):
+                buffer[...] = array
+            return self.request.infer(share_outputs=True)
+        self.input_buffers = []  # another shape frees them
+        outputs = self.request.infer(feed, share_outputs=True)
+        if self.setup.device == "cpu" and all(x.dtype.kind in "biuf" for x in feed):
+            self.input_buffers = [tensor.data for tensor in self.request.input_tensors]
+        return outputs
 
     def profile(self, inputs: Tensors, calls: int) -> list[tuple[str, str, float]]:
         # The CPU and GPU plugins keep a mean over all calls, and the NPU's gives the last call.

@@ -117,3 +117,17 @@ def test_bf16_passes_where_the_processor_has_it_and_is_fallback_elsewhere(tmp_pa
     has_it = compiled.get_property("INFERENCE_PRECISION_HINT") == openvino.Type.bf16
     run = run_one(model, "openvino:cpu,precision=bf16")
     assert (run.outcome, run.environment.precision) == (("pass", "bf16") if has_it else ("fallback", "f32"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int64", "uint8", "bool"])
+def test_every_call_sees_its_own_inputs_as_values_and_shapes_change(tmp_path, dtype):
+    kind = {"float32": "float"}.get(dtype, dtype)
+    text = f"({kind}[n,m] x, float k) => (float[n,m] y) {{ wide = Cast<to=1>(x) \n y = Mul(wide, k) }}"
+    adapter = OpenVino(Setup("cpu", "onnx", str(models.save(tmp_path / "m.onnx", text)), {"x": [2, 4], "k": []}, ["y"]))
+    adapter.load()
+    adapter.prepare()
+    numbers = np.random.default_rng(0)
+    for call, shape in enumerate([(2, 4), (4, 2), (300, 400), (0, 4), (2, 4)] * 2):
+        for k in np.float32([call + 1, call + 2, -1]):
+            x = np.asfortranarray(numbers.integers(0, 4, shape).astype(dtype))
+            np.testing.assert_array_equal(adapter.run({"x": x, "k": np.array(k)})["y"], x * k)
