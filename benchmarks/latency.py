@@ -91,7 +91,7 @@ def peers(runtime: str, model: Path, inputs: dict[str, np.ndarray], seconds: str
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=16)
+    parser.add_argument("--pairs", type=int, default=32)
     parser.add_argument("--seconds", default="4")
     arguments, numbers = parser.parse_args(), np.random.default_rng(0)
     ids = numbers.integers(1000, 20000, (1, 128))

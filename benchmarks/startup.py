@@ -28,7 +28,7 @@ LIBRARIES = """
 import gc, os
 gc.disable()
 os.environ.update(OPENBLAS_NUM_THREADS="1", PYDANTIC_DISABLE_PLUGINS="1")
-import google.protobuf.descriptor_pool, numpy, psutil, pydantic, typer
+import google.protobuf.descriptor_pool, numpy, pydantic, typer
 pydantic.create_model("One", x=(int, pydantic.Field(ge=0)))
 os._exit(0)
 """
@@ -56,7 +56,7 @@ def seconds(command: list[object], cache: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=30)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         onnx.save(onnx.parser.parse_model(TINY), "tiny.onnx")
