@@ -106,7 +106,7 @@ def main() -> int:
             for name, path in pages(http).items():
                 first = http.get(path).raise_for_status()
                 full = milliseconds(http, path, {}, arguments.requests)
-                polls = milliseconds(http, path, {"If-None-Match": first.headers["ETag"]}, 5)
+                polls = milliseconds(http, path, {"If-None-Match": http.get(path).headers["ETag"]}, 5)
                 p50, p95 = statistics.median(full), statistics.quantiles(full, n=20, method="inclusive")[-1]
                 slowest, size = max(slowest, p95), first.num_bytes_downloaded / 1000
                 print(f"{name:22}{p50:7.0f}{p95:7.0f}{statistics.median(polls):7.0f}{size:9.0f}")
