@@ -27,6 +27,9 @@ def reproduce(job: Job, run: Run, typed: Typed | None = None) -> str:
         flags["baseline"] = (job.spec.base or Base()).job or job.spec.baseline
     model = _without_secrets(flags.pop("model", ""))
     needs_service = job.spec.baseline or any(op.file is None for op in job.spec.custom_ops)
+    if needs_service:
+        # Left to git, a repeat that passes would become the baseline of whatever is checked out.
+        flags |= {"branch": "repeat", "commit": "repeat"}
     words = ["normcheck", "submit" if needs_service else "run"]
     words += [f"./{model}" if model.startswith("-") else model] if model else []
     for name, values in flags.items():

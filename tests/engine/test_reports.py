@@ -133,7 +133,8 @@ def test_the_command_asks_for_the_same_job(flags, tmp_path):
     models.data_set(tmp_path, 0, [models.X], list(models.ANSWER.values()))
     spec = spec_of(shlex.split(f"run net.onnx --target openvino:cpu {flags}")).gather(tmp_path).spec
     command = reproduce(job(spec=spec), run("mismatch", "openvino:cpu"))
-    assert spec_of(shlex.split(command)[1:]).gather(tmp_path).spec == spec
+    filed = {"branch": "repeat", "commit": "repeat"} if command.startswith("normcheck submit") else {}
+    assert spec_of(shlex.split(command)[1:]).gather(tmp_path).spec == spec.model_copy(update=filed)
 
 
 def test_the_command_pins_the_baseline_and_holds_no_secret():
@@ -142,7 +143,7 @@ def test_the_command_pins_the_baseline_and_holds_no_secret():
     typed["inputs"] = ["x=https://example.invalid/x.npy?key=secret"]
     assert reproduce(job(spec=spec), run("slower"), typed) == (
         "normcheck submit https://example.invalid/a.onnx --baseline abc "
-        "--inputs x=https://example.invalid/x.npy --target onnx:cpu"
+        "--inputs x=https://example.invalid/x.npy --target onnx:cpu --branch repeat --commit repeat"
     )
 
 
