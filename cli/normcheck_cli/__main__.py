@@ -1,3 +1,3 @@
-from normcheck_cli.main import main
+from normcheck_cli.main import program
 
-main()
+program()

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Collection, Sequence
 from functools import cache, wraps
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias, get_origin
+from typing import Annotated, Any, TypeAlias, get_args, get_origin
 
 import typer
 
@@ -45,8 +45,13 @@ def keep_typed_flags(command: Command, words: Sequence[str]) -> None:
     """Typer builds a validator for every flag. Only --help and a misspelt flag need those that were not typed."""
     signature = inspect.signature(command)
     typed = {word.partition("=")[0].removeprefix("--").replace("-", "_") for word in words if word.startswith("-")}
-    if typed <= signature.parameters.keys():
-        spare = JobFlags.model_fields.keys() - typed - {"model"}
+    arguments = {
+        name
+        for name, parameter in signature.parameters.items()
+        if any(isinstance(part, typer.models.ArgumentInfo) for part in get_args(parameter.annotation))
+    }
+    if typed <= signature.parameters.keys() - arguments:
+        spare = JobFlags.model_fields.keys() - typed - arguments
         kept = [parameter for name, parameter in signature.parameters.items() if name not in spare]
         command.__signature__ = signature.replace(parameters=kept)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in kept}

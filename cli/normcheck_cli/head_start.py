@@ -58,13 +58,14 @@ def ending_at_once() -> Iterator[None]:
     """After its threads and exit handlers, the interpreter would free every module, for a twentieth of a small run."""
     codes: list[int] = []
 
-    @atexit.register  # the first to register is the last to run
     def end() -> None:
         if codes:
-            for stream in filter(None, (sys.stdout, sys.stderr)):
-                stream.flush()
+            sys.stdout.flush()
+            sys.stderr.flush()
             os._exit(codes[0])
 
+    if not atexit._ncallbacks():  # earlier handlers, such as a coverage tool's, would come after it
+        atexit.register(end)
     try:
         yield
     except SystemExit as ending:

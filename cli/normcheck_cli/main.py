@@ -61,14 +61,22 @@ def make_app(commands: Iterable[str] = _COMMANDS) -> "typer.Typer":
     return app
 
 
-def main() -> None:
+def program() -> None:
+    """For a process that does nothing but this one command."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by the caller
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
+    main(alone=True)
+
+
+def main(*, alone: bool = False) -> None:
     signal.signal(signal.SIGTERM, _interrupt)
     named = [word for word in sys.argv[1:2] if word in _COMMANDS]
-    runs_here = named in (["run"], ["compare"])
+    hurried = alone and named in (["run"], ["compare"])
     try:
-        with head_start.ending_at_once() if runs_here else nullcontext():
+        with head_start.ending_at_once() if hurried else nullcontext():
             with head_start.importing():
-                if runs_here:
+                if hurried:
                     head_start.begin(named[0], sys.argv[2:])
                 app = make_app(named or _COMMANDS)
             app(prog_name="normcheck")
@@ -96,7 +104,7 @@ def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    from normcheck.reports.wording import printable
+    from normcheck_cli.terminal import note
 
-    print(f"normcheck: {printable(message)}", file=sys.stderr)
+    note(f"normcheck: {message}")
     sys.exit(code)

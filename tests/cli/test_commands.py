@@ -1,7 +1,9 @@
 import os
 import pty
 import re
+import shlex
 import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
@@ -62,6 +64,58 @@ def test_help_and_suggestions_know_the_flags_that_were_not_typed(flag, code, mod
     done = cli("run", model, "--target=onnxruntime:cpu", flag)
     assert done.returncode == code
     assert "--seed" in done.stdout + done.stderr
+
+
+def test_an_argument_typed_as_a_flag_gets_the_same_suggestions(model):
+    assert "--base-target" in cli("compare", model, "--base", model).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "redirection", "code"),
+    [
+        ("m.onnx", ">&-", 0),
+        ("m.onnx", "2>&-", 0),
+        ("m.onnx", ">/dev/full", 3),
+        ("m.onnx", "--junit - >/dev/full 2>&1", 3),
+        ("absent.onnx", "2>&1 | true", 2),
+        ("absent.onnx", "2>/dev/full", 2),
+    ],
+)
+def test_a_broken_stream_does_not_blame_the_model(name, redirection, code, model):
+    command = shlex.join([*NORMCHECK, "run", name, "--target", "onnxruntime:cpu", "--time", "0"])
+    shell = ["bash", "-o", "pipefail", "-c", f"PYTHONUNBUFFERED= {command} {redirection}"]
+    assert subprocess.run(shell, cwd=model.parent, capture_output=True).returncode == code
+
+
+def test_main_leaves_its_caller_all_flags_and_the_exit_code(model):
+    script = """
+import sys
+from normcheck_cli.main import main
+for flags in ([], ["--linf", "1"]):
+    sys.argv[1:] = ["run", "m.onnx", "--target", "onnxruntime:cpu", "--time", "0", *flags]
+    try:
+        main()
+    except SystemExit as ending:
+        assert ending.code == 0
+sys.exit(7)
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=model.parent, capture_output=True).returncode == 7
+
+
+def test_exit_handlers_from_before_the_command_run(model, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import atexit; atexit.register(print, 'handled')")
+    done = cli("run", model, "--target", "onnxruntime:cpu", "--time", 0, PYTHONPATH=str(tmp_path))
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (0, "handled")
+
+
+def test_the_printed_submit_is_filed_under_neither_the_job_nor_the_checkout(embedded, model, tmp_path):
+    job = "models: [{model: m.onnx, name: again}]\ntargets: [onnxruntime:cpu]\ntime: 0.1\nbranch: main\n"
+    (tmp_path / "jobs.yaml").write_text(job)
+    setting = {"cwd": tmp_path, "NORMCHECK_URL": embedded.url, "GITHUB_ACTIONS": "true", "GITHUB_SHA": "a" * 40}
+    summary = cli("submit", "-f", "jobs.yaml", "--baseline", "absent", "--markdown", "-", **setting).stdout
+    words = shlex.split(re.search("normcheck (submit .*)", summary)[1])
+    [repeat] = strict_json(cli(*words, "--json", "-", **setting).stdout)["jobs"]
+    assert (repeat["branch"], repeat["commit"]) == ("repeat", "repeat")
 
 
 def test_a_terminal_gets_colour_and_progress(model):
