@@ -15,7 +15,7 @@ from normcheck_api.downloads import fetch_model
 from normcheck_api.service import Service
 from normcheck_api.settings import Settings
 from support import models
-from support.running import cli, run_one
+from support.running import cli, run_one, strict_json
 from support.servers import free_port
 
 
@@ -43,6 +43,15 @@ def test_an_environment_needs_only_numpy_and_its_runtime(model, other_python, mo
     assert (run.outcome, run.environment.runtime_version) == ("pass", "0.1")
     assert run.environment.reference_version != "0.1"
     assert run_one(model, "openvino:cpu,env=old_one").outcome == "unavailable"
+
+
+def test_each_side_of_a_comparison_runs_in_its_own_environment(model, other_python):
+    sides = ["--target", "onnxruntime:cpu", "--base-target", "onnxruntime:cpu,env=old"]
+    budget = ["--time", 0.02, "--compare-time", 0.1]
+    done = cli("compare", model, *sides, *budget, "--json", "-", NORMCHECK_ENV_OLD=str(other_python))
+    [run] = strict_json(done.stdout)["runs"]
+    assert run["comparison"]["base_runtime_version"] == "0.1"
+    assert run["environment"]["runtime_version"] != "0.1"
 
 
 def test_a_worker_offers_what_its_operator_set_up(lab, model, other_python, tmp_path):
