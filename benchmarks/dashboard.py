@@ -15,10 +15,10 @@ import httpx
 from seed import MODELS, TARGETS, seeded_postgres, serving
 from sqlalchemy import func, select, text
 
-from normcheck.fleet import Device, WorkerOffer
-from normcheck.host import this_host
-from normcheck.results import Comparison, RunResult
-from normcheck.spec import File, JobSpec
+from normcheck.sandbox.host import this_host
+from normcheck.schema.fleet import Device, WorkerOffer
+from normcheck.schema.results import Comparison, RunResult
+from normcheck.schema.spec import File, JobSpec
 from normcheck_api.store import jobs, matrix, queue, schema, workers
 from normcheck_api.store.database import Database
 

@@ -22,10 +22,10 @@ from trained import minilm, resnet18
 # `normcheck run --checks none`, which waits for a line before it times. Each side says what benchmark_app says.
 OURS = """
 import sys
-from normcheck.flags import JobFlags
-from normcheck.pipeline import prepare
+from normcheck.plan.flags import JobFlags
+from normcheck.engine.local import prepare
 runtime, model, inputs, seconds = sys.argv[1:]
-job = JobFlags(model=model, target=[f"{runtime}:cpu"], inputs=[inputs], checks="none", time=seconds).gather()
+job = JobFlags(model=model, target=[f"{runtime}:cpu"], inputs=[inputs], checks="none", time=seconds).request()
 [run] = prepare(job).run(lambda step: step.endswith("being timed") and input("First inference took\\n")).runs
 print("Median:", run.latency.p50_ms, "ms")
 """

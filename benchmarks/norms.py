@@ -13,14 +13,14 @@ import numpy as np
 from polygraphy.comparator import IterationResult, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 
-from normcheck.accuracy.histogram import histogram
-from normcheck.accuracy.rules import judge
+from normcheck.judge.histogram import histogram
+from normcheck.judge.rules import judge_output
 from normcheck.signature import TensorInfo
 
 
 def ours(got: np.ndarray, expected: np.ndarray, limits: dict[str, float]) -> bool:
     histogram(got, expected)
-    return judge(TensorInfo("y"), "0", got, expected, limits, "f32").passed
+    return judge_output(TensorInfo("y"), "0", got, expected, limits, "f32").passed
 
 
 def polygraphy(got: np.ndarray, expected: np.ndarray) -> bool:

@@ -20,10 +20,10 @@ from pathlib import Path
 import httpx
 import psycopg
 
-from normcheck.host import this_host
-from normcheck.results import Check, Environment, Latency, OutputResult, RunResult
-from normcheck.spec import File, JobSpec
-from normcheck.targets import Target
+from normcheck.sandbox.host import this_host
+from normcheck.schema.results import Check, Environment, Latency, OutputResult, RunResult
+from normcheck.schema.spec import File, JobSpec
+from normcheck.schema.targets import Target
 from normcheck_api.history import Series
 from normcheck_api.store.database import Database
 

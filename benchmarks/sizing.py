@@ -24,11 +24,11 @@ import redis
 
 from normcheck.client import Client
 from normcheck.errors import ServiceError
-from normcheck.fleet import Device, Finish, Heartbeat, Lease, WorkerOffer
-from normcheck.gather import gather
-from normcheck.host import this_host
-from normcheck.results import Check, Environment, Latency, OutputResult, RunResult
-from normcheck.spec import JobSpec, Options
+from normcheck.plan.request import make_request
+from normcheck.sandbox.host import this_host
+from normcheck.schema.fleet import Device, Finish, Heartbeat, Lease, WorkerOffer
+from normcheck.schema.results import Check, Environment, Latency, OutputResult, RunResult
+from normcheck.schema.spec import JobSpec, Options
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support import models
@@ -147,7 +147,7 @@ def main() -> int:
             lab.start_api()
             pids = {"API": lab.api.popen.pid, "Postgres": postgres.process.popen.pid, "Redis": lab.redis.popen.pid}
             load = Load(lab, arguments.run_seconds)
-            job = gather(models.two_outputs(Path(scratch, "m.onnx")), TARGETS[:1], Options())
+            job = make_request(models.two_outputs(Path(scratch, "m.onnx")), TARGETS[:1], Options())
             Client(lab.url, load.tokens["submit"]).upload(job.spec.model.sha256, job.locate(job.spec.model))
 
             empty = stage("no load", load, pids, arguments.seconds / 4)

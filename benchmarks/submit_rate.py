@@ -105,8 +105,8 @@ def main() -> int:
 
     from seed import seeded_postgres
 
-    from normcheck.fleet import Device, WorkerOffer
-    from normcheck.host import this_host
+    from normcheck.sandbox.host import this_host
+    from normcheck.schema.fleet import Device, WorkerOffer
     from support import models
     from support.servers import Lab, Process, free_port
     from support.settings import forget_settings

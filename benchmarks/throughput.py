@@ -15,8 +15,8 @@ from pathlib import Path
 import numpy as np
 
 from normcheck.client import Client
-from normcheck.gather import LocalJob, gather
-from normcheck.spec import Options
+from normcheck.plan.request import JobRequest, make_request
+from normcheck.schema.spec import Options
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support import models
@@ -43,12 +43,12 @@ def make_files(folder: Path, number: int) -> list[Path]:
     ]
 
 
-def make_job(files: list[Path], target: str, *, stored: bool) -> LocalJob:
+def make_job(files: list[Path], target: str, *, stored: bool) -> JobRequest:
     tensors = {"inputs": files[1:2], "expected": files[2:]} if stored else {}
-    return gather(files[0], [target], Options(time=0), **tensors)
+    return make_request(files[0], [target], Options(time=0), **tensors)
 
 
-def through_service(client: Client, jobs: list[LocalJob]) -> float:
+def through_service(client: Client, jobs: list[JobRequest]) -> float:
     """Runs a second, from the first upload to the last result."""
     began, ids = time.perf_counter(), []
     for job in jobs:

@@ -22,9 +22,9 @@ import psutil
 from trained import minilm, resnet18
 
 from normcheck import Options, verify
-from normcheck.devices import probe_devices
-from normcheck.graphs.flow import inferred_types, varying
-from normcheck.targets import Target
+from normcheck.execute.devices import probe_devices
+from normcheck.formats.onnx.flow import inferred_types, varying
+from normcheck.schema.targets import Target
 
 # The tests' runtime that plants a fault, or simulates bfloat16.
 PLUGINS = str(Path(__file__).parents[1] / "tests/plugins")

@@ -8,22 +8,22 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from normcheck.engine.local import verify
     from normcheck.errors import InputError
-    from normcheck.pipeline import verify
-    from normcheck.results import Job, Run
-    from normcheck.spec import Limits, Options, Rule
+    from normcheck.schema.results import Job, Run
+    from normcheck.schema.spec import Limits, Options, Rule
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "Job", "Limits", "Options", "Rule", "Run", "verify"]
 
 _HOMES = {
     "InputError": "errors",
-    "Job": "results",
-    "Limits": "spec",
-    "Options": "spec",
-    "Rule": "spec",
-    "Run": "results",
-    "verify": "pipeline",
+    "Job": "schema.results",
+    "Limits": "schema.spec",
+    "Options": "schema.spec",
+    "Rule": "schema.spec",
+    "Run": "schema.results",
+    "verify": "engine.local",
 }
 
 

@@ -8,13 +8,13 @@ from normcheck.checks import Checker
 from normcheck.errors import quoted
 from normcheck.formats import onnx
 from normcheck.gauge import UnmeasurableError, open_gauge
-from normcheck.host import lacks_vnni
 from normcheck.judging import Judge
 from normcheck.plan import Plan
 from normcheck.reference import Truth
-from normcheck.results import OutputResult
+from normcheck.sandbox.host import lacks_vnni
 from normcheck.sandbox.process import Supervision
-from normcheck.targets import Target
+from normcheck.schema.results import OutputResult
+from normcheck.schema.targets import Target
 from normcheck.tensors import text
 
 _MOST_SATURATION = 0.1

@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from normcheck.accuracy.histogram import histogram
 from normcheck.cases import Case
+from normcheck.judge.histogram import histogram
 from normcheck.judging import Judge
 from normcheck.plan import Plan
-from normcheck.results import Check, OutputResult
 from normcheck.sandbox.process import RuntimeRaisedError
 from normcheck.sandbox.session import Session
+from normcheck.schema.results import Check, OutputResult
+from normcheck.schema.spec import CHECKS, CheckName
 from normcheck.signature import Array, Signature, TensorInfo, Tensors
 from normcheck.signature_check import runtime_problems
-from normcheck.spec import CHECKS, CheckName
 
 
 class Failure(NamedTuple):

@@ -12,9 +12,9 @@ from typing import Any, Self, TypeVar
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from normcheck.blobs import CHUNK_BYTES, BlobFolder, WrongContentError
+from normcheck.cache.blobs import CHUNK_BYTES, BlobFolder, WrongContentError
 from normcheck.errors import InputError, ServiceError
-from normcheck.fleet import (
+from normcheck.schema.fleet import (
     CanaryResult,
     Claim,
     Finish,
@@ -26,8 +26,8 @@ from normcheck.fleet import (
     WorkerList,
     WorkerOffer,
 )
-from normcheck.results import Job
-from normcheck.spec import JobSpec
+from normcheck.schema.results import Job
+from normcheck.schema.spec import JobSpec
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 _TIMEOUT = httpx.Timeout(120, connect=5)

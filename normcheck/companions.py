@@ -6,8 +6,8 @@ from pathlib import Path, PurePosixPath
 from normcheck.errors import InputError
 from normcheck.formats import refuse_placeholder
 from normcheck.formats.base import Format, ModelInfo
-from normcheck.spec import File, JobSpec, Locate
-from normcheck.targets import Target
+from normcheck.schema.spec import File, JobSpec, Locate
+from normcheck.schema.targets import Target
 
 
 def config_path(spec: JobSpec, model_format: Format, model: ModelInfo, locate: Locate) -> Path | None:

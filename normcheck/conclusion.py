@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from normcheck.cases import Case
 from normcheck.judging import Judge
 from normcheck.plan import Plan
-from normcheck.results import Check, Outcome, OutputResult, RunResult, verdict_of
-from normcheck.targets import Target
+from normcheck.schema.results import Check, Outcome, OutputResult, RunResult, verdict_of
+from normcheck.schema.targets import Target
 
 # A limit above this share of the output is worth a word, although it accepts no decoy.
 _LOOSE = 0.2

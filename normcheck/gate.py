@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 from statistics import median
 from time import monotonic
 
-from normcheck.results import Comparison, Outcome
 from normcheck.sandbox.launch import Launch
-from normcheck.sandbox.process import Keeper, RunError, Supervision
+from normcheck.sandbox.process import ReusedChildren, RunError, Supervision
 from normcheck.sandbox.session import Session
+from normcheck.schema.results import Comparison, Outcome
+from normcheck.schema.targets import Target
 from normcheck.signature import Tensors
 from normcheck.staging import StagedModel
-from normcheck.targets import Target
-from normcheck.timing.pairing import BLOCK_SECONDS, Pair, gather_pairs, take_turns
+from normcheck.timing.pairing import BLOCK_SECONDS, Pair, measure_pairs, take_turns
 from normcheck.timing.statistics import CONFIDENCE, Interval
 
 
@@ -47,7 +47,7 @@ def compare(base: Side, candidate: Side, supervision: Supervision) -> Comparison
             versions.append(old.session.environment.runtime_version)
         return pair
 
-    pairs, interval = gather_pairs(measure, spec.margin, spec.compare_time)
+    pairs, interval = measure_pairs(measure, spec.margin, spec.compare_time)
     return Comparison(
         ratio=interval.ratio,
         low=interval.low,
@@ -92,13 +92,13 @@ class _Contender:
     """One side's process. Between its blocks it is stopped, since an idle runtime's threads spin."""
 
     def __init__(self, side: Side, supervision: Supervision, *, is_base: bool) -> None:
-        self._side, self._keeper, self._blame = side, Keeper(), as_base if is_base else ExitStack
-        self._supervision = replace(supervision, keeper=self._keeper)
+        self._side, self._reuse, self._blame = side, ReusedChildren(), as_base if is_base else ExitStack
+        self._supervision = replace(supervision, reuse=self._reuse)
         self.session = Session(side.target, self._supervision)
 
     def launch(self, stack: ExitStack) -> None:
         """Without waiting, so that both sides import their runtimes at once."""
-        stack.enter_context(self._keeper).child(str(self._side.target), self._supervision, Launch(self._side.target))
+        stack.enter_context(self._reuse).child(str(self._side.target), self._supervision, Launch(self._side.target))
 
     def open(self, stack: ExitStack) -> None:
         side = self._side

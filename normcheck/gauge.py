@@ -10,23 +10,22 @@ import numpy as np
 
 from normcheck.accuracy import floor, jumps
 from normcheck.accuracy.floor import Floor
-from normcheck.accuracy.rules import coarsest
 from normcheck.cases import Case
 from normcheck.formats import onnx
-from normcheck.installed import is_installed
+from normcheck.judge.rules import coarsest
 from normcheck.recall import Entry
 from normcheck.reference import Truth
+from normcheck.sandbox.installed import is_installed
 from normcheck.sandbox.process import RunError, RuntimeRaisedError, Supervision
 from normcheck.sandbox.session import Session
+from normcheck.schema.targets import Target
 from normcheck.signature import Tensors
-from normcheck.targets import Target
 from normcheck.workbench import Workbench
 
 if TYPE_CHECKING:
-    from normcheck.graphs.rounding import Character
+    from normcheck.formats.onnx.rounding import Traits
 
 _MOST_SECONDS = 180
-_SMALL_MODEL = 2**27
 _LARGE_INPUT = 2**15
 _PRECISIONS = {"float16": "f16", "bfloat16": "bf16"}
 
@@ -37,7 +36,7 @@ class UnmeasurableError(Exception):
 
 @contextmanager
 def open_gauge(truth: Truth, target: Target, supervision: Supervision) -> Iterator["Gauge"]:
-    """Whatever keeps it from measuring is an UnmeasurableError. `supervision` needs a keeper."""
+    """Whatever keeps it from measuring is an UnmeasurableError. `supervision` needs a reuse."""
     plain = (Target.parse(text) for text in onnx.FORMAT.references)
     runtime = next((one for one in plain if is_installed(one) and not one.computes_like(target)), None)
     if truth.reference and str(truth.reference.without("env")) == onnx.FORMAT.references[0]:
@@ -58,7 +57,7 @@ class Gauge:
     def __init__(self, truth: Truth, runtime: Target, supervision: Supervision, stack: ExitStack) -> None:
         self._truth, self._runtime, self._supervision, self._stack = truth, runtime, supervision, stack
         self._bench = stack.enter_context(Workbench(truth.staged))
-        self._character: Character | None = None
+        self._character: Traits | None = None
         self._opened = False
         self._session = stack.enter_context(Session(runtime, supervision).started())
 
@@ -80,7 +79,7 @@ class Gauge:
 
     def reach(self, case: Case, precision: str, names: Sequence[str]) -> dict[str, jumps.Reach]:
         """Empty if nothing in the model can jump."""
-        from normcheck.graphs.rounding import Rounding
+        from normcheck.formats.onnx.rounding import Rounding
 
         character = self._rewritten()
         if not character.jumps:
@@ -94,7 +93,7 @@ class Gauge:
         return found
 
     def _measure(self, inputs: Tensors, precision: str) -> dict[str, Floor]:
-        from normcheck.graphs.rounding import Rounding
+        from normcheck.formats.onnx.rounding import Rounding
 
         precision = self._effective(precision)
         exact, character = self._run(Rounding(1, 0).feed(inputs)), self._rewritten()
@@ -119,44 +118,27 @@ class Gauge:
     def _effective(self, precision: str) -> str:
         return coarsest(precision, *(_PRECISIONS[name] for name in self._rewritten().narrow_types))
 
-    def _rewritten(self) -> "Character":
+    def _rewritten(self) -> "Traits":
         if self._character is None:
             try:
                 self._character = self._rewrite()
-            except RunError:
+            except (RunError, UnmeasurableError):
                 raise
             except Exception as error:  # ONNX's own tools refuse some models that runtimes accept
                 raise UnmeasurableError(f"its graph could not be rewritten: {str(error).strip()[:200]}") from None
         return self._character
 
-    def _rewrite(self) -> "Character":
-        from normcheck.graphs.flow import evident_types, inferred_types, with_subgraphs
-        from normcheck.graphs.rounding import add_rounding
+    def _rewrite(self) -> "Traits":
+        from normcheck.formats.onnx.rounding import TooOldError, write_rounded
 
-        staged = self._truth.staged
-        model = onnx.load(staged.model)
-        if any(entry.domain in ("", "ai.onnx") and entry.version < 7 for entry in model.opset_import):
-            raise UnmeasurableError("its operator set is older than 7")
-        if model.functions:
-            from onnx.inliner import inline_local_functions
+        def ask_types(names: list[str]) -> dict[str, str]:
+            with self._bench.opened(self._runtime, {}, names, self._supervision) as session:
+                return {info.name: info.dtype for info in session.signature().outputs if info.dtype}
 
-            model = inline_local_functions(model)
-        # ONNX Runtime tells the types of a small, flat graph sooner than ONNX's own inference is even imported.
-        small = not staged.plan.external_data and staged.model.stat().st_size < _SMALL_MODEL
-        quick = small and self._runtime.runtime == "onnxruntime" and len(list(with_subgraphs(model.graph))) == 1
-        types = evident_types(model.graph) if quick else inferred_types(model)
-        outputs = len(model.graph.output)
-        # It also knows them past an operator that ONNX does not know.
-        if unknown := [name for node in model.graph.node for name in node.output if name and name not in types]:
-            for name in set(unknown) - {value.name for value in model.graph.output}:
-                model.graph.output.add().name = name
-            self._bench.put(model)
-            with self._bench.opened(self._runtime, {}, unknown, self._supervision) as session:
-                types |= {info.name: info.dtype for info in session.signature().outputs if info.dtype}
-            del model.graph.output[outputs:]
-        character = add_rounding(model, staged.plan.model.input_names, types)
-        self._bench.put(model)
-        return character
+        try:
+            return write_rounded(self._truth.staged.model, self._bench.path, ask_types)
+        except TooOldError as error:
+            raise UnmeasurableError(str(error)) from None
 
     def _run(self, inputs: Tensors) -> Tensors:
         names = self._truth.names

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from normcheck.accuracy.rules import coarsest, judge
 from normcheck.cases import Case
+from normcheck.judge.rules import coarsest, judge_output
 from normcheck.plan import Plan
-from normcheck.results import OutputResult
+from normcheck.schema.results import OutputResult
+from normcheck.schema.targets import Target
 from normcheck.signature import Array, TensorInfo
-from normcheck.targets import Target
 
 
 class Judge:
@@ -30,7 +30,9 @@ class Judge:
         if info.dtype is None and not any(name in stored for stored in self._plan.stored):
             info = replace(info, dtype=TensorInfo.of(name, expected).dtype)
         limits, floor = self._plan.spec.rule.limits_for(name), case.floors.get(self.precision, {}).get(name)
-        return judge(info, case.label, got, expected, limits, self.precision, floor=floor, loose=loose or self._loose)
+        return judge_output(
+            info, case.label, got, expected, limits, self.precision, floor=floor, loose=loose or self._loose
+        )
 
     def expected(self, case: Case, name: str, got: Array | None) -> Array:
         return self._plan.shaped(name, case.expected[name], got)
@@ -51,7 +53,7 @@ class Judge:
                 # A constant output or an unchanged ArgMax is no wrong answer.
                 if (
                     self.output(first, name, decoy, expected, loose=True).passed
-                    and not judge(TensorInfo(name), "", decoy, expected, {}, "f32").passed
+                    and not judge_output(TensorInfo(name), "", decoy, expected, {}, "f32").passed
                 ):
                     yield name, what
                     break

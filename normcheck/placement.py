@@ -1,8 +1,8 @@
 """Whether the work ran where, and how, it was asked to."""
 
 from normcheck.errors import quoted
-from normcheck.results import Environment
-from normcheck.targets import Target
+from normcheck.schema.results import Environment
+from normcheck.schema.targets import Target
 
 
 def fallback_reason(target: Target, seen: Environment, *, allow_partial: bool) -> str | None:

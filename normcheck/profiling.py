@@ -2,13 +2,13 @@
 
 from dataclasses import replace
 
-from normcheck.results import NodeTime, RunResult
 from normcheck.runtimes.base import Adapter
 from normcheck.sandbox.process import RunError, Supervision
 from normcheck.sandbox.session import Session
+from normcheck.schema.results import NodeTime, RunResult
+from normcheck.schema.targets import Target
 from normcheck.signature import Tensors
 from normcheck.staging import StagedModel
-from normcheck.targets import Target
 
 _MOST_NODES = 1000
 _LEAST_CALLS, _MOST_CALLS = 3, 30
@@ -23,7 +23,7 @@ def add_profile(
         result.warnings.append(f"No profile: normcheck knows no profiler for {target.runtime}.")
         return
     try:
-        with Session(target, replace(supervision, keeper=None)).started() as session:
+        with Session(target, replace(supervision, reuse=None)).started() as session:
             session.open(replace(staged.setup(target, timed=True), profile=True))
             session.infer(inputs)
             calls = min(_MOST_CALLS, max(_LEAST_CALLS, int(_BUDGET_MS / (session.latency.first_ms or 1))))

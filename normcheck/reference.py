@@ -7,9 +7,9 @@ from normcheck.placement import fallback_reason
 from normcheck.recall import Entry
 from normcheck.sandbox.process import RunError, RuntimeRaisedError, Supervision
 from normcheck.sandbox.session import Session
+from normcheck.schema.targets import Target
 from normcheck.signature import Tensors
 from normcheck.staging import StagedModel
-from normcheck.targets import Target
 
 
 class Truth(NamedTuple):

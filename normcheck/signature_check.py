@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from normcheck.plan import Plan
+from normcheck.schema.spec import Declared
 from normcheck.signature import Signature, TensorInfo, Tensors
-from normcheck.spec import Declared
 
 
 def completed(seen: Signature, inputs: Tensors, outputs: Tensors, in_file: Signature) -> Signature:

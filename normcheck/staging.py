@@ -10,7 +10,7 @@ from pathlib import Path
 from normcheck.formats import onnx
 from normcheck.plan import Plan
 from normcheck.runtimes.base import Setup
-from normcheck.targets import Target
+from normcheck.schema.targets import Target
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from normcheck.plan import Plan
-from normcheck.results import Latency, Outcome, RunResult, SweepPoint, verdict_of
+from normcheck.schema.results import Latency, Outcome, RunResult, SweepPoint, verdict_of
 from normcheck.tensors.shapes import spelt
 
 

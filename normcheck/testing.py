@@ -1,7 +1,7 @@
 """An assertion for test suites."""
 
 from normcheck.reports.wording import details, printable, worst_first
-from normcheck.results import Job, Run
+from normcheck.schema.results import Job, Run
 
 __all__ = ["assert_passes"]
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from normcheck import formats
 from normcheck.errors import InputError, quoted
 from normcheck.formats.base import ModelInfo
+from normcheck.schema.spec import Declared, File, ImageOptions, JobSpec, Rule
 from normcheck.signature import TensorInfo
-from normcheck.spec import Declared, File, ImageOptions, JobSpec, Rule
 from normcheck.tensors.shapes import bind_shapes, rebind_shapes
 
 if TYPE_CHECKING:

@@ -35,7 +35,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """The folders with the longest files go first, so that no process is left with one at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("cli", "dashboard", "deploy", "service"))
+    items.sort(key=lambda item: item.path.parent.name not in ("cli", "conformance", "dashboard", "deploy", "service"))
     gc.freeze()  # or each full collection walks every library that was imported
 
 

@@ -12,10 +12,10 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 
 import normcheck
-from normcheck.blobs import is_disk_full
+from normcheck.cache.blobs import is_disk_full
 from normcheck.client import OutageError
 from normcheck.errors import InputError, explain
-from normcheck.spec import JobSpec
+from normcheck.schema.spec import JobSpec
 from normcheck_api import dashboard
 from normcheck_api.access.body import BoundedBody
 from normcheck_api.access.guard import Guard

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from celery import Celery
 
-from normcheck.broker import CLAIM_TASK, celery_settings
+from normcheck.schema.broker import CLAIM_TASK, celery_settings
 
 logger = logging.getLogger(__name__)
 # With Celery's defaults, publishing to a frozen Redis blocks for over 30 s.

@@ -9,8 +9,8 @@ from starlette.exceptions import HTTPException
 from normcheck import formats
 from normcheck.client import OutageError
 from normcheck.errors import InputError, ServiceError
-from normcheck.fetch import Url, download
-from normcheck.spec import File
+from normcheck.plan.fetch import Url, download
+from normcheck.schema.spec import File
 from normcheck_api.access.body import MIB
 from normcheck_api.service import Service
 

@@ -7,9 +7,9 @@ from typing import Literal, Self, TypeAlias, get_args
 
 from pydantic import Field
 
-from normcheck.results import Document, Environment, Norms, Outcome
-from normcheck.spec import File, JobSpec
-from normcheck.targets import Target
+from normcheck.schema.results import Document, Environment, Norms, Outcome
+from normcheck.schema.spec import File, JobSpec
+from normcheck.schema.targets import Target
 
 Fact: TypeAlias = Literal["model", "runtime", "driver", "host", "os", "reference"]
 FACTS: tuple[Fact, ...] = get_args(Fact)

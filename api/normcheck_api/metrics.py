@@ -10,7 +10,7 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from normcheck.fleet import Backlog, Worker, WorkerState
+from normcheck.schema.fleet import Backlog, Worker, WorkerState
 from normcheck_api.store import totals, workers
 from normcheck_api.store.database import Database
 

@@ -6,12 +6,12 @@ from functools import partial
 
 from starlette.exceptions import HTTPException
 
-from normcheck.broker import IN_MEMORY
 from normcheck.errors import InputError, quoted
-from normcheck.fleet import can_serve, needs
-from normcheck.results import Job
-from normcheck.spec import JobSpec
-from normcheck.targets import Target
+from normcheck.schema.broker import IN_MEMORY
+from normcheck.schema.fleet import can_serve, needs
+from normcheck.schema.results import Job
+from normcheck.schema.spec import JobSpec
+from normcheck.schema.targets import Target
 from normcheck_api.access import limits
 from normcheck_api.access.caller import Caller
 from normcheck_api.access.gate import Gate

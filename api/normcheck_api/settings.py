@@ -8,7 +8,7 @@ from platformdirs import user_data_path
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from normcheck.tokens import Role
+from normcheck.schema.service import Role
 
 
 class Settings(BaseSettings):

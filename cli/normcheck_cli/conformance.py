@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from normcheck.conformance.report import FAILURES, STATUSES, CaseResult, Change, Changes, Counts, Report, count
 from normcheck.errors import InputError, explain, quoted
-from normcheck.targets import Target
+from normcheck.schema.targets import Target
 from normcheck_cli.flags import JsonFile
 from normcheck_cli.report import EXIT_CODES
 from normcheck_cli.terminal import check_writable, note, progress, say, table, write_json

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from normcheck.errors import InputError, ServiceError
-from normcheck.gather import LocalJob, gather
-from normcheck.spec import Options
+from normcheck.plan.request import JobRequest, make_request
+from normcheck.schema.spec import Options
 from normcheck_cli import head_start
 from normcheck_cli.logs import log_to_stderr
 from normcheck_cli.report import show_job
@@ -59,13 +59,13 @@ def demo(
                 running.until_interrupted()
 
 
-def _jobs(folder: Path, targets: list[str]) -> tuple[list[LocalJob], LocalJob, LocalJob]:
+def _jobs(folder: Path, targets: list[str]) -> tuple[list[JobRequest], JobRequest, JobRequest]:
     """A team's versions of three models; the one that a runtime gets wrong; and a branch against its baseline."""
     from normcheck_cli.demo_models import attention, classifier, upscaler
 
-    def job(model: Path, version: int, on: list[str] = targets, **more: Any) -> LocalJob:
+    def job(model: Path, version: int, on: list[str] = targets, **more: Any) -> JobRequest:
         usual = {"time": 0.2, "branch": "main", "commit": f"v{version}", "labels": {"team": "vision"}}
-        return gather(model, on, Options.model_validate(usual | more))
+        return make_request(model, on, Options.model_validate(usual | more))
 
     history = [job(attention(folder), 1, profile=True, labels={"team": "language"})]
     history += [job(classifier(folder, layers=2 if version < 5 else 5), version) for version in range(1, 8)]

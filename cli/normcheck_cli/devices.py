@@ -6,8 +6,8 @@ from normcheck_cli.terminal import check_writable, progress, say, table, write_j
 
 def devices(json: JsonFile = None) -> None:
     """List the targets that open on this machine, and say why the others do not."""
-    from normcheck.devices import probe_devices
-    from normcheck.fleet import DeviceList
+    from normcheck.execute.devices import probe_devices
+    from normcheck.schema.fleet import DeviceList
 
     check_writable(json)
     with progress() as report:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeAlias, get_args, get_origin
 
 import typer
 
-from normcheck.flags import JobFlags
+from normcheck.plan.flags import JobFlags
 
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write JSON there; - for stdout.")]
 Command: TypeAlias = Callable[..., None]

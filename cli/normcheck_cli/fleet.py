@@ -12,7 +12,7 @@ from normcheck_cli.terminal import check_writable, say, table, write_json
 
 if TYPE_CHECKING:
     from normcheck.client import Client
-    from normcheck.fleet import Worker
+    from normcheck.schema.fleet import Worker
 
 app = typer.Typer()
 Which = Annotated[
@@ -73,7 +73,7 @@ def resume(which: Which) -> None:
 
 
 def _order(client: "Client", which: Sequence[str], verb: str) -> list["Worker"]:
-    from normcheck.fleet import Worker
+    from normcheck.schema.fleet import Worker
 
     fleet = client.workers().workers
     chosen: dict[str, None] = {}

@@ -37,7 +37,7 @@ def begin(command: str, arguments: list[str]) -> None:
 def _start_reference(arguments: list[str]) -> None:
     """For what looks like an ONNX job, its reference loads on another core while this process does."""
     from normcheck.sandbox.launch import Launch
-    from normcheck.targets import Target
+    from normcheck.schema.targets import Target
 
     if any("onnx" in word.lower() for word in arguments) and find_spec("onnxruntime"):
         forks().warm(Launch(Target("onnxruntime", "cpu")))
@@ -45,7 +45,7 @@ def _start_reference(arguments: list[str]) -> None:
 
 def _start_hashing(arguments: list[str]) -> None:
     """Of the large files that the command names."""
-    from normcheck import digests
+    from normcheck.cache import digests
 
     for path in map(Path, set(arguments)):
         with suppress(OSError):

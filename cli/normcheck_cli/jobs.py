@@ -7,8 +7,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from normcheck.errors import InputError
-from normcheck.flags import JobFlags
-from normcheck.gather import LocalJob
+from normcheck.plan.flags import JobFlags
+from normcheck.plan.request import JobRequest
 from normcheck_cli import head_start
 from normcheck_cli.flags import JsonFile, Typed, job_flags
 from normcheck_cli.outputs import CsvFile, JunitFile, MarkdownFile, Outputs
@@ -79,7 +79,7 @@ def submit(
     outputs = Outputs(json, junit, markdown, csv)
     outputs.check()
     with connect() as client, progress() as report:
-        results = send_and_wait(client, _gather(typed, file, only), report, idempotency_key)
+        results = send_and_wait(client, _requests(typed, file, only), report, idempotency_key)
         if reproducers:
             save_reproducers(client, results, reproducers)
     outputs.conclude(results, typed, file, client.url)
@@ -89,22 +89,22 @@ def _run_here(
     typed: Typed, file: Path | None, only: Sequence[str] | None, outputs: Outputs, reproducers: Path | None
 ) -> NoReturn:
     with head_start.importing():
-        from normcheck.pipeline import prepare
+        from normcheck.engine.local import prepare
 
     outputs.check()
     with progress() as report:
         # All are checked before the first one runs.
-        prepared = [prepare(job) for job in _gather(typed, file, only)]
+        prepared = [prepare(job) for job in _requests(typed, file, only)]
         results = [job.run(report, reproducers=reproducers, forks=head_start.forks()) for job in prepared]
     outputs.conclude(results, typed, file)
 
 
-def _gather(typed: Typed, file: Path | None, only: Sequence[str] | None) -> list[LocalJob]:
+def _requests(typed: Typed, file: Path | None, only: Sequence[str] | None) -> list[JobRequest]:
     if file is None:
         if only:
             raise InputError("--only chooses from a job file. Add -f FILE.")
-        return with_revision([JobFlags(**typed).gather()])
-    from normcheck.jobfile import read_job_file
+        return with_revision([JobFlags(**typed).request()])
+    from normcheck.plan.jobfile import read_job_file
 
     if clash := [name for name in ("model", "config", "inputs", "expected", "sha256") if name in typed]:
         raise InputError(f"with -f, {clash[0]!r} belongs in the job file. To choose among its models, use --only.")

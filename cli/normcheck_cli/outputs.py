@@ -7,7 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from normcheck.errors import InputError
-from normcheck.results import Batch, Job, verdict_of
+from normcheck.schema.results import Batch, Job, verdict_of
 from normcheck_cli.flags import Typed
 from normcheck_cli.report import EXIT_CODES, show_batch, show_job
 from normcheck_cli.terminal import check_writable, write_json

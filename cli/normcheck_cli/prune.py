@@ -10,7 +10,7 @@ from normcheck_cli.flags import JsonFile
 from normcheck_cli.terminal import check_writable, say, write_json
 
 if TYPE_CHECKING:
-    from normcheck.pruning import Amount
+    from normcheck.schema.service import Amount
 
 
 def prune(
@@ -24,7 +24,7 @@ def prune(
     """Cut the old jobs of the service at NORMCHECK_URL down to summaries, and free their files. For admins."""
     import httpx
 
-    from normcheck.pruning import PruneReport, PruneRequest
+    from normcheck.schema.service import PruneReport, PruneRequest
     from normcheck_cli.remote import connect
 
     check_writable(json)

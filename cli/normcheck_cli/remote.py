@@ -8,8 +8,8 @@ from pathlib import Path
 
 from normcheck.client import DEFAULT_URL, AccessError, Client
 from normcheck.errors import InputError, ServiceError
-from normcheck.gather import LocalJob
-from normcheck.results import Job
+from normcheck.plan.request import JobRequest
+from normcheck.schema.results import Job
 from normcheck_cli.terminal import note
 
 # A wrong address should fail quickly. Once the service has answered, its restart is worth waiting for.
@@ -23,7 +23,7 @@ def connect(patience: float = _FIRST_PATIENCE_SECONDS, *, admin: bool = False) -
 
 
 def send_and_wait(
-    client: Client, jobs: Sequence[LocalJob], report: Callable[[str], None], idempotency_key: str | None = None
+    client: Client, jobs: Sequence[JobRequest], report: Callable[[str], None], idempotency_key: str | None = None
 ) -> list[Job]:
     """An interruption or a refusal cancels those that were sent, so that an aborted CI step frees the lab."""
     if idempotency_key and not (idempotency_key.isascii() and idempotency_key.isprintable()):
@@ -55,7 +55,7 @@ def save_reproducers(client: Client, jobs: Sequence[Job], folder: Path) -> None:
             note(f"cannot save {path}: {error}")
 
 
-def _submit(client: Client, job: LocalJob, key: str | None, report: Callable[[str], None]) -> Job:
+def _submit(client: Client, job: JobRequest, key: str | None, report: Callable[[str], None]) -> Job:
     _upload(client, job, report)
     try:
         return client.submit(job.spec, key)
@@ -66,7 +66,7 @@ def _submit(client: Client, job: LocalJob, key: str | None, report: Callable[[st
         return client.submit(job.spec, key)
 
 
-def _upload(client: Client, job: LocalJob, report: Callable[[str], None]) -> bool:
+def _upload(client: Client, job: JobRequest, report: Callable[[str], None]) -> bool:
     """Whether the service lacked any file."""
     lacked = False
     for file in {file.sha256: file for file in job.spec.files()}.values():

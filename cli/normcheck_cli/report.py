@@ -3,7 +3,7 @@
 from collections import Counter
 
 from normcheck.reports.wording import WORST_FIRST, details, figures, job_notes, standing, tables, worst_first
-from normcheck.results import Batch, Job, Run
+from normcheck.schema.results import Batch, Job, Run
 from normcheck_cli.terminal import say, table
 
 EXIT_CODES = {"pass": 0, "measured": 0, "fail": 1, "inconclusive": 3}

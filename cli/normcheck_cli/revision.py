@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from normcheck.gather import LocalJob
+from normcheck.plan.request import JobRequest
 
 
 class Revision(NamedTuple):
@@ -16,7 +16,7 @@ class Revision(NamedTuple):
     commit: str | None
 
 
-def with_revision(jobs: list[LocalJob]) -> list[LocalJob]:
+def with_revision(jobs: list[JobRequest]) -> list[JobRequest]:
     """Fill in what neither a flag nor a job file says."""
     found = {name: value[:255] for name, value in find_revision()._asdict().items() if value and value.isprintable()}
     stamped = []

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import uvicorn
 
-from normcheck.broker import IN_MEMORY
 from normcheck.client import Client
-from normcheck.devices import probe_devices
 from normcheck.errors import InputError, ServiceError
+from normcheck.execute.devices import probe_devices
+from normcheck.schema.broker import IN_MEMORY
 from normcheck_api.access.origin import is_loopback
 from normcheck_api.app import create_app
 from normcheck_api.service import Service

@@ -17,7 +17,7 @@ def create(
     role: Annotated[Literal["read", "submit", "worker", "admin"], typer.Option(help="What it may do.")],
 ) -> None:
     """Make a token and print its secret. From the first one on, the service needs a token."""
-    from normcheck.tokens import NewToken
+    from normcheck.schema.service import NewToken
     from normcheck_cli.remote import connect
 
     with connect(patience=0, admin=True) as client:
@@ -31,7 +31,7 @@ def create(
 @app.command("list")
 def list_() -> None:
     """Show every token, without its secret."""
-    from normcheck.tokens import TokenList
+    from normcheck.schema.service import TokenList
     from normcheck_cli.remote import connect
 
     with connect(patience=0, admin=True) as client:
@@ -50,7 +50,7 @@ def list_() -> None:
 @app.command()
 def revoke(token: Annotated[str, typer.Argument(metavar="NAME|ID")]) -> None:
     """End a token at once. Its jobs go on."""
-    from normcheck.tokens import Token, TokenList
+    from normcheck.schema.service import Token, TokenList
     from normcheck_cli.remote import connect
 
     with connect(patience=0, admin=True) as client:

@@ -47,8 +47,8 @@ def worker(
 ) -> None:
     """Take runs from the service at NORMCHECK_URL, woken through NORMCHECK_BROKER_URL."""
     with head_start.importing():
-        from normcheck.broker import IN_MEMORY, celery_settings
-        from normcheck.devices import probe_devices
+        from normcheck.execute.devices import probe_devices
+        from normcheck.schema.broker import IN_MEMORY, celery_settings
         from normcheck_cli.remote import connect
         from normcheck_workers.blob_cache import BlobCache
         from normcheck_workers.crew import Crew

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from normcheck.accuracy.norms import Difference, mask_bar, measure
 from normcheck.signature import Array
+from normcheck.tensors.norms import Difference, mask_bar, measure
 
 # The bits of float32 that each precision lacks.
 DROPPED_BITS = {"f32": 0, "tf32": 13, "f16": 13, "bf16": 16}

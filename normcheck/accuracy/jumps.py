@@ -3,8 +3,8 @@
 import numpy as np
 
 from normcheck.accuracy.floor import DROPPED_BITS, Floor
-from normcheck.accuracy.norms import measure
 from normcheck.signature import Array
+from normcheck.tensors.norms import measure
 
 # One flip changes which elements flip next, so a few may be off that no trial moved.
 _UNEXPLAINED_SHARE = 0.05

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from normcheck.conformance.report import FORMAT, FORMAT_VERSION, CaseResult, Change, Changes, Report, Status
 from normcheck.errors import InputError, explain
-from normcheck.targets import Target
+from normcheck.schema.targets import Target
 
 # A refusal is better than a wrong answer, and that is better than taking the process down.
 _BADNESS: dict[Status, int] = {"pass": 0, "skipped": 1, "unsupported": 1, "mismatch": 2, "crash": 3}

@@ -4,9 +4,9 @@ from pydantic import Field
 
 from normcheck.conformance.report import CaseResult, Status
 from normcheck.conformance.suite import NodeCase
-from normcheck.results import Outcome, Run
+from normcheck.schema.results import Outcome, Run
+from normcheck.schema.spec import Limit, Limits, Options, Request, Rule
 from normcheck.signature import COMPARABLE
-from normcheck.spec import Limit, Limits, Options, Request, Rule
 
 # ONNX's usual 1e-7 is less than one float32 rounding of the values that cancel to give a result near zero.
 _LEAST_ATOL = 1e-5

@@ -12,11 +12,11 @@ from normcheck.conformance.report import FAILURES, CaseResult, Changes, Counts, 
 from normcheck.conformance.runner import Runner
 from normcheck.conformance.suite import open_suite
 from normcheck.errors import InputError
-from normcheck.installed import require_installed
-from normcheck.results import Environment
+from normcheck.sandbox.installed import require_installed
 from normcheck.sandbox.process import Supervision
 from normcheck.sandbox.session import Session
-from normcheck.targets import Target
+from normcheck.schema.results import Environment
+from normcheck.schema.targets import Target
 
 # The parent does much of each case's work, under one interpreter lock.
 _MOST_PROCESSES = 4

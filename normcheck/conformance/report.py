@@ -7,7 +7,7 @@ from typing import Final, Literal, TypeAlias, get_args
 
 from pydantic import Field
 
-from normcheck.results import Document, Environment, Outcome
+from normcheck.schema.results import Document, Environment, Outcome
 
 FORMAT: Final = "normcheck-conformance"
 # Raise it when a key goes or changes its meaning. New keys need no new version.

@@ -9,19 +9,19 @@ from normcheck.conformance.baseline import is_worse
 from normcheck.conformance.judging import Settings, options_for, reason_to_skip, result_of
 from normcheck.conformance.report import CaseResult, Status
 from normcheck.conformance.suite import NodeCase, Suite
+from normcheck.engine.local import prepare
 from normcheck.errors import InputError
-from normcheck.gather import gather
-from normcheck.pipeline import prepare
-from normcheck.results import Environment
+from normcheck.plan.request import make_request
 from normcheck.sandbox.launch import Launch
-from normcheck.sandbox.process import Child, Keeper, RunError, Supervision
-from normcheck.targets import Target
+from normcheck.sandbox.process import Child, ReusedChildren, RunError, Supervision
+from normcheck.schema.results import Environment
+from normcheck.schema.targets import Target
 
 # A kernel that reads memory which it never wrote can be right once by luck.
 _FRESH_TRIES = 2
 
 
-class _Lane(Keeper):
+class _Lane(ReusedChildren):
     """One thread's process."""
 
     def __init__(self, cancel: threading.Event) -> None:
@@ -112,10 +112,10 @@ class Runner:
         folder = self.suite.folder / case.name
         options = options_for(case, self.target.precision, self.settings)
         try:
-            job = prepare(gather(folder, [str(self.target)], options, expected=[folder]))
+            job = prepare(make_request(folder, [str(self.target)], options, expected=[folder]))
         except InputError as error:
             return CaseResult(name=case.name, operator=case.operator, status="skipped", message=str(error))
-        run = job.run(keeper=lane).runs[0]
+        run = job.run(reuse=lane).runs[0]
         if run.outcome == "cancelled":
             raise RunError("cancelled", run.message or "")
         if run.outcome == "pass" and run.environment:

@@ -7,15 +7,15 @@ from pathlib import Path
 from normcheck.cache import cache_folder, trim_cache
 from normcheck.diagnosis import witness
 from normcheck.diagnosis.budget import OutOfTimeError, Runner
-from normcheck.diagnosis.cause import classify, describe, evaluator_sides_with_suspect, in_words
+from normcheck.diagnosis.cause import classify, evaluator_sides_with_suspect, in_words
 from normcheck.diagnosis.incident import Incident
 from normcheck.diagnosis.probes import DifferentGraphsError, Probes
 from normcheck.diagnosis.reproducer import Confirm, write_reproducer
 from normcheck.diagnosis.search import Search
 from normcheck.diagnosis.witness import EVALUATOR, FindingError
 from normcheck.formats import onnx
-from normcheck.results import Diagnosis
-from normcheck.sandbox.process import Keeper, RunError, Supervision
+from normcheck.sandbox.process import ReusedChildren, RunError, Supervision
+from normcheck.schema.results import Diagnosis
 from normcheck.workbench import Workbench
 
 __all__ = ["Incident", "diagnose"]
@@ -28,13 +28,13 @@ def diagnose(
 ) -> tuple[Diagnosis, bool]:
     """The diagnosis, and whether it clears the target because the live reference is what is wrong."""
     with ExitStack() as stack:
-        keeper = stack.enter_context(Keeper())
-        runner = Runner(replace(supervision, keeper=keeper), incident.staged.plan.spec.diagnose_time)
+        reuse = stack.enter_context(ReusedChildren())
+        runner = Runner(replace(supervision, reuse=reuse), incident.staged.plan.spec.diagnose_time)
         inquiry = _Inquiry(incident, runner, stack)
         diagnosis = inquiry.diagnosis
         try:
             probes, places = inquiry.locate()
-            keeper.dismiss()  # their memory, before the reproducer's process starts
+            reuse.dismiss()  # their memory, before the reproducer's process starts
             if not reproducers:
                 trim_cache()
             with suppress(OutOfTimeError, OSError):
@@ -97,7 +97,7 @@ class _Inquiry:
         return probes, places
 
     def _search(self, probes: Probes) -> tuple[list[int], bool]:
-        everything = range(len(probes.graph.nodes))
+        everything = range(len(probes.graph))
         if probes.fails_on_anything():
             raise FindingError("unknown", f"{probes.suspect} also fails on a model that only copies its input.")
         damage = probes.damage(everything) if everything else 0
@@ -112,7 +112,7 @@ class _Inquiry:
         diagnosis, graph = self.diagnosis, probes.graph
         diagnosis.witness, diagnosis.probes, diagnosis.complete = str(probes.witness), probes.count, finished
         diagnosis.nodes = [graph.name(place) for place in search.best]
-        diagnosis.details = [describe(graph.name(place), graph.nodes[place]) for place in search.best[:50]]
+        diagnosis.details = [graph.describe(place) for place in search.best[:50]]
         if not self.reference_at_fault:
             diagnosis.message = f"The time ran out; the fault is within {in_words(probes, search.best)}."
         return search.best, finished

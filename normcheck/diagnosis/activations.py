@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from normcheck.graphs.cuts import Graph
+from normcheck.formats.onnx.cuts import Graph
 from normcheck.signature import Array, Tensors
 
 _STRETCH_BYTES = 32 * 2**20
@@ -21,8 +21,8 @@ class Activations(Mapping[str, Array]):
     def compute(self, graph: Graph, run: Callable[[range, list[str]], Tensors]) -> Iterator[range]:
         """`run` gives the named tensors of some nodes, fed from here. Yields each stretch when it is done."""
         start, length = 0, _FIRST_STRETCH
-        while start < len(graph.nodes):
-            stretch = range(start, min(start + length, len(graph.nodes)))
+        while start < len(graph):
+            stretch = range(start, min(start + length, len(graph)))
             names = graph.made_by(stretch)
             outputs = run(stretch, names) if names else {}
             for name, value in outputs.items():

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from normcheck.graphs.cuts import Cut
+from normcheck.formats.onnx.cuts import Cut
 from normcheck.placement import fallback_reason
 from normcheck.sandbox.process import RunError, Supervision
 from normcheck.sandbox.session import Session
+from normcheck.schema.targets import Target
 from normcheck.signature import Tensors
 from normcheck.staging import StagedModel
-from normcheck.targets import Target
 from normcheck.workbench import Workbench
 
 
@@ -55,7 +55,7 @@ class Runner:
             return answers
 
     def cut(self, bench: Workbench, target: Target, cut: Cut, *, confirm_placement: bool = False) -> Tensors:
-        bench.put(cut.model)
+        cut.save(bench.path)
         inputs, names = cut.inputs, cut.outputs
         del cut  # its weights need not stay in memory while the child has them too
         with self._limited() as supervision, bench.opened(target, inputs, names, supervision) as session:

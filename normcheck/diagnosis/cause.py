@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
-
-from onnx import AttributeProto, NodeProto, helper
 
 from normcheck.diagnosis.incident import distance
 from normcheck.diagnosis.probes import Probes
 from normcheck.diagnosis.witness import EVALUATOR, NEAR
-from normcheck.results import BlamedNode, Cause
 from normcheck.sandbox.process import RunError
-from normcheck.targets import Target
+from normcheck.schema.results import Cause
+from normcheck.schema.targets import Target
 
 _MOST_NAMED = 12
 
@@ -43,15 +40,10 @@ def evaluator_sides_with_suspect(probes: Probes, places: Sequence[int]) -> bool 
 
 
 def in_words(probes: Probes, places: Sequence[int]) -> str:
-    named = [f"{probes.graph.name(place)!r} ({probes.graph.nodes[place].op_type})" for place in places]
+    named = [f"{probes.graph.name(place)!r} ({probes.graph.operator(place)})" for place in places]
     if len(named) > _MOST_NAMED:
         return f"the {len(named)} nodes from {named[0]} to {named[-1]}"
     return f"node {named[0]}" if len(named) == 1 else f"nodes {', '.join(named)}"
-
-
-def describe(name: str, node: NodeProto) -> BlamedNode:
-    attributes = {attribute.name: _plain(attribute) for attribute in node.attribute}
-    return BlamedNode(name=name, operator=node.op_type, domain=node.domain, attributes=attributes)
 
 
 def _at_f32(target: Target) -> Target:
@@ -63,16 +55,3 @@ def _survives_on(probes: Probes, places: Sequence[int], target: Target) -> bool 
     with suppress(RunError):
         return probes.damage(places, target) > 0
     return None
-
-
-def _plain(attribute: AttributeProto) -> Any:
-    def plain(value: object) -> Any:
-        if isinstance(value, bytes):
-            return value.decode(errors="replace")
-        if isinstance(value, float):
-            return float(f"{value:.7g}") if abs(value) < float("inf") else str(value)
-        if isinstance(value, list):
-            return [plain(item) for item in value[:64]]
-        return value if isinstance(value, int) else f"<{type(value).__name__.removesuffix('Proto').lower()}>"
-
-    return plain(helper.get_attribute_value(attribute))

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from normcheck.accuracy.norms import mask_bar, measure
 from normcheck.cases import Case
 from normcheck.checks import Failure
 from normcheck.judging import Judge
 from normcheck.reference import Truth
+from normcheck.schema.targets import Target
 from normcheck.signature import Array, Tensors
 from normcheck.staging import StagedModel
-from normcheck.targets import Target
+from normcheck.tensors.norms import mask_bar, measure
 
 
 @dataclass(frozen=True)

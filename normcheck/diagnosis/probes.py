@@ -12,17 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from normcheck.accuracy.norms import measure
-from normcheck.accuracy.rules import judge
 from normcheck.diagnosis.activations import Activations
 from normcheck.diagnosis.budget import Runner
 from normcheck.diagnosis.incident import Incident, distance
-from normcheck.formats import onnx
-from normcheck.graphs.cuts import Graph, passing_through
-from normcheck.results import NodeError
+from normcheck.formats.onnx.cuts import Graph, passing_through
+from normcheck.judge.rules import judge_output
 from normcheck.sandbox.process import RunError
+from normcheck.schema.results import NodeError
+from normcheck.schema.targets import Target
 from normcheck.signature import Array, TensorInfo, Tensors
-from normcheck.targets import Target
+from normcheck.tensors.norms import measure
 from normcheck.workbench import Workbench
 
 
@@ -38,11 +37,11 @@ class Probes:
         self.incident, self.suspect, self.witness = incident, suspect, witness
         self._runner, (self.bench, self._true_bench) = runner, benches
         self.count = 0
-        self.graph = self._true_graph = Graph(onnx.load(incident.staged.model), incident.wrong)
+        self.graph = self._true_graph = Graph(incident.staged.model, incident.wrong)
         if incident.truth.staged is not incident.staged:
-            self._true_graph = Graph(onnx.load(incident.truth.staged.model), incident.wrong)
-            everything = [graph.made_by(range(len(graph.nodes))) for graph in (self.graph, self._true_graph)]
-            if everything[0] != everything[1] or len(self.graph.nodes) != len(self._true_graph.nodes):
+            self._true_graph = Graph(incident.truth.staged.model, incident.wrong)
+            everything = [graph.made_by(range(len(graph))) for graph in (self.graph, self._true_graph)]
+            if everything[0] != everything[1] or len(self.graph) != len(self._true_graph):
                 raise DifferentGraphsError
         self.values = values = Activations(self.bench.folder, incident.case.inputs)
         for _ in values.compute(self._true_graph, lambda places, names: self._on_witness(places, names, values)):
@@ -108,7 +107,7 @@ class Probes:
         except RunError as error:
             return error.outcome == "crash" and self.incident.crashed
         loose, precision = self.suspect.adapter.loose_tensors, self.suspect.precision
-        return not judge(TensorInfo.of("y", value), "", got, value, {}, precision, loose=loose).passed
+        return not judge_output(TensorInfo.of("y", value), "", got, value, {}, precision, loose=loose).passed
 
     def errors_by_node(self) -> Iterator[NodeError]:
         """How the error builds up with every tensor exposed. That can undo a fusion, and with it the fault."""
@@ -152,7 +151,7 @@ def _preferring(first: Any, second: Any) -> Mapping[str, Array]:
 
 
 def _node_error(graph: Graph, place: int, got: Array, right: Array) -> NodeError:
-    error = NodeError(node=graph.name(place), operator=graph.nodes[place].op_type)
+    error = NodeError(node=graph.name(place), operator=graph.operator(place))
     if got.shape != right.shape:
         error.problem = f"shape {list(got.shape)}, expected {list(right.shape)}"
     elif right.dtype.kind != "U":

@@ -9,17 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
-import onnx
-
 from normcheck.diagnosis.budget import Runner
 from normcheck.diagnosis.probes import Probes
 from normcheck.errors import InputError
-from normcheck.results import Diagnosis, Outcome
-from normcheck.spec import Options, Rule
-from normcheck.targets import Target
+from normcheck.schema.results import Diagnosis, Outcome
+from normcheck.schema.spec import Options, Rule
+from normcheck.schema.targets import Target
 
 Confirm: TypeAlias = Callable[[Path, Target, Options], Outcome | None]
-_LARGEST_PROTOBUF = 2**31 - 2**24
 
 
 def write_reproducer(
@@ -53,17 +50,7 @@ def _growing(probes: Probes, places: Sequence[int]) -> Iterator[list[int]]:
 
 def _write_case(probes: Probes, places: list[int], folder: Path) -> None:
     cut = probes.graph.cut(places, probes.graph.leaving(places), probes.values, typed=True)
-    data_set = folder / "test_data_set_0"
-    data_set.mkdir(parents=True)
-    external = probes.incident.staged.plan.external_data
-    if external:
-        onnx.load_external_data_for_model(cut.model, str(probes.bench.folder))
-    apart = bool(external) and sum(len(weight.raw_data) for weight in cut.model.graph.initializer) > _LARGEST_PROTOBUF
-    onnx.save(cut.model, folder / "model.onnx", save_as_external_data=apart, location="weights.bin")
-    for side, names in (("input", cut.inputs), ("output", cut.outputs)):
-        for number, name in enumerate(names):
-            tensor = onnx.numpy_helper.from_array(probes.values[name], name)
-            onnx.save_tensor(tensor, data_set / f"{side}_{number}.pb")
+    cut.save_as_test(folder, probes.values, probes.bench.folder)
 
 
 def _publish(diagnosis: Diagnosis, probes: Probes, folder: Path, parent: Path, rule: dict[str, float]) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from normcheck.graphs.cuts import Graph
+from normcheck.formats.onnx.cuts import Graph
 
 # A part must do this share of the whole's damage, or it is some other, smaller fault.
 _REAL_SHARE = 0.2
@@ -19,7 +19,7 @@ class Search:
     def __init__(self, graph: Graph, damage: Callable[[Sequence[int]], float], whole_damage: float) -> None:
         """`damage` is how wrong the model's outputs are when only these nodes run on the target; 0 if not wrong."""
         self._graph, self._damage, self._current = graph, damage, whole_damage
-        self.best = list(range(len(graph.nodes)))
+        self.best = list(range(len(graph)))
 
     def narrow(self) -> None:
         while len(self.best) > 1:

@@ -3,15 +3,15 @@
 from contextlib import suppress
 from dataclasses import dataclass
 
-from normcheck.accuracy.rules import judge
 from normcheck.diagnosis.budget import OutOfTimeError, Runner
 from normcheck.diagnosis.incident import Incident, distance
 from normcheck.formats import onnx
-from normcheck.installed import is_installed
-from normcheck.results import Cause
+from normcheck.judge.rules import judge_output
+from normcheck.sandbox.installed import is_installed
 from normcheck.sandbox.process import RunError
+from normcheck.schema.results import Cause
+from normcheck.schema.targets import Target
 from normcheck.signature import TensorInfo, Tensors
-from normcheck.targets import Target
 
 EVALUATOR = Target("onnx", "cpu")
 _WITNESSES = (*onnx.FORMAT.references, "openvino:cpu")
@@ -56,7 +56,9 @@ def check_that_it_is_more_than_rounding(incident: Incident) -> None:
     if incident.crashed or incident.judge.precision != "f32" or any(map(incident.judge.derives_rule_for, got)):
         return
     expected = incident.expected_like(got)
-    if all(judge(TensorInfo(name), "", got.get(name), right, {}, "f32").passed for name, right in expected.items()):
+    if all(
+        judge_output(TensorInfo(name), "", got.get(name), right, {}, "f32").passed for name, right in expected.items()
+    ):
         raise FindingError(
             "precision", "The error is the size of ordinary float32 rounding. The limit is tighter than that."
         )

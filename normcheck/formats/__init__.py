@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from normcheck.errors import InputError
 from normcheck.formats import magicmind, onnx
 from normcheck.formats.base import Format, ModelInfo
-from normcheck.targets import Target
+from normcheck.schema.targets import Target
 
 
 def _formats() -> Iterator[Format]:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePosixPath
 from typing import Any, TypeAlias
 
-from normcheck.fetch import Url
-from normcheck.results import Job, Run
-from normcheck.spec import Base, ImageOptions, JobSpec, Limits, TensorFile
+from normcheck.plan.fetch import Url
+from normcheck.schema.results import Job, Run
+from normcheck.schema.spec import Base, ImageOptions, JobSpec, Limits, TensorFile
 
 # Values by the names of JobFlags' fields, and `file` for a job file.
 Typed: TypeAlias = Mapping[str, Any]

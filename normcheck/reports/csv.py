@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from normcheck.results import Job, Latency, Norms
+from normcheck.schema.results import Job, Latency, Norms
 
 RUN_COLUMNS = (
     *("job_id", "name", "branch", "commit", "run_id", "target", "outcome", "suspect", "finished_at"),

@@ -6,7 +6,7 @@ from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from normcheck.reports.command import Typed, reproduce
 from normcheck.reports.wording import details, figures, is_good, job_notes, printable, reason, standing
-from normcheck.results import Job, Run
+from normcheck.schema.results import Job, Run
 
 
 def as_junit(jobs: Sequence[Job], typed: Typed | None = None) -> str:

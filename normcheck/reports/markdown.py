@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from normcheck.reports.command import Typed, reproduce
 from normcheck.reports.wording import details, figures, is_good, job_notes, printable, standing, tables, worst_first
-from normcheck.results import Job, Run, verdict_of
+from normcheck.schema.results import Job, Run, verdict_of
 
 _SIGNS = {"fail": "❌", "inconclusive": "⚠️", "measured": "⏱️", "pass": "✅"}
 # GitHub refuses a comment of over 65,536 characters.

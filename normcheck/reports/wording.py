@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from normcheck.results import Comparison, Element, Job, Latency, Run, Verdict, verdict_of
+from normcheck.schema.results import Comparison, Element, Job, Latency, Run, Verdict, verdict_of
 
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "inconclusive", "measured", "pass")
 # Each outcome and each state without one, worst first. A wrong answer matters more than a late one.

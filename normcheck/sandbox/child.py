@@ -17,9 +17,9 @@ from typing import Any, NoReturn
 from normcheck.errors import InputError
 from normcheck.runtimes import load_adapter
 from normcheck.runtimes.base import Adapter, Setup, UnavailableError
+from normcheck.sandbox.sampling import block, sample
 from normcheck.sandbox.wire import MARK, Packed, ScratchError, pack, unpack
 from normcheck.signature import Tensors
-from normcheck.timing.sampling import block, sample
 
 _PR_SET_PDEATHSIG = 1
 

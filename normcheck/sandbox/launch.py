@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from normcheck.environments import python_of
+from normcheck.sandbox.installed import python_of
 from normcheck.sandbox.variables import without_secrets
-from normcheck.targets import Target
+from normcheck.schema.targets import Target
 
 _ALWAYS = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "PYTHONUNBUFFERED": "1"}
 

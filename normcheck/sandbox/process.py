@@ -16,13 +16,13 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import IO, Any, Self
 
-from normcheck.host import usable_memory
-from normcheck.results import Outcome
 from normcheck.sandbox.family import Family
 from normcheck.sandbox.forks import Forked, Forks
+from normcheck.sandbox.host import usable_memory
 from normcheck.sandbox.launch import Launch
 from normcheck.sandbox.turns import Turns
 from normcheck.sandbox.wire import MARK
+from normcheck.schema.results import Outcome
 
 _POLL_SECONDS = 0.1
 # A step that has taken this long is stopped midway for another worker's timing. Shorter ones may end first.
@@ -53,7 +53,7 @@ class Supervision:
     # Open files that every child holds too, such as the device's lock.
     inherit: tuple[int, ...] = ()
     # If set, a child that ends its session in good health serves the next one.
-    keeper: "Keeper | None" = None
+    reuse: "ReusedChildren | None" = None
     # If set, children are forked where their runtime allows it.
     forks: Forks | None = None
     turns: Turns = field(default_factory=Turns)
@@ -243,7 +243,7 @@ class Child:
             self._process.stdin.close()
 
 
-class Keeper(ExitStack):
+class ReusedChildren(ExitStack):
     """Spares many short sessions the start of a process each. Its children end with it. For one thread."""
 
     def __init__(self) -> None:

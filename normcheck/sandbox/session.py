@@ -6,15 +6,15 @@ from dataclasses import asdict
 
 from pydantic import TypeAdapter
 
-from normcheck.host import this_host
 from normcheck.placement import fallback_reason
-from normcheck.results import Environment, Latency
 from normcheck.runtimes.base import Hardware, Observation, Setup
+from normcheck.sandbox.host import this_host
 from normcheck.sandbox.launch import Launch
 from normcheck.sandbox.process import Child, RunError, RuntimeRaisedError, Supervision
 from normcheck.sandbox.wire import pack, unpack
+from normcheck.schema.results import Environment, Latency
+from normcheck.schema.targets import Target
 from normcheck.signature import Signature, Tensors
-from normcheck.targets import Target
 from normcheck.timing.statistics import percentile
 
 _SIGNATURE = TypeAdapter(Signature)
@@ -32,8 +32,8 @@ class Session:
 
     @contextmanager
     def started(self) -> Iterator["Session"]:
-        keeper, arguments = self._supervision.keeper, (str(self.target), self._supervision, Launch(self.target))
-        with nullcontext(keeper.child(*arguments)) if keeper else Child(*arguments) as self._child:
+        reuse, arguments = self._supervision.reuse, (str(self.target), self._supervision, Launch(self.target))
+        with nullcontext(reuse.child(*arguments)) if reuse else Child(*arguments) as self._child:
             reply = self._child.ask("start", "starting", address=self.target.address)
             self.environment.runtime_version = reply["version"]
             self.environment.host = this_host().model_copy(update={"python": reply["python"]})

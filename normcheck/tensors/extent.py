@@ -8,7 +8,7 @@ from typing import IO
 import numpy as np
 
 from normcheck.errors import InputError
-from normcheck.spec import File
+from normcheck.schema.spec import File
 from normcheck.tensors import image, text
 
 # Parsing text takes some twenty times its size in memory.

@@ -7,8 +7,8 @@ import numpy as np
 
 from normcheck.errors import InputError, quoted, suggest
 from normcheck.formats.base import Format, ModelInfo
+from normcheck.schema.spec import JobSpec, Locate
 from normcheck.signature import COMPARABLE, Signature, TensorInfo, Tensors
-from normcheck.spec import JobSpec, Locate
 from normcheck.tensors import image
 from normcheck.tensors.generate import check_generation
 from normcheck.tensors.read import position_in_name

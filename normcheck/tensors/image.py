@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from normcheck.errors import InputError
+from normcheck.schema.spec import ImageOptions
 from normcheck.signature import Array, TensorInfo
-from normcheck.spec import ImageOptions
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".ppm", ".pgm", ".webp")
 DECODERS = ("PNG", "JPEG", "BMP", "PPM", "WEBP")

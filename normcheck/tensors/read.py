@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from normcheck.errors import InputError, quoted
+from normcheck.schema.spec import TensorFile
 from normcheck.signature import Array
-from normcheck.spec import TensorFile
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _read_numpy(file: TensorFile, path: Path) -> list[list[Entry]]:
 
 
 def _read_onnx(file: TensorFile, path: Path) -> list[list[Entry]]:
-    from normcheck.formats.onnx_schema import schema, to_array
+    from normcheck.formats.onnx.schema import schema, to_array
 
     tensor = schema.TensorProto.FromString(path.read_bytes())
     if tensor.data_location == tensor.EXTERNAL:

@@ -10,8 +10,8 @@ import numpy as np
 
 from normcheck.errors import InputError, quoted, suggest
 from normcheck.formats import refuse_placeholder
+from normcheck.schema.spec import JobSpec, Locate, TensorFile
 from normcheck.signature import Array, Dimension, TensorInfo, Tensors
-from normcheck.spec import JobSpec, Locate, TensorFile
 from normcheck.tensors import image, text
 from normcheck.tensors.read import READERS, Entry, position_in_name, read_tensors
 

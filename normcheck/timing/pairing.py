@@ -46,7 +46,7 @@ def _round(base: Callable[[], float], candidate: Callable[[], float], base_first
     return base(), new
 
 
-def gather_pairs(
+def measure_pairs(
     measure: Callable[[Sequence[Pair]], Pair], margin: float, seconds: float, clock: Callable[[], float] = monotonic
 ) -> tuple[list[Pair], Interval]:
     """Add pairs until the interval lies on one side of the margin, or the time is up. `measure` sees those so far."""

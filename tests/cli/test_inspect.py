@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from normcheck.flags import Flags
+from normcheck.plan.flags import Flags
 from support import models
 from support.running import check_named, cli, run_one, strict_json
 

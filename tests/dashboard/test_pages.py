@@ -6,8 +6,8 @@ import uuid
 import pytest
 from playwright.sync_api import expect
 
-from normcheck import results
-from normcheck.fleet import CanaryResult
+from normcheck.schema import results
+from normcheck.schema.fleet import CanaryResult
 from normcheck_api.dashboard.wording import MEANINGS, MISSING
 from normcheck_api.store import canaries, queue, workers
 from support.browser import charts_drawn, database_of, poll, visiting

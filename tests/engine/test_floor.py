@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from normcheck import InputError, Options, calibration, verify
-from normcheck.accuracy.rules import judge
-from normcheck.graphs.rounding import Rounding
+from normcheck.formats.onnx.rounding import Rounding
+from normcheck.judge.rules import judge_output
 from normcheck.signature import TensorInfo
 from support import models
 from support.running import check_named, run_one
@@ -91,7 +91,9 @@ def test_a_table_that_is_only_stored_in_f16_loosens_nothing(tmp_path, monkeypatc
 @pytest.mark.parametrize("mask", [-10000, -1e9, np.finfo(np.float32).min])
 def test_mask_values_do_not_dwarf_the_limit(mask):
     expected = np.array([1, 2, mask], np.float32)
-    passed = [judge(TensorInfo("y"), "", expected + d, expected, {}, "f32").passed for d in np.float32([0, 0.01])]
+    passed = [
+        judge_output(TensorInfo("y"), "", expected + d, expected, {}, "f32").passed for d in np.float32([0, 0.01])
+    ]
     assert passed == [True, False]
 
 
@@ -169,7 +171,9 @@ def test_a_quantised_model_against_its_float_original(tmp_path):
 
 def test_top_k_agreement_counts_shared_members_and_forgives_ties():
     def share(got, expected):
-        return judge(TensorInfo("y"), "", np.float32(got), np.float32(expected), {"top_k": 2}, "f32").top_k_agreement
+        return judge_output(
+            TensorInfo("y"), "", np.float32(got), np.float32(expected), {"top_k": 2}, "f32"
+        ).top_k_agreement
 
     assert share([[9, 8, 0, 0], [9, 0, 8, 0]], [[8, 9, 0, 0], [9, 8, 0, 0]]) == 0.75
     assert share([[9, 0, 8, 0]], [[9, 5, 5, 0]]) == 1

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from normcheck import InputError, Options
-from normcheck.gather import gather
 from normcheck.plan import make_plan
-from normcheck.targets import Target
+from normcheck.plan.request import make_request
+from normcheck.schema.targets import Target
 from support import models
 from support.running import run_one
 
@@ -66,7 +66,7 @@ def test_a_wrong_point_fails_the_run(tmp_path):
 
 def swept(tmp_path, inputs, point, shapes):
     model = models.save(tmp_path / "m.onnx", f"({inputs}) => (float[?,?] y) {{ y = Add(a, b) }}")
-    job = gather(model, ["onnxruntime:cpu"], Options(sweep=[point], shapes=shapes))
+    job = make_request(model, ["onnxruntime:cpu"], Options(sweep=[point], shapes=shapes))
     return list(make_plan(job.spec, job.locate).sweep_plans[0].shapes.values())
 
 

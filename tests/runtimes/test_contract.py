@@ -12,9 +12,9 @@ from filelock import FileLock
 from pydantic import TypeAdapter
 
 from normcheck import Rule
-from normcheck.devices import probe_devices
-from normcheck.fleet import Device
-from normcheck.targets import Target
+from normcheck.execute.devices import probe_devices
+from normcheck.schema.fleet import Device
+from normcheck.schema.targets import Target
 from support import models
 from support.running import check_named, run_one
 

@@ -6,7 +6,7 @@ import pytest
 
 from normcheck import InputError, Rule
 from normcheck.formats import read_model
-from normcheck.runtimes.halide_schedule import check_file
+from normcheck.runtimes.opencv.halide_schedule import check_file
 from support import classic_models as classic
 from support import models
 from support.classic_models import EXAMPLE

@@ -14,8 +14,8 @@ from normcheck.runtimes import mnn
 from normcheck.runtimes.base import Setup
 from normcheck.sandbox.process import Supervision
 from normcheck.sandbox.session import Session
+from normcheck.schema.targets import Target
 from normcheck.signature import TensorInfo
-from normcheck.targets import Target
 from support import models
 from support.running import check_named, cli, run_one
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from normcheck.errors import InputError
-from normcheck.targets import Target
+from normcheck.schema.targets import Target
 from support.models import ANSWER, X
 from support.running import check_named, run_one
 from support.servers import program

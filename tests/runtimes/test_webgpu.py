@@ -10,11 +10,11 @@ import psutil
 import pytest
 from onnxruntime.capi import _pybind_state as native
 
-from normcheck.devices import probe_devices
+from normcheck.execute.devices import probe_devices
 from normcheck.runtimes.base import Setup
 from normcheck.runtimes.onnxruntime import OnnxRuntime
 from normcheck.runtimes.ort import placement_in
-from normcheck.timing.sampling import sample
+from normcheck.sandbox.sampling import sample
 from support import models
 from support.running import NORMCHECK, eventually, is_gone, run_one
 

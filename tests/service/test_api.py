@@ -153,7 +153,7 @@ def test_a_web_page_cannot_use_it(headers, embedded):
 
 def test_the_api_imports_no_runtime(model):
     script = f"""
-import sys, pathlib, normcheck_api.app, normcheck.formats, normcheck.targets
+import sys, pathlib, normcheck_api.app, normcheck.formats, normcheck.schema.targets
 normcheck.targets.known_targets()
 normcheck.formats.read_model("m.onnx", pathlib.Path({str(model)!r}))
 print([name for name in ("onnxruntime", "openvino", "onnx.reference") if name in sys.modules])"""

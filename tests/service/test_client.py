@@ -9,10 +9,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from normcheck.blobs import BlobFolder
+from normcheck.cache.blobs import BlobFolder
 from normcheck.client import Client, OutageError
 from normcheck.errors import InputError, ServiceError
-from normcheck.spec import JobSpec
+from normcheck.schema.spec import JobSpec
 from support import models
 from support.running import cli
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from normcheck import InputError
-from normcheck.fetch import Url
+from normcheck.plan.fetch import Url
 from normcheck_api.downloads import fetch_model
 from normcheck_api.service import Service
 from normcheck_api.settings import Settings

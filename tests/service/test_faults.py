@@ -17,7 +17,7 @@ import redis
 
 from normcheck import Options, Rule
 from normcheck.client import Client
-from normcheck.gather import gather
+from normcheck.plan.request import make_request
 from support import models
 from support.postgres import Postgres
 from support.running import eventually, pids_in
@@ -100,7 +100,7 @@ class Jobs:
         number = next(self.numbers)
         expected = models.npz(self.folder / f"{number}.npz", **{k: v + number for k, v in models.ANSWER.items()})
         options = Options(time=0, rule=Rule(linf=10**6), priority=priority)
-        job = gather(self.model, targets, options, inputs=[self.inputs], expected=[expected])
+        job = make_request(self.model, targets, options, inputs=[self.inputs], expected=[expected])
         for file in job.spec.files():
             self.client.upload(file.sha256, job.locate(file))
         job_id = self.client.submit(job.spec).id

@@ -13,9 +13,9 @@ import pytest
 
 from normcheck.client import Client
 from normcheck.errors import InputError
-from normcheck.fleet import Device, Standing
-from normcheck.gather import gather
-from normcheck.spec import Options
+from normcheck.plan.request import make_request
+from normcheck.schema.fleet import Device, Standing
+from normcheck.schema.spec import Options
 from normcheck_workers import known_answer
 from normcheck_workers.agent import Agent
 from normcheck_workers.canary import Canary
@@ -123,7 +123,7 @@ def test_one_worker_fetches_and_runs_both_sides_of_a_comparison(labs, worker, mo
 def test_a_base_with_no_index_is_on_the_workers_own_device(model):
     second = [Device(target="onnxruntime:cpu", kind="cpu", available=True, id="cpu", index=1)]
     runner = Runner(make_offers(second, NativeCode())[0], NativeCode())
-    job = gather(model, ["onnx:cpu"], Options(checks=[], time=0.02), base_target="onnxruntime:cpu,threads=1")
+    job = make_request(model, ["onnx:cpu"], Options(checks=[], time=0.02), base_target="onnxruntime:cpu,threads=1")
     result = runner.run(Task(job.spec, lambda spec: nullcontext(job.locate), "onnx:cpu"), threading.Event())
     assert "onnxruntime:cpu,index=1,threads=1 is not available" in result.message
 

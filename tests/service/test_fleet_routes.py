@@ -8,10 +8,10 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 import normcheck
-from normcheck.broker import celery_settings
 from normcheck.errors import InputError
-from normcheck.fleet import Device, WorkerOffer
-from normcheck.host import this_host
+from normcheck.sandbox.host import this_host
+from normcheck.schema.broker import celery_settings
+from normcheck.schema.fleet import Device, WorkerOffer
 from normcheck_api.app import create_app
 from normcheck_api.reconciler import reconcile
 from normcheck_api.service import Service

@@ -7,11 +7,11 @@ from xml.etree import ElementTree
 import pytest
 
 from normcheck.errors import InputError
-from normcheck.fleet import Device, WorkerOffer
-from normcheck.host import this_host
-from normcheck.results import Environment, Latency, RunResult
-from normcheck.spec import JobSpec
-from normcheck.targets import Target
+from normcheck.sandbox.host import this_host
+from normcheck.schema.fleet import Device, WorkerOffer
+from normcheck.schema.results import Environment, Latency, RunResult
+from normcheck.schema.spec import JobSpec
+from normcheck.schema.targets import Target
 from normcheck_api.history import Facts, Series
 from normcheck_api.store import baselines, jobs, queue, series, workers
 from normcheck_api.store.database import Database

@@ -10,10 +10,10 @@ import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import select, update
 
-from normcheck.fleet import Device, WorkerOffer
-from normcheck.host import this_host
-from normcheck.results import RunResult
-from normcheck.spec import JobSpec
+from normcheck.sandbox.host import this_host
+from normcheck.schema.fleet import Device, WorkerOffer
+from normcheck.schema.results import RunResult
+from normcheck.schema.spec import JobSpec
 from normcheck_api.app import create_app
 from normcheck_api.service import Service
 from normcheck_api.settings import Settings

@@ -7,11 +7,11 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
-from normcheck.fleet import Device, WorkerOffer
-from normcheck.host import this_host
-from normcheck.results import RunResult
-from normcheck.spec import JobSpec
-from normcheck.targets import Target
+from normcheck.sandbox.host import this_host
+from normcheck.schema.fleet import Device, WorkerOffer
+from normcheck.schema.results import RunResult
+from normcheck.schema.spec import JobSpec
+from normcheck.schema.targets import Target
 from normcheck_api.store import jobs, queue, schema
 from normcheck_api.store.database import Database, now
 from support.stored import result, store_job

@@ -12,8 +12,8 @@ import pytest
 from fastapi.routing import iter_route_contexts
 from fastapi.testclient import TestClient
 
-from normcheck.fleet import Device, WorkerOffer
-from normcheck.host import this_host
+from normcheck.sandbox.host import this_host
+from normcheck.schema.fleet import Device, WorkerOffer
 from normcheck_api.access.guard import COOKIE
 from normcheck_api.app import create_app
 from normcheck_api.service import Service

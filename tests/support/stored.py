@@ -2,10 +2,10 @@
 
 import uuid
 
-from normcheck.fleet import Device, WorkerOffer
-from normcheck.host import this_host
-from normcheck.results import Check, Environment, Latency, OutputResult, RunResult
-from normcheck.spec import JobSpec
+from normcheck.sandbox.host import this_host
+from normcheck.schema.fleet import Device, WorkerOffer
+from normcheck.schema.results import Check, Environment, Latency, OutputResult, RunResult
+from normcheck.schema.spec import JobSpec
 from normcheck_api.store import jobs, queue
 
 

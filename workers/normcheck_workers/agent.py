@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-from normcheck.blobs import Lend
+from normcheck.cache.blobs import Lend
+from normcheck.cache.digests import sha256_of
 from normcheck.client import Client, NotFoundError, OutageError
-from normcheck.digests import sha256_of
 from normcheck.errors import InputError, ServiceError
-from normcheck.fleet import Claim, Finish, Heartbeat, Lease, Standing
-from normcheck.results import RunResult
+from normcheck.schema.fleet import Claim, Finish, Heartbeat, Lease, Standing
+from normcheck.schema.results import RunResult
 from normcheck_workers.canary import Canary
 from normcheck_workers.runner import Runner, Task
 

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from normcheck.cache import Cache, trim_cache
 from normcheck.client import Client, NotFoundError
 from normcheck.errors import ServiceError
-from normcheck.spec import File, JobSpec, Locate
+from normcheck.schema.spec import File, JobSpec, Locate
 
 
 class BlobCache:

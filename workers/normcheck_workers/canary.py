@@ -5,13 +5,13 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 
-from normcheck.blobs import Lend
-from normcheck.fleet import CanaryResult, Standing
-from normcheck.gather import LocalJob
+from normcheck.cache.blobs import Lend
 from normcheck.plan import make_plan
-from normcheck.results import Outcome, RunResult
-from normcheck.spec import Locate
-from normcheck.targets import Target
+from normcheck.plan.request import JobRequest
+from normcheck.schema.fleet import CanaryResult, Standing
+from normcheck.schema.results import Outcome, RunResult
+from normcheck.schema.spec import Locate
+from normcheck.schema.targets import Target
 from normcheck_workers.runner import Runner, Task
 
 # In quarantine, and between canaries that wrong answers prompt.
@@ -26,7 +26,7 @@ _REFUSALS = ("unsupported", "fallback")
 class Canary:
     """Only the known answer judges a device. A user's model can prompt a canary, but never fail one."""
 
-    def __init__(self, runner: Runner, answers: Sequence[LocalJob]) -> None:
+    def __init__(self, runner: Runner, answers: Sequence[JobRequest]) -> None:
         self._runner = runner
         self._tasks: dict[str, Task] = {}
         for job in answers:

@@ -4,7 +4,7 @@ import threading
 
 from celery import Celery
 
-from normcheck.broker import CLAIM_TASK, celery_settings
+from normcheck.schema.broker import CLAIM_TASK, celery_settings
 from normcheck_workers.agent import Agent
 
 # Longer than one poll of Redis. Without it, a connection that died in silence is never noticed.

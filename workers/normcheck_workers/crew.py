@@ -6,9 +6,9 @@ import threading
 from collections.abc import Sequence
 from pathlib import Path
 
-from normcheck.blobs import Lend
+from normcheck.cache.blobs import Lend
 from normcheck.client import Client
-from normcheck.fleet import WorkerOffer
+from normcheck.schema.fleet import WorkerOffer
 from normcheck_workers import known_answer
 from normcheck_workers.agent import Agent
 from normcheck_workers.canary import Canary

@@ -7,15 +7,15 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from normcheck.errors import InputError
-from normcheck.gather import LocalJob, gather
 from normcheck.plan import make_plan
-from normcheck.spec import Options, Rule
+from normcheck.plan.request import JobRequest, make_request
+from normcheck.schema.spec import Options, Rule
 
 _SIDE = 64
 _OPTIONS = Options(checks=["first_run", "changed_input", "repeat"], time=0, timeout=120, diagnose=False)
 
 
-def built_in(folder: Path, target: str) -> LocalJob:
+def built_in(folder: Path, target: str) -> JobRequest:
     """Relu(x @ w + b) on whole numbers below 256. Every precision holds those exactly, in any order of summing."""
     random = np.random.default_rng(0)
     weights, bias = (random.integers(-1, 2, shape).astype(np.float32) for shape in ((_SIDE, _SIDE), (_SIDE,)))
@@ -31,14 +31,14 @@ def built_in(folder: Path, target: str) -> LocalJob:
         (data := folder / f"test_data_set_{number}").mkdir()
         onnx.save_tensor(numpy_helper.from_array(x, "x"), data / "input_0.pb")
         onnx.save_tensor(numpy_helper.from_array(np.maximum(x @ weights + bias, 0), "y"), data / "output_0.pb")
-    return gather(folder, [target], _OPTIONS.model_copy(update={"rule": Rule(linf=1e-3)}))
+    return make_request(folder, [target], _OPTIONS.model_copy(update={"rule": Rule(linf=1e-3)}))
 
 
-def from_file(model: Path, target: str) -> LocalJob:
+def from_file(model: Path, target: str) -> JobRequest:
     """An operator's own, with its tensors beside it in ONNX's test layout. It is judged by the default rule."""
     folder = model.absolute().parent
     if model.is_file() and any(folder.glob("test_data_set_*/output_*")):
-        job = gather(model, [target], _OPTIONS, inputs=[folder], expected=[folder])
+        job = make_request(model, [target], _OPTIONS, inputs=[folder], expected=[folder])
         if not make_plan(job.spec, job.locate).needs_reference:
             return job
     raise InputError(f"--canary {model} must be a model, with its inputs and outputs beside it in test_data_set_0/.")

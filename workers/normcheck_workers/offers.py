@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from normcheck.errors import InputError, suggest
-from normcheck.fleet import Device, WorkerOffer
-from normcheck.host import this_host
-from normcheck.targets import check_word
+from normcheck.sandbox.host import this_host
+from normcheck.schema.fleet import Device, WorkerOffer
+from normcheck.schema.targets import check_word
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,17 @@ import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from normcheck.blobs import Lend
+from normcheck.cache.blobs import Lend
 from normcheck.client import OutageError
 from normcheck.engine import open_engine
 from normcheck.errors import InputError, ServiceError
-from normcheck.fleet import WorkerOffer
 from normcheck.plan import make_plan
-from normcheck.results import RunResult
 from normcheck.sandbox.device import hold_device
 from normcheck.sandbox.forks import Forks
-from normcheck.spec import JobSpec
-from normcheck.targets import Target
+from normcheck.schema.fleet import WorkerOffer
+from normcheck.schema.results import RunResult
+from normcheck.schema.spec import JobSpec
+from normcheck.schema.targets import Target
 from normcheck_workers.offers import NativeCode
 
 logger = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from normcheck.tokens import Role
+from normcheck.schema.service import Role
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import logging
 import secrets
 import time
 
-from normcheck.tokens import NewToken, Role, Token
+from normcheck.schema.service import NewToken, Role, Token
 from normcheck_api.access.caller import ANYONE, Caller
 from normcheck_api.settings import Settings
 from normcheck_api.store import tokens

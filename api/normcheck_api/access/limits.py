@@ -7,7 +7,7 @@ from normcheck import formats
 from normcheck.errors import InputError
 from normcheck.formats.base import ModelInfo
 from normcheck.plan import Plan, make_plan
-from normcheck.spec import Base, JobSpec, Locate
+from normcheck.schema.spec import Base, JobSpec, Locate
 from normcheck.tensors import image
 from normcheck.tensors.extent import least_elements, picture_size
 from normcheck_api.access.caller import Caller

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from starlette.routing import compile_path
 
-from normcheck.tokens import Role
+from normcheck.schema.service import Role
 
 Need: TypeAlias = Role | Literal["nothing"]
 

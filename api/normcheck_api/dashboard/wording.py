@@ -7,7 +7,7 @@ from typing import Protocol
 from markupsafe import Markup
 
 from normcheck.reports.wording import SEVERITY, element
-from normcheck.results import verdict_of
+from normcheck.schema.results import verdict_of
 
 MISSING = "\N{EN DASH}"
 MEANINGS = {

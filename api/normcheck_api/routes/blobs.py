@@ -8,9 +8,9 @@ from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 from starlette.types import Send
 
-from normcheck.blobs import BlobWriter, WrongContentError
+from normcheck.cache.blobs import BlobWriter, WrongContentError
 from normcheck.errors import ServiceError
-from normcheck.spec import SHA256
+from normcheck.schema.spec import SHA256
 from normcheck_api.routes import TheService, problems
 from normcheck_api.store import retention
 

@@ -11,11 +11,11 @@ from starlette.datastructures import FormData, UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from normcheck.blobs import CHUNK_BYTES, BlobFolder
+from normcheck.cache.blobs import CHUNK_BYTES, BlobFolder
 from normcheck.errors import InputError, suggest
-from normcheck.fetch import Url
-from normcheck.flags import Flags
-from normcheck.spec import Base, CustomOp, File, JobSpec
+from normcheck.plan.fetch import Url
+from normcheck.plan.flags import Flags
+from normcheck.schema.spec import Base, CustomOp, File, JobSpec
 from normcheck_api.access.body import MIB
 from normcheck_api.access.limits import check_targets
 from normcheck_api.downloads import fetch_model

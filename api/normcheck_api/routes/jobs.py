@@ -8,11 +8,11 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from normcheck.errors import InputError, explain, suggest
-from normcheck.flags import split_label
-from normcheck.listings import JobPage
-from normcheck.results import Job, Outcome, State, Verdict
-from normcheck.spec import JobSpec
-from normcheck.targets import Target
+from normcheck.plan.flags import split_label
+from normcheck.schema.results import Job, Outcome, State, Verdict
+from normcheck.schema.service import JobPage
+from normcheck.schema.spec import JobSpec
+from normcheck.schema.targets import Target
 from normcheck_api.access.limits import check_targets
 from normcheck_api.routes import TheCaller, TheService, problems
 from normcheck_api.routes.form import form_schema, read_form, spec_from_form

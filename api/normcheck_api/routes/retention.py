@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 
 from normcheck.errors import InputError
-from normcheck.pruning import PruneReport, PruneRequest
+from normcheck.schema.service import PruneReport, PruneRequest
 from normcheck_api.routes import TheService
 from normcheck_api.storage import retention
 

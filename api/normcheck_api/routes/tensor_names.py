@@ -4,7 +4,7 @@ from pathlib import Path
 
 from normcheck import formats
 from normcheck.errors import InputError
-from normcheck.spec import File, JobSpec, TensorFile
+from normcheck.schema.spec import File, JobSpec, TensorFile
 from normcheck.tensors.extent import least_elements
 from normcheck.tensors.read import read_tensors
 from normcheck_api.service import Service

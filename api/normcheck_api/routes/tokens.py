@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter, HTTPException, Response
 
-from normcheck.tokens import NewToken, Token, TokenList, TokenRequest
+from normcheck.schema.service import NewToken, Token, TokenList, TokenRequest
 from normcheck_api.routes import TheService, problems
 from normcheck_api.store import tokens
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
 
 import normcheck
 from normcheck.errors import InputError
-from normcheck.fleet import (
+from normcheck.schema.fleet import (
     CanaryResult,
     Claim,
     Finish,

@@ -11,11 +11,11 @@ from pathlib import Path
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from normcheck.blobs import CHUNK_BYTES, WrongContentError
 from normcheck.cache import Cache
+from normcheck.cache.blobs import CHUNK_BYTES, WrongContentError
 from normcheck.client import OutageError
 from normcheck.errors import InputError
-from normcheck.spec import File, Locate
+from normcheck.schema.spec import File, Locate
 from normcheck_api.storage.folder import BlobStore
 from normcheck_api.store.database import Database
 

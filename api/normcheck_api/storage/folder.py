@@ -10,9 +10,9 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 
-from normcheck.blobs import CHUNK_BYTES, BlobFolder, WrongContentError
+from normcheck.cache.blobs import CHUNK_BYTES, BlobFolder, WrongContentError
 from normcheck.errors import InputError
-from normcheck.spec import File, JobSpec, Locate
+from normcheck.schema.spec import File, JobSpec, Locate
 from normcheck_api.store import blobs
 from normcheck_api.store.database import Database
 

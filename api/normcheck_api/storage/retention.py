@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from fnmatch import fnmatchcase
 
 from normcheck.errors import ServiceError
-from normcheck.pruning import Amount, PruneReport
+from normcheck.schema.service import Amount, PruneReport
 from normcheck_api.service import Service
 from normcheck_api.store import blobs, retention
 

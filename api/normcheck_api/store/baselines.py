@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Select, func, select
 
 from normcheck.errors import InputError
-from normcheck.spec import Base, JobSpec
+from normcheck.schema.spec import Base, JobSpec
 from normcheck_api.store.database import Database
 from normcheck_api.store.schema import jobs
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, select, update
 
-from normcheck.fleet import Canary, CanaryResult, Standing
+from normcheck.schema.fleet import Canary, CanaryResult, Standing
 from normcheck_api.store.database import Database, now
 from normcheck_api.store.schema import runs, workers
 from normcheck_api.store.workers import lineage, standing_of

@@ -11,12 +11,12 @@ from pydantic import BaseModel
 from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, bindparam, exists, func, insert, select
 from sqlalchemy.exc import IntegrityError
 
-from normcheck.fleet import WorkerOffer, can_serve, needs
-from normcheck.listings import JobPage, JobSummary, RunSummary
 from normcheck.reports.csv import RUN_COLUMNS
-from normcheck.results import Attempt, Job, Outcome, Run, State, Verdict
-from normcheck.spec import JobSpec
-from normcheck.targets import Target
+from normcheck.schema.fleet import WorkerOffer, can_serve, needs
+from normcheck.schema.results import Attempt, Job, Outcome, Run, State, Verdict
+from normcheck.schema.service import JobPage, JobSummary, RunSummary
+from normcheck.schema.spec import JobSpec
+from normcheck.schema.targets import Target
 from normcheck_api.store import queue
 from normcheck_api.store.database import Database, clock
 from normcheck_api.store.schema import attempts, job_labels, jobs, runs

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Select, case, exists, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
-from normcheck.results import Outcome, State
+from normcheck.schema.results import Outcome, State
 from normcheck_api.store.database import Database
 from normcheck_api.store.schema import job_labels, jobs, latest_runs, runs
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import func, select
 
-from normcheck.results import Comparison, Outcome
+from normcheck.schema.results import Comparison, Outcome
 from normcheck_api.store.database import Database, now
 from normcheck_api.store.schema import job_labels, jobs, runs
 

@@ -6,7 +6,7 @@ from datetime import timedelta
 from sqlalchemy import delete, insert, select
 from sqlalchemy.exc import IntegrityError
 
-from normcheck.spec import JobSpec
+from normcheck.schema.spec import JobSpec
 from normcheck_api.store.database import Database, now
 from normcheck_api.store.schema import jobs, runs, worker_owners, workers
 

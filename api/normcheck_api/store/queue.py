@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, Select, and_, bindparam, func, insert, select, update
 
-from normcheck.fleet import Claim, Lease, WorkerOffer, can_serve
-from normcheck.results import RunResult, verdict_of
+from normcheck.schema.fleet import Claim, Lease, WorkerOffer, can_serve
+from normcheck.schema.results import RunResult, verdict_of
 from normcheck_api.store import matrix, series, totals
 from normcheck_api.store.database import Database, now
 from normcheck_api.store.schema import LATENCIES, NORMS, attempts, comparisons, jobs, runs

@@ -8,8 +8,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Executable, Text, and_, cast, delete, exists, func, select, update
 
-from normcheck.results import OutputResult, RunResult
-from normcheck.spec import Base
+from normcheck.schema.results import OutputResult, RunResult
+from normcheck.schema.spec import Base
 from normcheck_api.store import baselines
 from normcheck_api.store.database import Database, now
 from normcheck_api.store.schema import NORMS, blobs, comparisons, job_labels, jobs, runs

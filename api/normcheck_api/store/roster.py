@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 
-from normcheck.fleet import WorkerOffer, can_serve
+from normcheck.schema.fleet import WorkerOffer, can_serve
 from normcheck_api.store import workers
 from normcheck_api.store.database import Database
 

@@ -5,9 +5,9 @@ from functools import cache
 from sqlalchemy import Connection, Executable, bindparam, insert, select
 from sqlalchemy.dialects import postgresql, sqlite
 
-from normcheck.results import RunResult
-from normcheck.spec import JobSpec
-from normcheck.targets import Target
+from normcheck.schema.results import RunResult
+from normcheck.schema.spec import JobSpec
+from normcheck.schema.targets import Target
 from normcheck_api.history import Facts, History, Point, Series, SeriesPage, series_target
 from normcheck_api.shifts import error_growth, find_shifts
 from normcheck_api.store.database import Database

@@ -6,7 +6,7 @@ from contextlib import suppress
 from sqlalchemy import Connection, insert, select, update
 from sqlalchemy.exc import IntegrityError
 
-from normcheck.tokens import Role, Token
+from normcheck.schema.service import Role, Token
 from normcheck_api.store.database import Database, now
 from normcheck_api.store.schema import tokens
 

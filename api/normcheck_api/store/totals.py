@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 
-from normcheck.fleet import Backlog
+from normcheck.schema.fleet import Backlog
 from normcheck_api.store.database import Database, now
 from normcheck_api.store.schema import jobs, run_totals, runs
 

@@ -21,7 +21,7 @@ from sqlalchemy import (
     update,
 )
 
-from normcheck.fleet import Heartbeat, Standing, Worker, WorkerOffer, WorkerState
+from normcheck.schema.fleet import Heartbeat, Standing, Worker, WorkerOffer, WorkerState
 from normcheck_api.store import queue
 from normcheck_api.store.database import Database, now
 from normcheck_api.store.schema import runs, workers

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from normcheck.results import Comparison, Run
+from normcheck.schema.results import Comparison, Run
 from normcheck_api.dashboard import wording
 from normcheck_api.dashboard.charts import Json, figure, lines, rule, text, title
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from normcheck.results import Diagnosis, Latency, OutputResult, SweepPoint
+from normcheck.schema.results import Diagnosis, Latency, OutputResult, SweepPoint
 from normcheck_api.dashboard import wording
 from normcheck_api.dashboard.charts import ErrorScale, Json, figure, lines, rule, text, title
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
-from normcheck.results import Job, Run, RunResult
+from normcheck.schema.results import Job, Run, RunResult
 from normcheck_api.dashboard import wording
 from normcheck_api.dashboard.charts import comparisons
 from normcheck_api.dashboard.rendering import PageRoute, render, unless_unchanged

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from normcheck.reports.command import reproduce
-from normcheck.results import Job, OutputResult, Run
+from normcheck.schema.results import Job, OutputResult, Run
 from normcheck_api.dashboard import wording
 from normcheck_api.dashboard.charts import comparisons, runs
 from normcheck_api.dashboard.rendering import PageRoute, render

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from fastapi import APIRouter, Request, Response
 
-from normcheck.fleet import Device
+from normcheck.schema.fleet import Device
 from normcheck_api.dashboard.rendering import PageRoute, render
 from normcheck_api.routes import TheService
 from normcheck_api.store import workers

@@ -1,0 +1,139 @@
+"""ONNX files."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from normcheck.formats.base import Format, ModelInfo
+from normcheck.formats.onnx.files import external_data
+from normcheck.formats.onnx.roles import input_roles
+from normcheck.signature import Dimension, Signature, TensorInfo
+
+if TYPE_CHECKING:
+    from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
+
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_FLOAT_TYPES = {1: "f32", 10: "f16", 11: "f32", 16: "bf16"}  # TensorProto.DataType
+
+
+def load(path: Path) -> "ModelProto":
+    """Without its external data."""
+    from normcheck.formats.onnx.schema import schema
+
+    return schema.ModelProto.FromString(path.read_bytes())
+
+
+def read(path: Path, config: Path | None) -> ModelInfo:
+    from normcheck.formats.onnx.flow import with_subgraphs
+    from normcheck.formats.onnx.outline import outline
+
+    model = outline(path)
+    # A file cut at a field's border still parses, and the operator sets come last.
+    if not (model.graph.output and model.opset_import):
+        raise ValueError("it has no outputs or no operator set")
+    graph = model.graph
+    graphs = list(with_subgraphs(graph))
+    weights = {tensor.name for tensor in graph.initializer}
+    weights |= {tensor.values.name for tensor in graph.sparse_initializer}
+    inputs = tuple(_describe(value) for value in graph.input if value.name not in weights)
+    outputs = tuple(map(_describe, graph.output))
+    described = {value.name: _describe(value) for value in graph.value_info}
+    used = {name for part in graphs for node in part.node for name in node.input}
+    used |= {value.name for part in graphs for value in part.output}
+    layouts = _layouts(graph)
+    inputs, outputs = (
+        tuple(replace(info, layout=layouts.get(info.name)) if len(info.shape or ()) == 4 else info for info in side)
+        for side in (inputs, outputs)
+    )
+    return ModelInfo(
+        Signature(inputs, outputs),
+        inner={name: described.get(name, TensorInfo(name)) for node in graph.node for name in node.output if name},
+        unused_inputs=frozenset(info.name for info in inputs if info.name not in used),
+        roles=input_roles(graphs, inputs),
+        precision=_precision(graph),
+        random=_random(graph),
+        external_data=external_data(model),
+    )
+
+
+def expose(source: Path, names: Sequence[str], destination: Path) -> None:
+    """Write the model with these inner tensors among its outputs."""
+    model = load(source)
+    described = {value.name: value for value in model.graph.value_info}
+    for name in names:
+        if name in described:
+            model.graph.output.append(described[name])
+        else:
+            model.graph.output.add().name = name
+    destination.write_bytes(model.SerializeToString())
+
+
+def _describe(value: "ValueInfoProto") -> TensorInfo:
+    from normcheck.formats.onnx.schema import dtype_name
+
+    kind = value.type.WhichOneof("value")
+    if kind != "tensor_type":
+        return TensorInfo(value.name, kind and kind.removesuffix("_type"))
+    tensor = value.type.tensor_type
+    dtype = dtype_name(tensor.elem_type) if tensor.elem_type else None
+    shape: tuple[Dimension, ...] | None = None
+    if tensor.HasField("shape"):
+        # Some exporters write -1, or the name "?", for a size that they do not know.
+        shape = tuple(
+            size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param.strip("?") or None
+            for size in tensor.shape.dim
+        )
+    return TensorInfo(value.name, dtype, shape)
+
+
+def _layouts(graph: "GraphProto") -> dict[str, str]:
+    """ONNX states no layout, but a convolution implies one, and so does the transposition that feeds it."""
+    layouts = {}
+    for node in graph.node:
+        if node.op_type in ("Conv", "ConvTranspose", "MaxPool", "AveragePool"):
+            layouts.update(dict.fromkeys((*node.input[:1], *node.output[:1]), "NCHW"))
+    for node in reversed(graph.node):
+        if node.op_type in ("Cast", "DequantizeLinear", "Div", "Mul", "Sub") and node.output[0] in layouts:
+            layouts[node.input[0]] = layouts[node.output[0]]
+        elif node.op_type == "Transpose" and node.attribute:
+            order = list(node.attribute[0].ints)
+            if order == [0, 3, 1, 2] and node.output[0] in layouts:
+                layouts[node.input[0]] = "NHWC"
+            elif order == [0, 2, 3, 1] and layouts.get(node.input[0]) == "NCHW":
+                layouts[node.output[0]] = "NHWC"
+    return layouts
+
+
+def _random(graph: "GraphProto") -> frozenset[str]:
+    from normcheck.formats.onnx.flow import subgraphs, varying, with_subgraphs
+
+    def draws(node: "NodeProto") -> bool:
+        inside = (inner for body in subgraphs(node) for part in with_subgraphs(body) for inner in part.node)
+        return any(one.op_type in _RANDOM for one in (node, *inside))
+
+    drawn = [name for node in graph.node if draws(node) for name in node.output]
+    return frozenset(varying(graph, drawn) if drawn else ())
+
+
+def _precision(graph: "GraphProto") -> str:
+    """The type of most float weights. Weights that are only stored small and cast up do not count."""
+    from normcheck.formats.onnx.flow import MOVERS
+
+    computed_with = {value.name for value in graph.output}
+    for node in reversed(graph.node):
+        if node.op_type != "Cast" and (node.op_type not in MOVERS or not computed_with.isdisjoint(node.output)):
+            computed_with.update(node.input)
+    sizes: Counter[str] = Counter()
+    for tensor in graph.initializer:
+        if tensor.name in computed_with and tensor.data_type in _FLOAT_TYPES:
+            sizes[_FLOAT_TYPES[tensor.data_type]] += math.prod(tensor.dims)
+    if not sizes:
+        types = (value.type.tensor_type.elem_type for value in graph.input if value.name in computed_with)
+        sizes.update(_FLOAT_TYPES[found] for found in types if found in _FLOAT_TYPES)
+    return max(sizes, key=sizes.__getitem__, default="f32")
+
+
+FORMAT = Format("onnx", "ONNX", (".onnx",), read, ("onnxruntime:cpu,optimize=false", "onnx:cpu"))

@@ -1,1 +1,0 @@
-"""Rewriting ONNX graphs: cutting parts out, and rounding every tensor."""

@@ -1,0 +1,136 @@
+"""Judge one output against the expected one."""
+
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from normcheck.accuracy.floor import SIMPLE_LIMITS, Floor
+from normcheck.schema.results import Element, OutputResult, WorstElement
+from normcheck.signature import Array, TensorInfo
+from normcheck.tensors.norms import Difference, mask_bar, measure, top_agreement
+
+
+def coarsest(*precisions: str) -> str:
+    return max(precisions, key=list(SIMPLE_LIMITS).index)
+
+
+def judge_output(
+    info: TensorInfo,
+    input_set: str,
+    got: Array | None,
+    expected: Array,
+    limits: Mapping[str, float],
+    precision: str,
+    *,
+    floor: Floor | None = None,
+    loose: bool = False,
+) -> OutputResult:
+    """`info` has the dtype that the output must have. With no `limits`, the `floor` sets them, or else `precision`.
+
+    `loose` forgives another dtype, and axes of size 1. The rule still goes by the dtype in `info`.
+    """
+    result = OutputResult(name=info.name, input_set=input_set, passed=False)
+    if got is None:
+        result.message = "is missing"
+        return result
+    found, wanted = TensorInfo.of(info.name, got), TensorInfo.of(info.name, expected)
+    if loose and got.squeeze().shape == expected.squeeze().shape:
+        got = got.reshape(expected.shape)
+    if got.shape != expected.shape:
+        result.message = f"has shape {list(got.shape)}, expected {list(expected.shape)}"
+    elif not (loose or found.dtype_fits(info)):
+        result.message = f"is {found.dtype}, expected {info.dtype}"
+    elif "str" in (found.dtype, wanted.dtype):
+        wrong = int(np.count_nonzero(got != expected)) if found.dtype == wanted.dtype else got.size
+        result.rule, result.passed = "exact", not wrong if got.size else None
+        result.message = f"differs in {wrong} of {got.size} strings" if wrong else None if got.size else "is empty"
+    else:
+        if limits:
+            result.rule, result.limits = "explicit", dict(limits)
+        elif floor:
+            result.rule, result.floor_rms, result.floor_linf = "floor", floor.rms, floor.linf
+            result.limits = {
+                "floors": floor.allowed,
+                "rms": floor.allowed * floor.rms,
+                "linf": floor.allowed * floor.linf,
+            }
+        elif (dtype := info.dtype or got.dtype.name).startswith("float"):
+            precision = coarsest(precision, "f16") if dtype == "float16" else precision
+            result.rule, result.limits = "default", dict(SIMPLE_LIMITS[precision])
+        else:
+            result.rule, result.limits = "exact", {"linf": 0}
+        _compare(result, got, expected, floor if result.rule == "floor" else None)
+    return result
+
+
+def _compare(result: OutputResult, got: Array, expected: Array, floor: Floor | None) -> None:
+    limits = result.limits
+    elementwise = "rtol" in limits or "atol" in limits
+    masks = mask_bar(expected) if result.rule in ("floor", "default") else None
+    tolerance = (limits.get("rtol", 0), limits.get("atol", 0)) if elementwise else None
+    difference = measure(got, expected, tolerance, masks=masks)
+    result.nonfinite_mismatches = difference.nonfinite_mismatches
+    if difference.compared:
+        for norm in ("l1", "linf", "l2_rel", "cosine", "max_expected"):
+            value = getattr(difference, norm)
+            setattr(result, norm, value if value is not None and math.isfinite(value) else None)
+        result.top1_agreement = top_agreement(got, expected) if expected.dtype.kind == "f" else None
+        if "top_k" in limits or "agreement" in limits:
+            k = int(limits.get("top_k", 1))
+            result.top_k_agreement = top_agreement(got, expected, k) if expected.size > 1 else None
+        if floor and floor.rms and floor.linf:
+            if difference.expected_rms:
+                limits["l2_rel"] = limits["rms"] / difference.expected_rms
+            multiple = floor.multiple(difference, got, expected, masks)
+            result.floors = multiple if math.isfinite(multiple) else None
+    if difference.worst is not None:
+        index = np.unravel_index(difference.worst, got.shape)
+        result.worst = WorstElement(
+            index=[int(i) for i in index], got=_element(got[index]), expected=_element(expected[index])
+        )
+    if breaches := list(_breaches(difference, result)):
+        result.message = "has " + " and ".join(breaches)
+    elif difference.compared:
+        result.passed = True
+    else:
+        result.passed, result.message = None, "has no finite value to compare" if got.size else "is empty"
+
+
+def _breaches(difference: Difference, result: OutputResult) -> Iterator[str]:
+    limits = result.limits
+    if difference.nonfinite_mismatches:
+        count = difference.nonfinite_mismatches
+        yield f"{count} {'element' if count == 1 else 'elements'} where NaN or infinity does not match"
+    if result.floors is not None:
+        if result.floors > limits["floors"]:
+            size = f"{result.floors:,.0f}" if result.floors >= 100 else f"{result.floors:.1f}"
+            yield f"linf {difference.linf:.3g}, an error of {size} rounding floors (limit {limits['floors']:g})"
+        return
+    if "cosine" in limits and difference.linf and not (difference.cosine or 0) >= limits["cosine"]:
+        yield f"cosine {difference.cosine or 0:.6g} (at least {limits['cosine']:g} is needed)"
+    if difference.compared and ("top_k" in limits or "agreement" in limits):
+        k, least = int(limits.get("top_k", 1)), limits.get("agreement", 1)
+        if result.top_k_agreement is None:
+            yield f"a single value, so no top {k}: set --top-k for other outputs by name"
+        elif result.top_k_agreement < least:
+            yield f"top-{k} agreement {result.top_k_agreement:.3g} (at least {least:g} is needed)"
+    for norm in ("l1", "linf", "l2_rel"):
+        if norm in limits and not (value := getattr(difference, norm)) <= limits[norm]:
+            yield f"{norm} {value:.3g} (limit {limits[norm]:.3g})"
+    if "rel_max" in limits and not difference.linf <= (limit := limits["rel_max"] * difference.max_expected):
+        yield f"linf {difference.linf:.3g} (limit {limit:.3g}, {limits['rel_max']:g} of the largest value)"
+    if difference.outside:
+        yield (
+            f"{difference.outside} of {difference.compared} elements outside "
+            f"rtol {limits.get('rtol', 0):g}, atol {limits.get('atol', 0):g}"
+        )
+
+
+def _element(value: Any) -> Element:
+    if not isinstance(value, np.floating):
+        return int(value)
+    if math.isnan(value):
+        return "nan"
+    return float(value) if math.isfinite(value) else "inf" if value > 0 else "-inf"

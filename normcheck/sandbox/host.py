@@ -1,0 +1,50 @@
+"""Facts about this machine."""
+
+import os
+import platform
+import re
+import sys
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import normcheck
+from normcheck.schema.results import Host
+
+
+@cache
+def this_host() -> Host:
+    return Host(
+        name=platform.node(),
+        os=f"{platform.system()} {platform.release()} {platform.machine()}",
+        cpu=_cpu_info("model name") or platform.processor() or platform.machine(),
+        cores=os.cpu_count(),
+        python=platform.python_version(),
+        normcheck=normcheck.__version__,
+    )
+
+
+@cache
+def usable_memory() -> int:
+    """In bytes: the machine's, or less in a container that has a limit."""
+    if sys.platform != "linux":
+        import psutil
+
+        return psutil.virtual_memory().total
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):  # without a limit, it says "max"
+        return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total
+
+
+def lacks_vnni() -> bool:
+    """An x86 processor whose 8-bit instructions add pairs of products in 16 bits."""
+    flags = _cpu_info("flags") or ""
+    return "avx2" in flags and "vnni" not in flags
+
+
+def _cpu_info(key: str) -> str | None:
+    with suppress(OSError):
+        if match := re.search(rf"^{key}\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
+            return match[1].strip()
+    return None

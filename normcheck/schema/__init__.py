@@ -1,0 +1,1 @@
+"""What is asked and answered, as the documents of the API and of `--json`."""

@@ -1,0 +1,166 @@
+"""What workers and the service say to each other, and which worker can take which run."""
+
+import hashlib
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from pydantic import Field
+
+from normcheck.schema.results import Document, Host, RunResult
+from normcheck.schema.spec import SHA256, JobSpec, Text
+from normcheck.schema.targets import Target
+
+UPLOADED_CODE = "leave to run uploaded native code"
+WorkerState: TypeAlias = Literal["idle", "busy", "draining", "drained", "quarantined", "offline"]
+
+
+class Device(Document):
+    """One device as one runtime sees it."""
+
+    target: Text
+    kind: Literal["cpu", "gpu", "npu"]
+    available: bool
+    reason: str | None = Field(default=None, description="Why it is not available.")
+    id: Text | None = Field(default=None, description="The hardware, such as 'cpu' or 'cuda.0'.")
+    index: int = 0
+    name: str | None = None
+    software: bool = False
+    runtime_version: str | None = None
+    driver_version: str | None = None
+
+
+class DeviceList(Document):
+    devices: list[Device]
+
+
+class WorkerOffer(Document):
+    name: Text
+    host: Host
+    pool: Text | None = None
+    devices: list[Device] = Field(min_length=1, description="The worker's one device, under each runtime.")
+    references: list[Device] = Field(description="What it can run references on: that device, and the CPU.")
+    custom_ops: list[Text] = Field(default=[], description="The libraries that its operator installed.")
+    allows_uploaded_code: bool = False
+
+    def capabilities(self) -> frozenset[str]:
+        """It can take a run whose `needs` are all among these."""
+        found = {f"pool {self.pool}"} if self.pool else set()
+        found |= {f"custom op {name}" for name in self.custom_ops}
+        found |= {UPLOADED_CODE} if self.allows_uploaded_code else set()
+        for role, devices in (("target", self.devices), ("reference", self.references)):
+            for device in devices:
+                found |= {f"{role} {device.target}", f"{role} {device.target} index {device.index}"}
+        return frozenset(found)
+
+    def queue_name(self) -> str:
+        digest = hashlib.sha256("\n".join(sorted(self.capabilities())).encode()).hexdigest()
+        return f"{self.devices[0].kind}.{digest[:8]}"
+
+
+def needs(spec: JobSpec, target: Target, reference: Target | None) -> frozenset[str]:
+    found = {f"pool {target.keys['pool']}"} if "pool" in target.keys else set()
+    found |= {UPLOADED_CODE if op.file else f"custom op {op.name}" for op in spec.custom_ops}
+    base = Target.parse(spec.base.target) if spec.base and spec.base.target else None
+    # A base may be on the worker's own device or on its CPU, like a reference.
+    for role, asked in (("target", target), ("reference", reference), ("reference", base)):
+        if asked:
+            found.add(f"{role} {asked.as_probed()}" + (f" index {asked.index}" if asked.index else ""))
+    return frozenset(found)
+
+
+def can_serve(offers: Iterable[WorkerOffer], wanted: frozenset[str]) -> bool:
+    return any(wanted <= offer.capabilities() for offer in offers)
+
+
+def are_compatible(one_version: str, other_version: str) -> bool:
+    """A worker of another minor version could pass a job while ignoring an option that it does not know."""
+    return one_version.split(".")[:2] == other_version.split(".")[:2]
+
+
+class CanaryResult(Document):
+    passed: bool | None = Field(description="Null when it could not be run, which proves nothing.")
+    message: str = Field(max_length=4000)
+
+
+class Canary(CanaryResult):
+    finished_at: datetime
+
+
+class Worker(WorkerOffer):
+    id: str
+    queue: str
+    state: WorkerState
+    drained: bool = Field(default=False, description="By an operator. It stays so through restarts, until resumed.")
+    run_id: str | None = None
+    job_id: str | None = None
+    canary: Canary | None = Field(default=None, description="The latest.")
+    last_good_canary: datetime | None = None
+    last_heartbeat: datetime
+    heartbeat_age_seconds: float = 0
+
+
+class Backlog(Document):
+    """The queued runs of one target."""
+
+    target: str
+    depth: int
+    oldest_at: datetime = Field(description="When the oldest was submitted.")
+    age_seconds: float
+
+
+class WorkerList(Document):
+    workers: list[Worker]
+    backlog: list[Backlog] = Field(default=[], description="Of each target that has queued runs.")
+
+
+class Standing(Document):
+    """What the service wants of a worker just now."""
+
+    drained: bool = False
+    quarantined: bool = False
+    canary_wanted: bool = False
+
+    @property
+    def takes_runs(self) -> bool:
+        return not (self.drained or self.quarantined)
+
+
+class Registration(Standing):
+    id: str
+    queue: str
+    heartbeat_seconds: float
+    canary_seconds: float
+
+
+class Lease(Document):
+    """Names one attempt at a run. The service ignores any but the latest."""
+
+    run_id: Text
+    attempt: int = Field(ge=1, le=1000)
+
+
+class Claim(Lease):
+    job_id: str
+    target: str
+    reference: str | None
+    spec: JobSpec
+
+
+class Heartbeat(Document):
+    lease: Lease | None = None
+    stopping: bool = Field(default=False, description="It will sign off after this run.")
+
+
+class LeaseReply(Document):
+    held: bool = Field(description="False once the run was cancelled or given to another attempt.")
+
+
+class HeartbeatReply(LeaseReply, Standing):
+    canary_seconds: float
+
+
+class Finish(Document):
+    lease: Lease
+    result: RunResult
+    reproducer_sha256: str | None = Field(default=None, pattern=SHA256, description="A zip file, already uploaded.")

@@ -1,0 +1,281 @@
+"""What is answered. These types are the job document of `--json` and of the API."""
+
+from collections.abc import Iterable
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+from normcheck.schema.spec import CheckName, JobSpec
+from normcheck.signature import Signature
+
+Outcome: TypeAlias = Literal[
+    "pass",
+    "measured",
+    "mismatch",
+    "crash",
+    "timeout",
+    "unsupported",
+    "fallback",
+    "slower",
+    "unavailable",
+    "error",
+    "inconclusive",
+    "cancelled",
+]
+Verdict: TypeAlias = Literal["pass", "measured", "fail", "inconclusive"]
+Cause: TypeAlias = Literal["node", "fusion", "precision", "nondeterministic", "reference", "unknown"]
+State: TypeAlias = Literal["queued", "running", "finished", "cancelled"]
+# JSON has no spelling for the last three.
+Element: TypeAlias = int | float | Literal["nan", "inf", "-inf"]
+
+_FAILURES = {"fail", "mismatch", "crash", "timeout", "unsupported", "fallback", "slower"}
+
+
+def verdict_of(outcomes: Iterable[str | None]) -> Verdict:
+    """Of a job's outcomes, or of several jobs' verdicts."""
+    seen = set(outcomes)
+    if seen & _FAILURES:
+        return "fail"
+    if seen == {"pass"}:
+        return "pass"
+    return "measured" if seen and seen <= {"measured", "pass"} else "inconclusive"
+
+
+class Document(BaseModel):
+    # Unknown keys are ignored, so that a client keeps working when the service learns to say more.
+    model_config = ConfigDict(allow_inf_nan=False, json_schema_serialization_defaults_required=True)
+
+
+class WorstElement(Document):
+    index: list[int]
+    got: Element
+    expected: Element
+
+
+class ErrorBin(Document):
+    up_to: float = Field(description="A power of ten, ten times the bin's lower end; 0 for the exact elements.")
+    count: int
+
+
+class OutputResult(Document):
+    """One output of one inference. Norms cover the elements that are finite on both sides."""
+
+    name: str
+    input_set: str = Field(description="A given set's number, or 'generated', 'scaled', 'shifted', 'redrawn'.")
+    passed: bool | None = Field(description="Null with no finite value, or where rounding can jump.")
+    message: str | None = None
+    rule: Literal["floor", "default", "explicit", "exact"] | None = None
+    limits: dict[str, float] = {}
+    l1: float | None = None
+    linf: float | None = None
+    l2_rel: float | None = None
+    cosine: float | None = None
+    max_expected: float | None = None
+    floors: float | None = Field(default=None, description="The error as a multiple of the rounding floor.")
+    floor_rms: float | None = None
+    floor_linf: float | None = None
+    top1_agreement: float | None = None
+    top_k_agreement: float | None = None
+    nonfinite_mismatches: int = 0
+    histogram: list[ErrorBin] = Field(
+        default=[],
+        description="Of |d|, for the cold call and for outputs that fail. Above 262,144 elements, of a sample.",
+    )
+    worst: WorstElement | None = None
+
+
+class Check(Document):
+    name: CheckName
+    passed: bool | None = Field(default=None, description="Null when it was skipped or could not decide.")
+    skipped: bool = False
+    message: str | None = Field(default=None, description="Why it failed or was skipped.")
+    outputs: list[OutputResult] = []
+
+
+class Latency(Document):
+    load_ms: float | None = None
+    prepare_ms: float | None = None
+    first_ms: float | None = None
+    p50_ms: float | None = None
+    p90_ms: float | None = None
+    p99_ms: float | None = None
+    warmup_calls: int = 0
+    samples_ms: list[float] = []
+    peak_memory_mb: float | None = Field(default=None, description="The runtime's process, in MiB resident.")
+
+
+class Comparison(Document):
+    """The candidate's latency over the base's, from pairs of fresh processes."""
+
+    ratio: float
+    low: float
+    high: float
+    confidence: float = Field(description="That the true ratio lies from `low` to `high`, at whichever pair it stops.")
+    margin: float
+    ratios: list[float] = Field(description="One for each pair, in the order measured.")
+    base_p50_ms: float
+    candidate_p50_ms: float
+    base_model: str = Field(description="Its file name.")
+    base_target: str
+    base_runtime_version: str | None = None
+    seconds: float
+
+
+class NodeTime(Document):
+    """As the runtime's own profiler names and times it. Fused nodes are one."""
+
+    node: str
+    operator: str
+    ms: float = Field(description="For one call.")
+    share: float
+
+
+class SweepPoint(Document):
+    shapes: dict[str, list[int]] = Field(description="Of every input.")
+    outcome: Outcome
+    message: str | None = None
+    batch_size: int = Field(description="The first size of the first input.")
+    p50_ms: float | None = None
+    p90_ms: float | None = None
+    p99_ms: float | None = None
+    items_per_second: float | None = Field(default=None, description="The batch size over the mean latency.")
+    peak_memory_mb: float | None = None
+
+
+class Host(Document):
+    name: str
+    os: str
+    cpu: str
+    cores: int | None
+    python: str
+    normcheck: str
+
+
+class Environment(Document):
+    """Where the run took place, as observed. Fields stay null when it ended before they could be read."""
+
+    host: Host
+    runtime: str
+    runtime_version: str | None = None
+    device: str | None = None
+    device_name: str | None = None
+    device_index: int | None = None
+    software_device: bool = False
+    driver_version: str | None = None
+    precision: str | None = None
+    placement: dict[str, int] = Field(default={}, description="The number of nodes on each device.")
+    fallback_nodes: list[str] = Field(default=[], description="Nodes that ran elsewhere; the first 200.")
+    reference_version: str | None = None
+
+
+class Norms(Document):
+    """The worst of each norm over all of a run's comparisons."""
+
+    l1: float | None = None
+    linf: float | None = None
+    l2_rel: float | None = None
+    cosine: float | None = None
+    floors: float | None = None
+
+
+class BlamedNode(Document):
+    name: str
+    operator: str
+    domain: str
+    attributes: dict[str, JsonValue]
+
+
+class NodeError(Document):
+    node: str
+    operator: str
+    l2_rel: float | None = None
+    linf: float | None = None
+    problem: str | None = Field(default=None, description="A difference that no norm shows.")
+
+
+class Diagnosis(Document):
+    cause: Cause
+    message: str = Field(description="One sentence for a person.")
+    nodes: list[str] = Field(default=[], description="A node with no name is known by its first output.")
+    details: list[BlamedNode] = Field(default=[], description="Of the first 50 of those.")
+    complete: bool = Field(default=False, description="Whether `nodes` could be narrowed no further.")
+    witness: str | None = Field(default=None, description="The target that ran the rest of the model.")
+    reproducer: str | None = Field(default=None, description="A folder; on the service, the URL of a zip file.")
+    command: str | None = Field(default=None, description="Shows the fault, when run in the reproducer's folder.")
+    errors_by_node: list[NodeError] = Field(default=[], description="In graph order, with every tensor exposed.")
+    probes: int = 0
+    seconds: float = 0
+
+
+class RunResult(Document):
+    """What the engine found out about one target."""
+
+    outcome: Outcome | None = None
+    message: str | None = Field(default=None, description="One sentence for a person.")
+    warnings: list[str] = []
+    checks: list[Check] = []
+    latency: Latency | None = None
+    comparison: Comparison | None = None
+    profile: list[NodeTime] = Field(default=[], description="Slowest first; the first 1,000.")
+    sweep: list[SweepPoint] = []
+    environment: Environment | None = None
+    signature: Signature | None = Field(default=None, description="The runtime's view of the model.")
+    diagnosis: Diagnosis | None = None
+    log: str = Field(default="", description="The end of what the runtime printed.")
+
+    def worst_norms(self) -> Norms:
+        def values(norm: str) -> list[float]:
+            found = (getattr(output, norm) for check in self.checks for output in check.outputs)
+            return [value for value in found if value is not None]
+
+        largest = {norm: max(values(norm), default=None) for norm in ("l1", "linf", "l2_rel", "floors")}
+        return Norms(**largest, cosine=min(values("cosine"), default=None))
+
+
+class Attempt(Document):
+    number: int
+    worker: str
+    started_at: datetime
+    ended_at: datetime | None = None
+    ending: Literal["finished", "expired", "cancelled"] | None = None
+
+
+class Run(RunResult):
+    id: str
+    target: str
+    state: State
+    attempts: list[Attempt] = []
+    suspect: bool = Field(default=False, description="Its device has failed a canary, with no good one in between.")
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+
+class JobHeader(Document):
+    id: str
+    state: State
+    verdict: Verdict | None = None
+    name: str
+    branch: str | None = None
+    commit: str | None = None
+    labels: dict[str, str] = {}
+    reference: str | None = Field(default=None, description="Null when the job needs none.")
+    created_at: datetime
+    finished_at: datetime | None = None
+    pruned_at: datetime | None = Field(default=None, description="When retention left only its summary.")
+
+    @property
+    def ended(self) -> bool:
+        return self.state in ("finished", "cancelled")
+
+
+class Job(JobHeader):
+    spec: JobSpec
+    runs: list[Run]
+
+
+class Batch(Document):
+    """The jobs of one job file."""
+
+    verdict: Verdict
+    jobs: list[Job]

@@ -1,0 +1,71 @@
+"""The service's own documents: lists of jobs, tokens, and retention."""
+
+from datetime import datetime
+from typing import Literal, TypeAlias
+
+from pydantic import Field
+
+from normcheck.schema.results import Document, JobHeader, Norms, Outcome, State
+from normcheck.schema.spec import Request, Text
+
+Role: TypeAlias = Literal["read", "submit", "worker", "admin"]
+
+
+class TokenRequest(Request):
+    name: Text = Field(description="Who or what will hold it.")
+    role: Role
+
+
+class Token(Document):
+    id: str
+    name: str
+    role: Role
+    created_at: datetime
+    revoked_at: datetime | None = None
+
+
+class NewToken(Token):
+    secret: str = Field(description="Shown only this once: the service keeps its hash.")
+
+
+class TokenList(Document):
+    tokens: list[Token]
+
+
+class RunSummary(Norms):
+    id: str
+    target: str
+    state: State
+    outcome: Outcome | None
+    message: str | None
+    p50_ms: float | None
+    ratio: float | None = Field(description="Of a paired comparison.")
+    suspect: bool
+
+
+class JobSummary(JobHeader):
+    runs: list[RunSummary]
+
+
+class JobPage(Document):
+    jobs: list[JobSummary]
+    next_cursor: str | None = Field(description="Pass it as `cursor` for the next page. Null on the last.")
+
+
+class PruneRequest(Request):
+    days: float | None = Field(default=None, ge=0, le=36500, description="Default: NORMCHECK_RETENTION_DAYS.")
+    dry_run: bool = Field(default=False, description="Only count.")
+
+
+class Amount(Document):
+    blobs: int
+    bytes: int
+
+
+class PruneReport(Document):
+    dry_run: bool
+    before: datetime = Field(description="Jobs that ended before this are due.")
+    jobs: int = Field(description="Cut down to their summaries.")
+    removed: Amount
+    kept_for_baselines: Amount = Field(description="Models of pruned jobs that `--baseline BRANCH` leads to.")
+    kept_for_grace: Amount = Field(description="No job needs them, but they were used within the grace time.")

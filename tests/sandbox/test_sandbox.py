@@ -1,0 +1,122 @@
+import json
+import os
+import signal
+import subprocess
+from contextlib import ExitStack
+
+import numpy as np
+import psutil
+import pytest
+
+from normcheck import Options, verify
+from normcheck.sandbox.forks import Forks
+from normcheck.sandbox.launch import Launch
+from normcheck.sandbox.process import Child, RunError, Supervision
+from normcheck.sandbox.wire import pack, unpack
+from normcheck.schema.targets import Target
+from normcheck.signature import COMPARABLE
+from support import models
+from support.running import NORMCHECK, eventually, is_gone, pids_in, run_one
+
+pytestmark = pytest.mark.own_processes
+
+
+@pytest.fixture
+def model(tmp_path):
+    return models.two_outputs(tmp_path / "m.onnx")
+
+
+def test_a_segfault_is_a_crash_and_the_next_target_still_runs(model):
+    job = verify(model, ["faulty:cpu,fault=segfault", "onnxruntime:cpu"], options=Options(time=0, diagnose=False))
+    crashed, fine = job.runs
+    assert (job.verdict, crashed.outcome, fine.outcome) == ("fail", "crash", "pass")
+    assert "SIGSEGV while inferring" in crashed.message
+    assert "about to read address 0" in crashed.log
+    assert crashed.latency.prepare_ms > 0
+
+
+@pytest.mark.parametrize(("fault", "words"), [("exits", "exited with code 0"), ("raises_later", "queue is wedged")])
+def test_other_ways_to_break_down(fault, words, model):
+    run = run_one(model, f"faulty:cpu,fault={fault}")
+    assert run.outcome == "crash"
+    assert words in run.message
+
+
+def test_a_hang_is_a_timeout_and_leaves_no_process(model, pid_dir):
+    run = run_one(model, "faulty:cpu,fault=hangs_with_helper", checks=[], timeout=4)
+    assert (run.outcome, run.log) == ("timeout", "waiting for the device")
+    assert len(pids_in(pid_dir)) == 2
+    eventually(lambda: all(map(is_gone, pids_in(pid_dir))), 5)
+
+
+def test_timing_does_not_count_against_the_time_limit(model):
+    assert run_one(model, "faulty:cpu,fault=slow", checks=[], timeout=3, time=4).outcome == "measured"
+
+
+def test_the_memory_limit(model):
+    run = run_one(model, "faulty:cpu,fault=greedy", checks=[], memory_mb=300)
+    assert run.outcome == "crash"
+    assert "memory limit of 300 MiB" in run.message
+    assert run_one(model, "faulty:cpu,fault=greedy", checks=[]).latency.peak_memory_mb > 600
+
+
+def test_peak_memory_is_not_the_parents(model):
+    ballast = np.ones(500 * 2**20, np.uint8)
+    assert run_one(model, "onnxruntime:cpu", checks=[]).latency.peak_memory_mb < ballast.nbytes / 2**20 / 2
+
+
+def test_what_a_runtime_prints_is_only_its_log(model):
+    run = run_one(model, "faulty:cpu,fault=noisy")
+    assert run.outcome == "pass"
+    assert "chatter" in run.log
+
+
+@pytest.mark.parametrize("end", ["kill", "terminate"])
+def test_the_child_ends_with_its_parent(end, model, pid_dir):
+    parent = subprocess.Popen([*NORMCHECK, "run", model, "--target", "faulty:cpu,fault=hangs"])
+    try:
+        [child] = eventually(lambda: pids_in(pid_dir))
+    finally:
+        getattr(parent, end)()
+    assert parent.wait(20) != 0
+    eventually(lambda: is_gone(child), 5)
+
+
+@pytest.mark.parametrize("copies", [1, 5000])
+@pytest.mark.parametrize("dtype", sorted(COMPARABLE))
+def test_tensors_cross_unchanged_in_a_message_or_as_files(dtype, copies, tmp_path):
+    block = np.tile([[1, 0, 1], [0, 0, 1]], (copies, 1)).astype(dtype)
+    sent = {"a/b": block, "transposed": block.T, "scalar": block[0, 0], "empty": block[:0]}
+    message = json.dumps(pack(tmp_path, sent))
+    assert (len(message) < 2**15, any(tmp_path.iterdir())) == (True, copies > 1)
+    got = unpack(tmp_path, json.loads(message))
+    assert (list(got), list(tmp_path.iterdir())) == (list(sent), [])
+    for name, array in got.items():
+        np.testing.assert_array_equal(array, sent[name], strict=True)
+        assert array.flags.writeable
+
+
+def test_each_fork_of_one_server_is_told_its_own_ending():
+    launch = Launch(Target.parse("onnx:cpu"))
+    with Forks() as forks, ExitStack() as stack:
+        first, second, third = (stack.enter_context(Child("it", Supervision(forks=forks), launch)) for _ in range(3))
+        pids = [child._process.pid for child in (first, second, third)]
+        assert len({psutil.Process(pid).ppid() for pid in pids} - {os.getpid()}) == 1
+        os.kill(pids[0], signal.SIGSEGV)
+        os.kill(pids[2], signal.SIGABRT)
+        for child, name in ((third, "SIGABRT"), (first, "SIGSEGV")):
+            with pytest.raises(RunError, match=name):
+                child.ask("start", "starting", address=launch.target.address)
+        assert second.ask("start", "starting", address=launch.target.address)["version"]
+
+
+def test_a_spare_fork_that_was_killed_costs_no_run():
+    launch = Launch(Target.parse("onnx:cpu"))
+    with Forks() as forks, Child("it", Supervision(forks=forks), launch) as first:
+        server = psutil.Process(first._process.pid).parent()
+        [spare] = eventually(lambda: [one for one in server.children() if one.pid != first._process.pid])
+        spare.kill()
+        eventually(lambda: is_gone(spare.pid))
+        for _ in range(2):
+            with Child("it", Supervision(forks=forks), launch) as child:
+                assert child.ask("start", "starting", address=launch.target.address)["version"]

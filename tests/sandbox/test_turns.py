@@ -1,0 +1,110 @@
+"""Workers of one host, as threads that share only a folder of locks."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import psutil
+import pytest
+
+from normcheck import Options
+from normcheck.engine import open_engine
+from normcheck.plan import make_plan
+from normcheck.plan.request import make_request
+from normcheck.sandbox import locks
+from normcheck.sandbox.device import hold_device
+from normcheck.sandbox.launch import Launch
+from normcheck.sandbox.process import ReusedChildren, RunError
+from normcheck.schema.targets import Target
+from support import models
+from support.running import eventually, pids_in
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("NORMCHECK_LOCK_DIR", str(tmp_path / "locks"))
+    return tmp_path / "locks"
+
+
+def test_nobody_works_while_another_times(folder):
+    active, seen = set(), []
+
+    def work(device):
+        with hold_device(device, threading.Event()) as supervision:
+            for _ in range(8):
+                supervision.turns.give_way()
+                active.add(device)
+                time.sleep(0.005)
+                active.remove(device)
+                with supervision.turns.alone():
+                    active.add(device)
+                    time.sleep(0.005)
+                    seen.append(set(active))
+                    active.remove(device)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, ["cpu", "cuda.0", "cuda.1", "npu.0"]))
+    assert [len(devices) for devices in seen] == [1] * 32
+    assert not list(folder.iterdir())
+
+
+def test_a_long_step_is_stopped_for_another_workers_timing_and_then_goes_on(tmp_path, pid_dir):
+    job = make_request(models.two_outputs(tmp_path / "m.onnx"), ["faulty:cpu,fault=gated"], Options(time=0))
+
+    def work():
+        plan, reference = make_plan(job.spec, job.locate), Target.parse("onnxruntime:cpu,optimize=false")
+        with hold_device("cpu", threading.Event()) as supervision, open_engine(plan, reference, supervision) as engine:
+            return engine.run(Target.parse(job.spec.targets[0]))
+
+    with ThreadPoolExecutor(1) as pool:
+        result = pool.submit(work)
+        try:
+            child = psutil.Process(eventually(lambda: pids_in(pid_dir))[0])
+            with hold_device("cuda.0", threading.Event()) as supervision, supervision.turns.alone():
+                eventually(lambda: child.status() == psutil.STATUS_STOPPED)
+        finally:
+            (pid_dir / "go").touch()
+        assert result.result().outcome == "pass"
+
+
+def test_a_kept_child_that_was_killed_does_not_break_giving_way():
+    target = Target.parse("onnxruntime:cpu")
+    with hold_device("cpu", threading.Event()) as supervision, ReusedChildren() as reuse:
+        child = reuse.child("kept", replace(supervision, memory_mb=1), Launch(target))
+        with pytest.raises(RunError, match="memory limit"):
+            child.ask("start", "starting", address=target.address)
+
+        def time_elsewhere():
+            with hold_device("cuda.0", threading.Event()) as other, other.turns.alone():
+                pass
+
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(time_elsewhere)
+            try:
+                assert eventually(supervision.turns.give_way) > 0
+            finally:
+                supervision.turns.close()
+
+
+def test_a_frozen_worker_blocks_neither_its_device_nor_the_host(monkeypatch):
+    script = (
+        "import threading, time; from normcheck.sandbox.device import hold_device\n"
+        "with hold_device('cpu', threading.Event()) as held, held.turns.alone(): print(flush=True); time.sleep(600)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as other:
+        try:
+            other.stdout.readline()
+            threading.Timer(0.3, (cancel := threading.Event()).set).start()
+            with hold_device("cpu", cancel) as supervision:
+                assert not supervision.inherit
+            os.kill(other.pid, signal.SIGSTOP)
+            monkeypatch.setattr(locks, "_STALE_SECONDS", 1)
+            with hold_device("cpu", threading.Event()) as supervision, supervision.turns.alone():
+                assert supervision.inherit
+        finally:
+            other.kill()
