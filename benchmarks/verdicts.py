@@ -23,7 +23,8 @@ from trained import minilm, resnet18
 
 from normcheck import Options, verify
 from normcheck.execute.devices import probe_devices
-from normcheck.formats.onnx.flow import inferred_types, varying
+from normcheck.formats.onnx.editing import to_ir, varying
+from normcheck.formats.onnx.proto import inferred_types
 from normcheck.schema.targets import Target
 
 # The tests' runtime that plants a fault, or simulates bfloat16.
@@ -122,7 +123,7 @@ def _peak_mb(command: list[object]) -> float:
 
 def _float_nodes(path: Path) -> list[str]:
     model = onnx.load(path)
-    types, changing = inferred_types(model), varying(model.graph, (value.name for value in model.graph.input))
+    types, changing = inferred_types(model), varying(to_ir(model).graph)
     return [n.name for n in model.graph.node if n.output[0] in changing and types.get(n.output[0]) == "float32"]
 
 

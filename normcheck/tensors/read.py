@@ -1,4 +1,4 @@
-"""Files that say what shape and type their tensors have. Nothing is ever unpickled."""
+"""Readers of the files that say what shape and type their tensors have. Nothing is ever unpickled."""
 
 import base64
 import io
@@ -10,6 +10,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto, numpy_helper
+from safetensors.numpy import load_file
 
 from normcheck.errors import InputError, quoted
 from normcheck.schema.spec import TensorFile
@@ -45,7 +47,7 @@ def read_tensors(file: TensorFile, path: Path) -> list[list[Entry]]:
 
 
 def position_in_name(file: TensorFile) -> int | None:
-    """ONNX's test layout numbers a set's tensors in the order of the model's."""
+    """The number in a name such as `input_0.pb`. ONNX's test layout numbers tensors in the model's order."""
     return _number(r"(?:input|output)_(\d+)", PurePosixPath(file.filename).stem.lower())
 
 
@@ -65,22 +67,21 @@ def _read_numpy(file: TensorFile, path: Path) -> list[list[Entry]]:
 
 
 def _read_onnx(file: TensorFile, path: Path) -> list[list[Entry]]:
-    from normcheck.formats.onnx.schema import schema, to_array
-
-    tensor = schema.TensorProto.FromString(path.read_bytes())
+    tensor = TensorProto.FromString(path.read_bytes())
     if tensor.data_location == tensor.EXTERNAL:
         raise ValueError("its data lies in another file; save it with the data inside")
-    return [[Entry(to_array(tensor), tensor.name or None, position_in_name(file))]]
+    return [[Entry(numpy_helper.to_array(tensor), tensor.name or None, position_in_name(file))]]
 
 
 def _read_safetensors(file: TensorFile, path: Path) -> list[list[Entry]]:
-    from safetensors.numpy import load_file
-
     return [[Entry(array, name) for name, array in load_file(path).items()]]
 
 
 def _read_polygraphy(file: TensorFile, path: Path) -> list[list[Entry]]:
-    """`--save-inputs` writes a list of sets. `--save-outputs` writes one such list for each runner."""
+    """Read the JSON that Polygraphy saves.
+
+    `--save-inputs` writes a list of sets. `--save-outputs` writes one such list for each runner.
+    """
     content = json.loads(path.read_bytes())
     try:
         if isinstance(content, dict) and "lst" in content:

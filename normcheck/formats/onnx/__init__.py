@@ -1,41 +1,33 @@
-"""ONNX files."""
+"""ONNX files: what a model says about itself, and how to make its inner tensors outputs."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from onnx import GraphProto, TensorProto, ValueInfoProto
 
 from normcheck.formats.base import Format, ModelInfo
 from normcheck.formats.onnx.files import external_data
+from normcheck.formats.onnx.outline import outline
+from normcheck.formats.onnx.proto import MOVERS, SHAPE_ONLY, add_outputs, dtype_name, graphs_in, load, save
 from normcheck.formats.onnx.roles import input_roles
 from normcheck.signature import Dimension, Signature, TensorInfo
 
-if TYPE_CHECKING:
-    from onnx import GraphProto, ModelProto, NodeProto, ValueInfoProto
-
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-_FLOAT_TYPES = {1: "f32", 10: "f16", 11: "f32", 16: "bf16"}  # TensorProto.DataType
-
-
-def load(path: Path) -> "ModelProto":
-    """Without its external data."""
-    from normcheck.formats.onnx.schema import schema
-
-    return schema.ModelProto.FromString(path.read_bytes())
+_FLOAT_TYPES: dict[int, str] = {
+    TensorProto.FLOAT: "f32", TensorProto.DOUBLE: "f32", TensorProto.FLOAT16: "f16", TensorProto.BFLOAT16: "bf16"
+}  # fmt: skip
 
 
 def read(path: Path, config: Path | None) -> ModelInfo:
-    from normcheck.formats.onnx.flow import with_subgraphs
-    from normcheck.formats.onnx.outline import outline
-
     model = outline(path)
     # A file cut at a field's border still parses, and the operator sets come last.
     if not (model.graph.output and model.opset_import):
         raise ValueError("it has no outputs or no operator set")
     graph = model.graph
-    graphs = list(with_subgraphs(graph))
+    graphs = [graph, *graphs_in(graph.node)]
     weights = {tensor.name for tensor in graph.initializer}
     weights |= {tensor.values.name for tensor in graph.sparse_initializer}
     inputs = tuple(_describe(value) for value in graph.input if value.name not in weights)
@@ -60,20 +52,16 @@ def read(path: Path, config: Path | None) -> ModelInfo:
 
 
 def expose(source: Path, names: Sequence[str], destination: Path) -> None:
-    """Write the model with these inner tensors among its outputs."""
+    """Write the model with these inner tensors among its outputs.
+
+    This is the model under test, so it stays out of onnx-ir, which would tidy its nodes and declare more types.
+    """
     model = load(source)
-    described = {value.name: value for value in model.graph.value_info}
-    for name in names:
-        if name in described:
-            model.graph.output.append(described[name])
-        else:
-            model.graph.output.add().name = name
-    destination.write_bytes(model.SerializeToString())
+    add_outputs(model.graph, names)
+    save(model, destination)
 
 
-def _describe(value: "ValueInfoProto") -> TensorInfo:
-    from normcheck.formats.onnx.schema import dtype_name
-
+def _describe(value: ValueInfoProto) -> TensorInfo:
     kind = value.type.WhichOneof("value")
     if kind != "tensor_type":
         return TensorInfo(value.name, kind and kind.removesuffix("_type"))
@@ -89,8 +77,11 @@ def _describe(value: "ValueInfoProto") -> TensorInfo:
     return TensorInfo(value.name, dtype, shape)
 
 
-def _layouts(graph: "GraphProto") -> dict[str, str]:
-    """ONNX states no layout, but a convolution implies one, and so does the transposition that feeds it."""
+def _layouts(graph: GraphProto) -> dict[str, str]:
+    """The layout of each picture.
+
+    ONNX states none, but a convolution implies one, and so does the transposition that feeds it.
+    """
     layouts = {}
     for node in graph.node:
         if node.op_type in ("Conv", "ConvTranspose", "MaxPool", "AveragePool"):
@@ -107,21 +98,20 @@ def _layouts(graph: "GraphProto") -> dict[str, str]:
     return layouts
 
 
-def _random(graph: "GraphProto") -> frozenset[str]:
-    from normcheck.formats.onnx.flow import subgraphs, varying, with_subgraphs
+def _random(graph: GraphProto) -> frozenset[str]:
+    """The tensors that depend on random numbers."""
+    found: set[str] = set()
+    for node in graph.node:
+        bodies = list(graphs_in([node]))
+        nodes = [node, *(inner for body in bodies for inner in body.node)]
+        used = {name for one in nodes for name in one.input} | {value.name for body in bodies for value in body.output}
+        if any(one.op_type in _RANDOM for one in nodes) or (node.op_type not in SHAPE_ONLY and found & used):
+            found.update(filter(None, node.output))
+    return frozenset(found)
 
-    def draws(node: "NodeProto") -> bool:
-        inside = (inner for body in subgraphs(node) for part in with_subgraphs(body) for inner in part.node)
-        return any(one.op_type in _RANDOM for one in (node, *inside))
 
-    drawn = [name for node in graph.node if draws(node) for name in node.output]
-    return frozenset(varying(graph, drawn) if drawn else ())
-
-
-def _precision(graph: "GraphProto") -> str:
+def _precision(graph: GraphProto) -> str:
     """The type of most float weights. Weights that are only stored small and cast up do not count."""
-    from normcheck.formats.onnx.flow import MOVERS
-
     computed_with = {value.name for value in graph.output}
     for node in reversed(graph.node):
         if node.op_type != "Cast" and (node.op_type not in MOVERS or not computed_with.isdisjoint(node.output)):

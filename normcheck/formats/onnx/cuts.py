@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import onnx
-from onnx import AttributeProto, ModelProto, NodeProto, ValueInfoProto, helper, numpy_helper
+import onnx_ir as ir
+from onnx import AttributeProto, ModelProto, helper, numpy_helper
 
-from normcheck.formats.onnx import load
-from normcheck.formats.onnx.flow import inferred_types, reads, varying
+from normcheck.formats.onnx.editing import names, reads, to_ir, unpacked, varying
+from normcheck.formats.onnx.proto import inferred_types, load, save
 from normcheck.schema.results import BlamedNode
 from normcheck.signature import COMPARABLE, Array, Tensors
 
@@ -27,8 +28,7 @@ class Cut:
 
     def save(self, path: Path) -> None:
         """Write the model. It looks for the whole's external data beside `path`."""
-        path.unlink(missing_ok=True)  # a runtime may still have the last one mapped
-        path.write_bytes(self.model.SerializeToString())
+        save(self.model, path)
 
     def save_as_test(self, folder: Path, values: Mapping[str, Array], external_data_in: Path) -> None:
         """Write a folder in ONNX's test layout that needs no other file. `values` has the right outputs."""
@@ -37,76 +37,81 @@ class Cut:
         onnx.load_external_data_for_model(self.model, str(external_data_in))
         apart = sum(len(weight.raw_data) for weight in self.model.graph.initializer) > _LARGEST_PROTOBUF
         onnx.save(self.model, folder / "model.onnx", save_as_external_data=apart, location="weights.bin")
-        for side, names in (("input", self.inputs), ("output", self.outputs)):
-            for number, name in enumerate(names):
+        for side, tensors in (("input", self.inputs), ("output", self.outputs)):
+            for number, name in enumerate(tensors):
                 onnx.save_tensor(numpy_helper.from_array(values[name], name), data_set / f"{side}_{number}.pb")
 
 
 class Graph:
-    """Nodes are known by their position in `nodes`. Constants and nodes that lead to no output have none."""
+    """A model's nodes in an order in which they can run, each known by its place in that order.
+
+    Constants, and nodes that lead to no output, have no place.
+    """
 
     def __init__(self, path: Path, outputs: Iterable[str]) -> None:
-        """`outputs` are added to the model's own."""
-        self._model = model = load(path)
-        graph = model.graph
-        self._weights = {weight.name: weight for weight in graph.initializer}
-        self._sparse = {weight.values.name: weight for weight in graph.sparse_initializer}
-        self._constants = {node.output[0]: node for node in graph.node if node.op_type == "Constant"}
-        self._inputs = {v.name: v for v in graph.input if v.name not in self._weights and v.name not in self._sparse}
-        self._varying = varying(graph, self._inputs)
-        # They cannot cross between processes, so no cut begins or ends at one.
-        self._sealed = {name for name, kind in inferred_types(model).items() if kind not in COMPARABLE}
-        self.outputs = list(dict.fromkeys((*(value.name for value in graph.output), *outputs)))
-        self.nodes = self._in_order()
-        self._reads = [reads(node) for node in self.nodes]
-        self._maker = {name: place for place, node in enumerate(self.nodes) for name in node.output if name}
+        """Read the model, and count `outputs` among its own."""
+        proto = load(path)
+        # Sealed tensors cannot cross between processes, so no cut begins or ends at one.
+        self._sealed = {name for name, kind in inferred_types(proto).items() if kind not in COMPARABLE}
+        del proto.graph.value_info[:]  # a cut declares only its inputs and outputs
+        self._model = to_ir(proto)
+        graph = self._model.graph
+        self._inputs = {value.name: value for value in graph.inputs}
+        self._constants = {node.outputs[0].name: node for node in graph if node.op_type == "Constant"}
+        self._varying = varying(graph)
+        self.outputs = list(dict.fromkeys((*names(graph.outputs), *outputs)))
+        self._nodes = self._in_order()
+        self._reads = [reads(node) for node in self._nodes]
+        self._makes = [names(node.outputs) for node in self._nodes]
+        self._maker = {name: place for place, made in enumerate(self._makes) for name in made}
         self._users: dict[str, list[int]] = defaultdict(list)
-        for place, names in enumerate(self._reads):
-            for name in names:
+        for place, read in enumerate(self._reads):
+            for name in read:
                 self._users[name].append(place)
 
-    def _in_order(self) -> list[NodeProto]:
-        """Depth first, with weights' own nodes last: what a runtime fuses then lies close together."""
-        makers = {name: node for node in self._model.graph.node if node.op_type != "Constant" for name in node.output}
-        ordered: list[NodeProto] = []
-        seen: set[str] = set()
+    def _in_order(self) -> list[ir.Node]:
+        """The nodes depth first, with weights' own nodes last. What a runtime fuses then lies close together."""
+        nodes = (node for node in self._model.graph if node.op_type != "Constant")
+        makers = {name: node for node in nodes for name in names(node.outputs)}
+        ordered: list[ir.Node] = []
+        seen: set[ir.Node] = set()
         pending = [(name, False) for name in reversed(self.outputs)]
         while pending:
             name, ready = pending.pop()
             if ready:
                 ordered.append(makers[name])
-            elif name in makers and name not in seen:
-                seen.update(makers[name].output)
+            elif name in makers and makers[name] not in seen:
+                seen.add(makers[name])
                 sources = sorted(reads(makers[name]), key=lambda source: source not in self._varying)
                 pending += [(name, True), *((source, False) for source in reversed(sources))]
         return ordered
 
     def name(self, place: int) -> str:
-        node = self.nodes[place]
-        return node.name or next(filter(None, node.output))
+        """A node's name, or that of its first output if it has none."""
+        return self._nodes[place].name or self._makes[place][0]
 
     def __len__(self) -> int:
-        return len(self.nodes)
+        return len(self._nodes)
 
     def describe(self, place: int) -> BlamedNode:
-        node = self.nodes[place]
+        node = unpacked(ir.serde.serialize_node(self._nodes[place]))
         attributes = {attribute.name: _plain(attribute) for attribute in node.attribute}
         return BlamedNode(name=self.name(place), operator=node.op_type, domain=node.domain, attributes=attributes)
 
     def operator(self, place: int) -> str:
-        return self.nodes[place].op_type
+        return self._nodes[place].op_type
 
     def made_by(self, places: Iterable[int]) -> list[str]:
-        """Those of their outputs that are used, and can be returned."""
-        names = (name for place in places for name in self.nodes[place].output)
-        return [name for name in names if name not in self._sealed and (self._users.get(name) or name in self.outputs)]
+        """The outputs of these nodes that are used, and that a runtime can return."""
+        made = (name for place in places for name in self._makes[place])
+        return [name for name in made if name not in self._sealed and (self._users.get(name) or name in self.outputs)]
 
     def leaving(self, places: Collection[int]) -> list[str]:
         """What the rest of the model needs from these nodes. Exposing no more leaves their fusions as they were."""
         inside = set(places)
         # A node whose sealed output is needed outside is run there, so its inputs leave in its place.
         for place in sorted(inside, reverse=True):
-            if any(n in self._sealed and not inside.issuperset(self._users[n]) for n in self.nodes[place].output):
+            if any(n in self._sealed and not inside.issuperset(self._users[n]) for n in self._makes[place]):
                 inside.remove(place)
         made = self.made_by(sorted(inside))
         return [name for name in made if name in self.outputs or not inside.issuperset(self._users[name])]
@@ -114,12 +119,13 @@ class Graph:
     def after(self, places: Collection[int]) -> list[int]:
         """The other nodes that depend on these."""
         reached = set(places)
-        for place in range(min(places), len(self.nodes)):
+        for place in range(min(places), len(self._nodes)):
             if any(self._maker.get(name) in reached for name in self._reads[place]):
                 reached.add(place)
         return sorted(reached - set(places))
 
     def before(self, places: Collection[int]) -> list[int]:
+        """The other nodes on which these depend."""
         reached = set(places)
         for place in range(max(places), -1, -1):
             if place in reached:
@@ -135,43 +141,53 @@ class Graph:
             if place in inside:
                 inside.update(self._maker[n] for n in self._reads[place] if n in self._sealed and n in self._maker)
         source = self._model
-        model = ModelProto(ir_version=max(source.ir_version, 4), producer_name="normcheck")
-        model.opset_import.extend(source.opset_import)
-        model.functions.extend(source.functions)
-        graph, inputs = model.graph, {}
-        graph.name = "cut"
+        inputs, declared, weights, constants = {}, [], [], []
         needed = (name for place in sorted(inside) for name in self._reads[place])
         for name in dict.fromkeys(name for name in needed if self._maker.get(name) not in inside):
-            if name in self._weights:
-                graph.initializer.append(self._weights[name])
-            elif name in self._sparse:
-                graph.sparse_initializer.append(self._sparse[name])
+            if name in source.graph.initializers:
+                weights.append(ir.Value(name=name, const_value=source.graph.initializers[name].const_value))
             elif name in self._constants:
-                graph.node.append(self._constants[name])
+                constants.append(self._constants[name])
             elif name in self._varying:
                 inputs[name] = values[name]
-                graph.input.append(self._inputs.get(name) or _declare(name, values[name]))
+                declared.append(self._inputs.get(name) or _declare(name, values[name]))
             else:
                 # Many runtimes take a shape or a kernel only as a constant.
-                graph.initializer.append(numpy_helper.from_array(values[name], name))
-        graph.node.extend(self.nodes[place] for place in sorted(inside))
-        graph.output.extend(_declare(name, values[name]) if typed else ValueInfoProto(name=name) for name in outputs)
-        return Cut(model, inputs, list(outputs))
+                tensor = ir.serde.deserialize_tensor(numpy_helper.from_array(values[name]))
+                weights.append(ir.Value(name=name, const_value=tensor))
+        # A view copies no node. Its ends are values of their own, which meet the nodes' by name once it is serialised.
+        view = ir.GraphView(
+            declared,
+            [_declare(name, values[name]) if typed else ir.Value(name=name) for name in outputs],
+            nodes=[*constants, *(self._nodes[place] for place in sorted(inside))],
+            initializers=weights,
+            opset_imports=source.opset_imports,
+            name="cut",
+        )
+        model = ir.Model(
+            cast(ir.Graph, view),
+            ir_version=max(source.ir_version, 4),
+            producer_name="normcheck",
+            functions=list(source.functions.values()),
+        )
+        return Cut(unpacked(ir.serde.serialize_model(model)), inputs, list(outputs))
 
 
 def passing_through(value: Array) -> Cut:
     """A model that only copies its input."""
-    graph = helper.make_graph(
-        [helper.make_node("Identity", ["x"], ["y"])], "copy", [_declare("x", value)], [_declare("y", value)]
-    )
-    return Cut(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)]), {"x": value}, ["y"])
+    x, y = _declare("x", value), _declare("y", value)
+    copy = ir.node("Identity", [x], outputs=[y], name="")
+    graph = ir.Graph([x], [y], nodes=[copy], opset_imports={"": 13}, name="copy")
+    return Cut(ir.serde.serialize_model(ir.Model(graph, ir_version=8)), {"x": value}, ["y"])
 
 
-def _declare(name: str, value: Array) -> ValueInfoProto:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+def _declare(name: str, value: Array) -> ir.Value:
+    return ir.val(name, ir.DataType(helper.np_dtype_to_tensor_dtype(value.dtype)), value.shape)
 
 
 def _plain(attribute: AttributeProto) -> Any:
+    """An attribute's value as JSON can hold it. A tensor or a graph is only named by its kind."""
+
     def plain(value: object) -> Any:
         if isinstance(value, bytes):
             return value.decode(errors="replace")

@@ -1,27 +1,23 @@
-"""The files that an ONNX model names. A runtime would open them with its user's rights."""
+"""The files that an ONNX model names. They must lie in its folder, as a runtime opens them with its user's rights."""
 
-from collections.abc import Iterator
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import TYPE_CHECKING, Any
+
+from onnx import ModelProto, NodeProto, TensorProto
 
 from normcheck.errors import InputError
+from normcheck.formats.onnx.proto import parts
 
-if TYPE_CHECKING:
-    from onnx import ModelProto, NodeProto
-
-# In ONNX Runtime's nodes that hold a compiled model, or the path to one.
+# These attributes of ONNX Runtime's EPContext nodes hold a compiled model, or the path to one.
 _CONTEXT_PATHS = ("ep_cache_context", "onnx_model_filename")
 
 
-def external_data(model: "ModelProto") -> dict[str, int]:
-    """The bytes that it needs of each file."""
-    from normcheck.formats.onnx.schema import schema
-
+def external_data(model: ModelProto) -> dict[str, int]:
+    """Each file of external data, and the bytes that the model needs of it."""
     needed: dict[str, int] = {}
-    for part in _parts(model):
-        if isinstance(part, schema.NodeProto) and part.op_type == "EPContext":
+    for part in parts(model):
+        if isinstance(part, NodeProto) and part.op_type == "EPContext":
             _check_context(part)
-        if isinstance(part, schema.TensorProto) and part.data_location == part.EXTERNAL:
+        if isinstance(part, TensorProto) and part.data_location == part.EXTERNAL:
             entry = {pair.key: pair.value for pair in part.external_data}
             # Runtimes need not agree with this on which of two entries counts.
             if len(entry) < len(part.external_data) or entry.get("basepath"):
@@ -32,17 +28,7 @@ def external_data(model: "ModelProto") -> dict[str, int]:
     return needed
 
 
-def _parts(message: Any) -> Iterator[Any]:
-    """By the schema, so that none is missed: in subgraphs, functions, their defaults, or sparse tensors."""
-    yield message
-    if message.DESCRIPTOR.name not in ("TensorProto", "ValueInfoProto"):
-        for field, value in message.ListFields():
-            if field.message_type:
-                for part in value if field.is_repeated else [value]:
-                    yield from _parts(part)
-
-
-def _check_context(node: "NodeProto") -> None:
+def _check_context(node: NodeProto) -> None:
     embedded = all(one.i == 1 for one in node.attribute if one.name == "embed_mode")
     for attribute in node.attribute:
         if attribute.name in _CONTEXT_PATHS[embedded:] and (attribute.s or attribute.ref_attr_name):

@@ -1,27 +1,27 @@
 """An ONNX model without the bytes of its large weights. Reading those takes twice the file's size in memory."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
-from normcheck.formats.onnx.schema import schema
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
+from onnx import ModelProto
 
 _LARGE_BYTES = 2**14
 # Protobuf's wire types.
 _VARINT, _SIZED = 0, 2
 
 
-def outline(path: Path) -> "ModelProto":
-    model = schema.ModelProto()
+def outline(path: Path) -> ModelProto:
+    model = ModelProto()
     with path.open("rb") as file:
         _merge(model, file, 0, path.stat().st_size, ("graph", "initializer", "raw_data"))
     return model
 
 
 def _merge(message: Any, file: BinaryIO, start: int, end: int, route: tuple[str, ...]) -> None:
-    """All but the large fields at the end of `route`. The rest goes to protobuf, which also judges what is damaged."""
+    """Read a span of the file into `message`, without the large fields at the end of `route`.
+
+    All the rest goes to protobuf, which also judges what is damaged.
+    """
     field, at = message.DESCRIPTOR.fields_by_name[route[0]], start
     while at < end:
         file.seek(at)
@@ -48,7 +48,7 @@ def _merge_bytes(message: Any, file: BinaryIO, start: int, end: int) -> None:
 
 
 def _varint(file: BinaryIO) -> int:
-    """-1 if it has no end."""
+    """Read one of protobuf's integers of variable length. It is -1 if it has no end."""
     value = 0
     for shift in range(0, 70, 7):
         byte = int.from_bytes(file.read(1) or b"\x80")

@@ -2,13 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+
+from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
 
 from normcheck.formats.base import InputRole
 from normcheck.signature import Dimension, TensorInfo
-
-if TYPE_CHECKING:
-    from onnx import GraphProto, NodeProto, TensorProto
 
 # Operators whose outputs hold values of their first input, unchanged.
 _CARRIERS = {
@@ -19,16 +17,17 @@ _CARRIERS = {
 _LOOKUPS = {"Gather", "GatherBlockQuantized", "GatherElements", "ScatterElements"}
 # For each input of ONNX Runtime's fused embedding that holds ids, the input that is its table.
 _EMBEDDING_TABLES = {0: 2, 1: 4, 8: 3}
-_BOOL = 9  # TensorProto.BOOL
 
 
-def input_roles(graphs: Sequence["GraphProto"], inputs: Sequence[TensorInfo]) -> dict[str, InputRole]:
+def input_roles(graphs: Sequence[GraphProto], inputs: Sequence[TensorInfo]) -> dict[str, InputRole]:
     flow = _Flow(graphs, inputs)
     return {info.name: flow.role(info) for info in inputs}
 
 
 class _Flow:
-    def __init__(self, graphs: Sequence["GraphProto"], inputs: Sequence[TensorInfo]) -> None:
+    """A model's tensors with their makers and users, across all its subgraphs."""
+
+    def __init__(self, graphs: Sequence[GraphProto], inputs: Sequence[TensorInfo]) -> None:
         self.users: dict[str, list[tuple[NodeProto, int]]] = defaultdict(list)
         self.makers: dict[str, NodeProto] = {}
         self.constants: dict[str, TensorProto] = {}
@@ -55,7 +54,7 @@ class _Flow:
             sizes=self._channels(info.name),
         )
 
-    def _uses(self, start: str) -> Iterator[tuple["NodeProto", int, int]]:
+    def _uses(self, start: str) -> Iterator[tuple[NodeProto, int, int]]:
         """Each node that sees the input's values: where, and with what constant added on the way."""
         pending, seen = [(start, 0)], {start}
         while pending:
@@ -69,7 +68,7 @@ class _Flow:
                     seen.update(fresh)
                     pending.extend((output, offset + int(added or 0)) for output in fresh)
 
-    def _table_size(self, node: "NodeProto", position: int) -> int | None:
+    def _table_size(self, node: NodeProto, position: int) -> int | None:
         if node.op_type in _LOOKUPS and position == 1:
             axis = next((a.i for a in node.attribute if a.name in ("axis", "gather_axis")), 0)
             return self._size(node.input[0], axis)
@@ -79,11 +78,11 @@ class _Flow:
             return int(self._scalar(node.input[1]) or 0)
         return None
 
-    def _masks(self, node: "NodeProto", position: int) -> bool:
+    def _masks(self, node: NodeProto, position: int) -> bool:
         """Whether the node reads its input as yes or no: `1 - x`, or a cast to bool."""
         if node.op_type == "Sub" and position == 1:
             return self._scalar(node.input[0]) == 1
-        return node.op_type == "Cast" and any(a.name == "to" and a.i == _BOOL for a in node.attribute)
+        return node.op_type == "Cast" and any(a.name == "to" and a.i == TensorProto.BOOL for a in node.attribute)
 
     def _channels(self, name: str) -> dict[int, int]:
         for node, position in self.users[name]:
@@ -104,10 +103,8 @@ class _Flow:
         return size if isinstance(size, int) else None
 
     def _scalar(self, name: str) -> float | None:
-        from normcheck.formats.onnx.schema import to_array
-
         tensor = self.constants.get(name)
         if tensor is None or any(size != 1 for size in tensor.dims) or tensor.data_location == tensor.EXTERNAL:
             return None
-        value = to_array(tensor).item()
+        value = numpy_helper.to_array(tensor).item()
         return value if isinstance(value, int | float) and abs(value) < 2**31 else None

@@ -4,33 +4,30 @@ Veltkamp's split, p = x * (2**s + 1) and r = p - (p - x), drops s bits with only
 integers alone. The graph gives x - gain * (x - r): with gain 1 that is r.
 """
 
-from __future__ import annotations
-
+import gc
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+import onnx_ir as ir
+from onnx import ModelProto
 from onnx.inliner import inline_local_functions
 
-from normcheck.formats.onnx import load
-from normcheck.formats.onnx.flow import MOVERS, inferred_types, reads, subgraphs, varying, with_subgraphs
-from normcheck.formats.onnx.schema import schema, to_array
+from normcheck.formats.onnx.editing import names, reads, subgraphs, to_ir, unpacked, varying
+from normcheck.formats.onnx.proto import MOVERS, add_outputs, inferred_types, load, save
 from normcheck.signature import Array, Tensors
 
-if TYPE_CHECKING:
-    from onnx import GraphProto, ModelProto, NodeProto
-
-_SPLIT, _GAIN, _FINE_GAIN, _LOW, _HIGH, _ONE = (
-    f"normcheck::{name}" for name in ("split", "gain", "fine_gain", "low", "high", "one")
-)
+# The rewritten model takes these three inputs beside its own.
+_SPLIT, _GAIN, _FINE_GAIN = "normcheck::split", "normcheck::gain", "normcheck::fine_gain"
 # From here on a rounding stands for a 16-bit type, and not for float32's own.
 _COARSE_BITS = 10
 # The split would overflow on infinities and mask values, so it sees them clipped, and they pass unchanged.
 _LARGEST = 1e30
 # With fewer input channels, the transforms of a fast convolution cost more than they save.
 _WIDE = 8
+# Below this many bytes, a second copy of a model costs less than a garbage collection.
+_WORTH_COLLECTING = 2**23
 # Steps by the specification, although they stay among floats. Every other step leaves them, which shows in the types.
 _STEPS = {"Ceil", "Floor", "GridSample", "Hardmax", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"}
 # Their kernels are accurate next to 1, not next to their result, which near zero is far smaller.
@@ -43,11 +40,16 @@ _SIZING = {"Range", "Resize", "Upsample"}
 
 @dataclass(frozen=True)
 class Rounding:
+    """One setting of a rewritten model: each float loses `bits` bits, and the error is multiplied by `gain`."""
+
     bits: int
     gain: float = 1
 
     def feed(self, inputs: Tensors) -> Tensors:
-        """The model's own inputs are rounded too, since a sum can magnify that where no tensor lies between."""
+        """The inputs that make the rewritten model round in this way.
+
+        The model's own inputs are rounded too, since a sum can magnify that where no tensor lies between.
+        """
         split, gain = np.float32(2**self.bits + 1), np.float32(self.gain)
 
         def rounded(x: Array) -> Array:
@@ -86,135 +88,144 @@ def write_rounded(source: Path, destination: Path, ask_types: Callable[[list[str
     ONNX cannot infer types past an operator that it does not know, but a runtime can. `ask_types` gets the names
     of those tensors, at a time when `destination` holds the model with them among its outputs.
     """
-    model = load(source)
-    if any(entry.domain in ("", "ai.onnx") and entry.version < 7 for entry in model.opset_import):
+    model, traits = _with_rounding(source, destination, ask_types)
+    if source.stat().st_size > _WORTH_COLLECTING:
+        gc.collect()  # onnx-ir's nodes refer to each other in circles, and so hold on to a copy of the weights
+    save(model, destination)
+    return traits
+
+
+def _with_rounding(
+    source: Path, scratch: Path, ask_types: Callable[[list[str]], Mapping[str, str]]
+) -> tuple[ModelProto, Traits]:
+    proto = load(source)
+    versions = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
+    if min(versions, default=7) < 7:
         raise TooOldError("its operator set is older than 7")
-    if model.functions:
-        model = inline_local_functions(model)
-    graph = model.graph
-    types, outputs = inferred_types(model), len(graph.output)
-    if unknown := [name for node in graph.node for name in node.output if name and name not in types]:
-        for name in set(unknown) - {value.name for value in graph.output}:
-            graph.output.add().name = name
-        destination.write_bytes(model.SerializeToString())
+    if proto.functions:
+        proto = inline_local_functions(proto)
+    types, outputs = inferred_types(proto), [value.name for value in proto.graph.output]
+    if unknown := [name for node in proto.graph.node for name in node.output if name and name not in types]:
+        add_outputs(proto.graph, set(unknown).difference(outputs))
+        save(proto, scratch)
         types |= ask_types(unknown)
-        del graph.output[outputs:]
-    weights = {one.name for one in graph.initializer} | {one.values.name for one in graph.sparse_initializer}
-    character = _add_rounding(model, [value.name for value in graph.input if value.name not in weights], types)
-    destination.unlink(missing_ok=True)  # a runtime may still have it mapped
-    destination.write_bytes(model.SerializeToString())
-    return character
-
-
-def _add_rounding(model: ModelProto, inputs: list[str], types: Mapping[str, str]) -> Traits:
-    """Changes `model` in place."""
-    opset = next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None)
-    if opset is None:
-        model.opset_import.add(domain="", version=(opset := 13))
-    nodes = [node for graph in with_subgraphs(model.graph) for node in graph.node]
-    changing = varying(model.graph, inputs)
-    character = _character(model.graph, nodes, changing, types)
-    _Rewriter(changing, _derived_constants(nodes, changing, types), types, opset, character).rewrite(model.graph)
+        del proto.graph.output[len(outputs) :]
+    model = to_ir(proto)
     model.ir_version = max(model.ir_version, 4)
-    for name in (_SPLIT, _GAIN, _FINE_GAIN):
-        scalar = model.graph.input.add(name=name).type.tensor_type
-        scalar.elem_type = schema.TensorProto.FLOAT
-        scalar.shape.SetInParent()
-    for name, value in ((_LOW, -_LARGEST), (_HIGH, _LARGEST), (_ONE, 1)):
-        model.graph.initializer.add(name=name, data_type=schema.TensorProto.FLOAT, float_data=[value])
-    return character
+    opset = model.opset_imports.get("ai.onnx") or model.opset_imports.setdefault("", 13)
+    rewriter = _Rewriter(model.graph, types, opset)
+    rewriter.rewrite(model.graph)
+    return unpacked(ir.serde.serialize_model(model)), rewriter.traits
 
 
-def _character(graph: GraphProto, nodes: list[NodeProto], changing: set[str], types: Mapping[str, str]) -> Traits:
-    computed = {name for node in nodes if node.op_type not in MOVERS for name in node.output} & changing
-    kernels = {weight.name: list(weight.dims) for weight in graph.initializer}
-    shapes = [kernels.get(node.input[1], []) for node in nodes if node.op_type in ("Conv", "ConvTranspose")]
-    bytes_ = (
-        w for w in graph.initializer if w.data_type == w.INT8 and len(w.dims) > 1 and w.data_location != w.EXTERNAL
-    )
+def _traits(graph: ir.Graph, changing: set[str], types: Mapping[str, str]) -> Traits:
+    """The traits that show before the rewriting, which finds the rest."""
+    nodes = list(graph.all_nodes())
+    computed = {name for node in nodes if node.op_type not in MOVERS for name in names(node.outputs)} & changing
+    weights = {name: value.const_value for name, value in graph.initializers.items() if value.const_value is not None}
+    kernels = (names(node.inputs)[1] for node in nodes if node.op_type in ("Conv", "ConvTranspose"))
+    shapes = [weights[name].shape.numpy() for name in kernels if name in weights]
+    int8 = (w for w in weights.values() if w.dtype is ir.DataType.INT8 and not isinstance(w, ir.ExternalTensor))
     return Traits(
         wide_convolution=any(len(shape) > 3 and shape[1] >= _WIDE and min(shape[2:]) > 1 for shape in shapes),
         reduces=any(node.op_type.startswith(("Reduce", "Global")) or "Norm" in node.op_type for node in nodes),
-        full_int8=any(to_array(weight).max(initial=0) > 64 for weight in bytes_),
+        full_int8=any(weight.shape.rank() > 1 and weight.numpy().max(initial=0) > 64 for weight in int8),
         narrow_types=frozenset({types.get(name, "") for name in computed} & {"float16", "bfloat16"}),
     )
 
 
-def _derived_constants(nodes: list[NodeProto], changing: set[str], types: Mapping[str, str]) -> set[str]:
-    """Floats computed from weights and shapes alone, such as a positional encoding, unless they decide a size."""
+def _derived_constants(graph: ir.Graph, changing: set[str], types: Mapping[str, str]) -> set[str]:
+    """The floats computed from weights and shapes alone, such as a positional encoding, unless they decide a size."""
+    nodes = [node for part in (graph, *graph.subgraphs()) for node in part]
     fragile: set[str] = set()
     for node in reversed(nodes):
-        leaves_floats = any("float" not in types.get(name, "float") for name in node.output)
+        made = names(node.outputs)
+        leaves_floats = any("float" not in types.get(name, "float") for name in made)
         if node.op_type in _SIZING or (
-            changing.isdisjoint(node.output)
-            and (leaves_floats or node.op_type in _STEPS or not fragile.isdisjoint(node.output))
+            changing.isdisjoint(made) and (leaves_floats or node.op_type in _STEPS or not fragile.isdisjoint(made))
         ):
-            fragile.update(name for name in node.input if name not in changing)
-    return {name for node in nodes if node.op_type not in _EXACT for name in node.output} - changing - fragile
+            fragile.update(names(node.inputs))
+    return {name for node in nodes if node.op_type not in _EXACT for name in names(node.outputs)} - changing - fragile
 
 
 class _Rewriter:
-    def __init__(
-        self, changing: set[str], constants: set[str], types: Mapping[str, str], opset: int, character: Traits
-    ) -> None:
-        self.changing, self._constants, self._types, self._opset = changing, constants, types, opset
-        self.character = character
-        self._count = 0
+    """Puts a rounding behind each float32 tensor of a graph, and notes the model's traits on the way."""
 
-    def rewrite(self, graph: GraphProto) -> None:
-        nodes: list[NodeProto] = []
-        for node in graph.node:
+    def __init__(self, graph: ir.Graph, types: Mapping[str, str], opset: int) -> None:
+        self._types, self._opset, self._count = types, opset, 0
+        self._changing = varying(graph)
+        self._constants = _derived_constants(graph, self._changing, types)
+        self.traits = _traits(graph, self._changing, types)
+        settings = [ir.val(name, ir.DataType.FLOAT, []) for name in (_SPLIT, _GAIN, _FINE_GAIN)]
+        graph.inputs.extend(settings)
+        self._split, self._gain, self._fine_gain = settings
+        self._low, self._high, self._one = (self._constant(graph, value) for value in (-_LARGEST, _LARGEST, 1))
+
+    def rewrite(self, graph: ir.Graph) -> None:
+        for node in list(graph):
             for inner in subgraphs(node):
                 self.rewrite(inner)
-            made = [name for name in node.output if name in self.changing]
+            made = [name for name in names(node.outputs) if name in self._changing]
             floats_in = [name for name in reads(node) if self._is_float(name)]
             leaves_floats = bool(floats_in) and not all(map(self._is_float, made))
-            if made and (leaves_floats or node.op_type in _STEPS or node.domain not in ("", "ai.onnx")):
-                self.character.jumps = True
+            if made and (leaves_floats or node.op_type in _STEPS or node.domain):
+                self.traits.jumps = True
             if floats_in and any(self._types.get(name) in ("int8", "uint8") for name in made):
-                self.character.quantised = True
-                if self.changing.isdisjoint(floats_in):
-                    # It rescales between integers, out of reach. Moving its scales moves what it rounds.
-                    for place, name in enumerate(node.input):
-                        if self._types.get(name) == "float32":
-                            node.input[place] = self._fresh()
-                            nodes += self._round(name, node.input[place])
-            after = []
-            for place, name in enumerate(node.output):
-                if self._types.get(name) == "float32" and (name in made or name in self._constants):
-                    source = node.output[place] = self._fresh()
-                    if node.op_type in _ABSOLUTE:
-                        after += self._round(source, source := self._fresh(), _FINE_GAIN, beside_one=True)
-                    # 16-bit devices mostly fold constants in float32.
-                    after += self._round(source, name, _GAIN if name in made else _FINE_GAIN)
-            nodes += [node, *after]
-        rewritten = schema.GraphProto(node=nodes)
-        graph.ClearField("node")
-        graph.node.extend(rewritten.node)
+                self.traits.quantised = True
+                if self._changing.isdisjoint(floats_in):
+                    self._round_scales(node)
+            for value in node.outputs:
+                if self._is_float32(value) and (value.name in made or value.name in self._constants):
+                    self._round_output(node, value)
+
+    def _round_scales(self, node: ir.Node) -> None:
+        """Round the scales of a node that rescales between integers. That moves what it rounds, out of reach inside."""
+        for place, value in enumerate(node.inputs):
+            if value is not None and self._is_float32(value):
+                node.replace_input_with(place, rounded := self._fresh())
+                node.prepend(self._rounding(value, rounded, self._gain))
+
+    def _round_output(self, node: ir.Node, value: ir.Value) -> None:
+        """Round one output of a node. The rounded tensor takes over its name and its users."""
+        # 16-bit devices mostly fold constants in float32.
+        gain = self._gain if value.name in self._changing else self._fine_gain
+        rounded = ir.Value(name=value.name, type=value.type, shape=value.shape)
+        value.replace_all_uses_with(rounded, replace_graph_outputs=True)
+        value.name, value.type, value.shape = self._fresh().name, None, None
+        steps = []
+        if node.op_type in _ABSOLUTE:
+            steps = self._rounding(value, value := self._fresh(), self._fine_gain, beside_one=True)
+        node.append(steps + self._rounding(value, rounded, gain))
+
+    def _rounding(self, x: ir.Value, result: ir.Value, gain: ir.Value, *, beside_one: bool = False) -> list[ir.Node]:
+        """The nodes that round `x` into `result`. With `beside_one`, the error is that of rounding `x` + 1."""
+        nodes = []
+
+        def step(operator: str, *inputs: ir.Value, **attributes: float) -> ir.Value:
+            nodes.append(ir.node(operator, inputs, attributes, outputs=[self._fresh()], name=""))
+            return nodes[-1].outputs[0]
+
+        old = self._opset < 11
+        safe = step("Clip", x, min=-_LARGEST, max=_LARGEST) if old else step("Clip", x, self._low, self._high)
+        if beside_one:
+            safe = step("Add", safe, self._one)
+        product = step("Mul", safe, self._split)
+        error = step("Sub", safe, step("Sub", product, step("Sub", product, safe)))
+        nodes.append(ir.node("Sub", [x, step("Mul", error, gain)], outputs=[result], name=""))
+        return nodes
+
+    def _constant(self, graph: ir.Graph, number: float) -> ir.Value:
+        value = self._fresh()
+        value.const_value = ir.tensor(np.array(number, np.float32))
+        graph.register_initializer(value)
+        return value
+
+    def _fresh(self) -> ir.Value:
+        self._count += 1
+        return ir.Value(name=f"normcheck::{self._count}")
 
     def _is_float(self, name: str) -> bool:
         return "float" in self._types.get(name, "")
 
-    def _fresh(self) -> str:
-        self._count += 1
-        return f"normcheck::{self._count}"
-
-    def _round(self, source: str, result: str, gain: str = _GAIN, *, beside_one: bool = False) -> list[NodeProto]:
-        clipped, product, rest, rounded, error, scaled = (self._fresh() for _ in range(6))
-        clip = schema.NodeProto(op_type="Clip", input=[source], output=[clipped])
-        if self._opset >= 11:
-            clip.input.extend([_LOW, _HIGH])
-        else:
-            for name, bound in (("min", -_LARGEST), ("max", _LARGEST)):
-                clip.attribute.add(name=name, f=bound, type=schema.AttributeProto.FLOAT)
-        safe = self._fresh() if beside_one else clipped
-        steps = (
-            *([("Add", clipped, _ONE, safe)] if beside_one else []),
-            ("Mul", safe, _SPLIT, product),
-            ("Sub", product, safe, rest),
-            ("Sub", product, rest, rounded),
-            ("Sub", safe, rounded, error),
-            ("Mul", error, gain, scaled),
-            ("Sub", source, scaled, result),
-        )
-        return [clip, *(schema.NodeProto(op_type=kind, input=[a, b], output=[out]) for kind, a, b, out in steps)]
+    def _is_float32(self, value: ir.Value) -> bool:
+        return self._types.get(value.name or "") == "float32"
