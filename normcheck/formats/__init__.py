@@ -1,23 +1,19 @@
-"""Model file formats: one file each, and here the choice between them."""
+"""Model file formats, one module each, and the choice of the one that reads a file."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from itertools import chain
 from pathlib import Path, PurePosixPath
 
 from normcheck.errors import InputError
-from normcheck.formats import magicmind, onnx
+from normcheck.formats import caffe, darknet, magicmind, mnn, onnx, openvino_ir, tensorflow, tflite, torch7
 from normcheck.formats.base import Format, ModelInfo
 from normcheck.schema.targets import Target
 
-
-def _formats() -> Iterator[Format]:
-    """A search that ends at ONNX imports no other reader."""
-    yield onnx.FORMAT
-    from normcheck.formats import caffe, darknet, mnn, openvino_ir, tensorflow, tflite, torch7
-
-    yield from (tflite.FORMAT, tflite.CIRCLE_FORMAT, openvino_ir.FORMAT, tensorflow.FORMAT, mnn.FORMAT)
-    yield from (*caffe.FORMATS, *darknet.FORMATS, torch7.FORMAT, magicmind.FORMAT)
+# A file with no telling suffix is tried in this order.
+_FORMATS = (
+    *(onnx.FORMAT, tflite.FORMAT, tflite.CIRCLE_FORMAT, openvino_ir.FORMAT, tensorflow.FORMAT, mnn.FORMAT),
+    *(*caffe.FORMATS, *darknet.FORMATS, torch7.FORMAT, magicmind.FORMAT),
+)
 
 
 def read_model(
@@ -35,7 +31,7 @@ def _read_model(
 ) -> tuple[Format, ModelInfo]:
     refuse_placeholder(filename, path)
     named = format_by_suffix(filename)
-    candidates = [named] if named else [known for known in _formats() if known.by_content]
+    candidates = [named] if named else [known for known in _FORMATS if known.by_content]
     # MagicMind's files have no customary suffix, and nothing in them that can be recognised.
     if not named and any(magicmind.FORMAT.name in Target.parse(target).adapter.formats for target in targets):
         candidates.append(magicmind.FORMAT)
@@ -50,17 +46,17 @@ def _read_model(
                     f"{filename} is not a readable {named.title} model: it is truncated or something else "
                     f"({str(error) or type(error).__name__}). Download or export it again."
                 ) from None
-    known = ", ".join(f"{candidate.title} ({candidate.suffixes[0]})" for candidate in _formats())
+    known = ", ".join(f"{candidate.title} ({candidate.suffixes[0]})" for candidate in _FORMATS)
     raise InputError(f"{filename} is not a model in a format that normcheck reads. Export it as one of: {known}.")
 
 
 def format_by_suffix(filename: str) -> Format | None:
     suffix = PurePosixPath(filename).suffix.lower()
-    return next((known for known in chain(_formats(), [magicmind.OLDER_FORMAT]) if suffix in known.suffixes), None)
+    return next((known for known in (*_FORMATS, magicmind.OLDER_FORMAT) if suffix in known.suffixes), None)
 
 
 def refuse_placeholder(filename: str, path: Path) -> None:
-    """Name the things that commonly lie where a model or tensor file should be."""
+    """Refuse, by name, the things that commonly lie where a model or tensor file should be."""
     with path.open("rb") as file:
         head = file.read(256)
     if not head:

@@ -21,6 +21,8 @@ class InputRole:
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """The facts of one model that planning a run needs."""
+
     signature: Signature
     # The other tensors that `--output` can name.
     inner: Mapping[str, TensorInfo] = field(default_factory=dict)
@@ -46,7 +48,7 @@ class ModelInfo:
         return [info.name for info in self.signature.inputs]
 
     def with_open_shapes(self) -> "ModelInfo":
-        """Where the file's shapes are only defaults, they move to `default_shapes` and bind nothing."""
+        """A copy in which shapes that are only defaults have moved to `default_shapes`, and so bind nothing."""
         if not self.shapes_are_defaults:
             return self
 
@@ -63,6 +65,8 @@ class ModelInfo:
 
 
 class Format(NamedTuple):
+    """One kind of model file: how it is recognised, read, and checked by default."""
+
     name: str
     title: str
     # Runtimes go by suffix, so a staged model gets the first.

@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
+
 from normcheck.errors import InputError, quoted
 from normcheck.formats.base import Format, ModelInfo
 from normcheck.formats.protobuf import Message
@@ -98,7 +100,7 @@ def _learned(layers: list[TextMessage]) -> list[str]:
 
 
 def _check_weights(learned: list[str], weights: Path) -> None:
-    """OpenCV loads a net whose weights are missing, and fails or crashes later."""
+    """Refuse a net whose weights are missing. OpenCV would load it, and fail or crash later."""
     stored = _layers_with_weights(weights)
     if missing := [name for name in learned if name not in stored]:
         raise InputError(
@@ -108,8 +110,6 @@ def _check_weights(learned: list[str], weights: Path) -> None:
 
 
 def _layers_with_weights(path: Path) -> set[str]:
-    from google.protobuf.message import DecodeError
-
     try:
         net = Message(path.read_bytes())
         found = {layer.string(1) for layer in net.messages(100) if layer.has(7)}

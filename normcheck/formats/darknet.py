@@ -79,7 +79,10 @@ def _describe(cfg: Path, weights: Path | None) -> ModelInfo:
 
 
 def _sections(path: Path) -> list[_Section]:
-    """Not `configparser`: sections repeat, and Darknet drops every space."""
+    """The sections of a cfg file.
+
+    `configparser` cannot read them: sections repeat, and Darknet drops every space.
+    """
     sections: list[_Section] = []
     for number, spaced in enumerate(read_text(path).split("\n"), 1):
         line = "".join(spaced.split())
@@ -167,7 +170,10 @@ def _names(section: _Section, sources: int, counter: int) -> tuple[list[str], in
 
 
 def _check_weights(path: Path, floats: int) -> None:
-    """OpenCV reads past the end of a short file, and computes with whatever was in memory."""
+    """Refuse a weights file that is too short for the net.
+
+    OpenCV reads past its end, and computes with whatever was in memory.
+    """
     with path.open("rb") as file:
         major, minor = struct.unpack("<2i", file.read(8).ljust(8, b"\0"))
     if not (0 <= major <= 1000 and 0 <= minor <= 1000):

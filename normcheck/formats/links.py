@@ -1,4 +1,7 @@
-"""A model from a stranger's archive or branch may come with links. `submit` would upload what they lead to."""
+"""The guard against links that lead out of a model's folder.
+
+A model from a stranger's archive or branch may come with links. `submit` would upload what they lead to.
+"""
 
 import os
 import re

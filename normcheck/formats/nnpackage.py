@@ -10,7 +10,7 @@ _EXAMPLE = '{"models": ["model.tflite"], "model-types": ["tflite"]}'
 
 
 def model_in(folder: Path) -> Path | None:
-    """The package's model, which is all that travels. None if the folder is no package."""
+    """The package's model, which is all that travels with a job, or None if the folder is no package."""
     manifest = folder / "metadata" / "MANIFEST"
     if not manifest.is_file():
         return None

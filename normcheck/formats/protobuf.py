@@ -3,12 +3,12 @@
 from collections import defaultdict
 from typing import Any
 
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.unknown_fields import UnknownFieldSet
+
 
 class Message:
     def __init__(self, data: bytes) -> None:
-        from google.protobuf.empty_pb2 import Empty
-        from google.protobuf.unknown_fields import UnknownFieldSet
-
         self._fields: dict[int, list[Any]] = defaultdict(list)
         fields: Any = UnknownFieldSet(Empty.FromString(data))
         for field in fields:

@@ -44,7 +44,7 @@ def read(path: Path, config: Path | None) -> ModelInfo:
 
 
 def _redrawn(frozen: ModelInfo, config: Path) -> ModelInfo:
-    """A text graph replaces the frozen one's nodes, and takes only the weights from it."""
+    """The model as a text graph describes it. Its nodes replace the frozen graph's, which gives only the weights."""
     try:
         nodes = TextMessage.read(config).messages("node")
         ops = {node.value("name"): node.value("op") for node in nodes}
@@ -65,7 +65,7 @@ def _redrawn(frozen: ModelInfo, config: Path) -> ModelInfo:
 
 
 def _layout(nodes: dict[str, Message]) -> str | None:
-    """That of all convolutions, unless a transpose may lie between them and an input."""
+    """The layout that all convolutions share, unless a transpose may lie between them and an input."""
     if any(node.string(2) == "Transpose" for node in nodes.values()):
         return None
     convolutions = (node for node in nodes.values() if node.string(2) in ("Conv2D", "DepthwiseConv2dNative"))

@@ -41,7 +41,10 @@ def read(format_name: str, path: Path, config: Path | None) -> ModelInfo:
 
 
 def _pictures(graph: Graph) -> set[int]:
-    """Four axes prove nothing: a model from PyTorch takes NCHW and transposes it. The operators decide."""
+    """The places of the tensors that are pictures, as the operators show it.
+
+    Four axes prove nothing: a model from PyTorch takes NCHW and transposes it.
+    """
     four_axes = {place for place, info in enumerate(graph.tensors) if len(info.shape or ()) == 4}
     waiting: list[int] = []
     alike: dict[int, set[int]] = {}

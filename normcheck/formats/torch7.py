@@ -52,7 +52,7 @@ def read(path: Path, config: Path | None) -> ModelInfo:
 
 
 class _Reader:
-    """Reads the structure, and skips the numbers. Nothing in the file is run."""
+    """A reader of Torch7's binary objects. It skips the numbers, and runs nothing in the file."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file, self._size = file, os.fstat(file.fileno()).st_size
@@ -121,7 +121,7 @@ def _modules_in(value: Any) -> Iterator[_Object]:
 
 
 class _Layers:
-    """Flattens containers as OpenCV does, to arrive at its numbers."""
+    """A net's layers, with containers flattened as OpenCV does it, to arrive at its numbers."""
 
     def __init__(self) -> None:
         self.names: list[str] = []
@@ -131,7 +131,7 @@ class _Layers:
         self._table_sizes: list[int] = []
 
     def add(self, module: _Object, source: str) -> str:
-        """Gives the module's last layer."""
+        """Add a module's layers, and give the last of them."""
         kind = module.kind
         self.spatial |= kind.startswith("Spatial")
         parts = [part for value in module.fields.values() if isinstance(value, dict) for part in _modules_in(value)]

@@ -1,7 +1,11 @@
-"""One adapter per runtime. An adapter's module imports its runtime only when it is used."""
+"""The adapters, one module or folder for each runtime, and the table that finds them by name.
+
+An adapter imports its runtime only when it is used. The other modules are shared by several adapters.
+"""
 
 from functools import cache
 from importlib import import_module
+from importlib.metadata import entry_points
 
 from normcheck.runtimes.base import Adapter
 
@@ -11,7 +15,7 @@ _BUILT_IN = {
     "openvino": "normcheck.runtimes.openvino:OpenVino",
     "onnx": "normcheck.runtimes.onnx:OnnxEvaluator",
     "mnn": "normcheck.runtimes.mnn:Mnn",
-    "browser": "normcheck.runtimes.browser:Browser",
+    "browser": "normcheck.runtimes.onnxruntime.browser:Browser",
     "opencv": "normcheck.runtimes.opencv:OpenCv",
     "magicmind": "normcheck.runtimes.magicmind:MagicMind",
     "one": "normcheck.runtimes.one:One",
@@ -22,13 +26,12 @@ _BUILT_IN = {
 @cache
 def addresses() -> dict[str, str]:
     """Each runtime's name, and its adapter as `module:Class`."""
-    from importlib.metadata import entry_points
-
     added = {point.name.lower(): point.value for point in entry_points(group=ENTRY_POINT)}
     return _BUILT_IN | {name: address for name, address in added.items() if name not in _BUILT_IN}
 
 
 def address_of(runtime: str) -> str | None:
+    """One runtime's adapter. Only a name that is not built in starts a search of the installed packages."""
     return _BUILT_IN.get(runtime) or addresses().get(runtime)
 
 

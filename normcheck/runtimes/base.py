@@ -94,10 +94,11 @@ class Observation:
 
 
 class Adapter(ABC):
-    """Lives in the child process. The order is `probe`, `load`, `prepare`, `run`, `observe`, `close`.
+    """One model on one device of a runtime. It lives in the child process.
 
-    An exception before the first answer makes the run `unsupported`, `UnavailableError` makes it
-    `unavailable`, and `InputError` makes it `error`. The working directory is a scratch folder.
+    The order of calls is `probe`, `load`, `prepare`, `run`, `observe`, `close`. An exception before the first answer
+    makes the run `unsupported`, `UnavailableError` makes it `unavailable`, and `InputError` makes it `error`. The
+    working directory is a scratch folder.
     """
 
     # The runtime's top-level Python module.
@@ -150,10 +151,10 @@ class Adapter(ABC):
 
     @abstractmethod
     def observe(self) -> Observation:
-        """Called after the first `run`."""
+        """Say where and in which precision the model ran. It is called after the first `run`."""
 
     def last_run_ms(self) -> float | None:
-        """For a runtime in another process: how long the last `run` took there, without the way to it."""
+        """How long the last `run` took inside a runtime that lives in another process, without the way to it."""
         return None
 
     def profile(self, inputs: Tensors, calls: int) -> list[tuple[str, str, float]]:
@@ -165,6 +166,7 @@ class Adapter(ABC):
         return None
 
     def swap_backends(self, other: Self) -> None:
+        """Trade back ends with the adapter that was made from `swap_partner`."""
         raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027 - most runtimes need no more than garbage collection

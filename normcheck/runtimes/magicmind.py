@@ -83,7 +83,7 @@ class MagicMind(Adapter):
 
 
 def _succeed(call: str, status: Any) -> None:
-    """Some calls return a status; others return nothing, or the object itself."""
+    """Raise if a call's status is a failure. Some calls return nothing, or the object itself, in place of one."""
     if hasattr(status, "ok") and not status.ok():
         raise RuntimeError(f"{call} failed: {status}")
 

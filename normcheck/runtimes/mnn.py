@@ -119,7 +119,10 @@ class Mnn(Adapter):
 
     @cached_property
     def _precision(self) -> str:
-        """MNN takes any precision in silence and reports none, so see what survives the same settings."""
+        """The precision that these settings give, told by which values survive them.
+
+        MNN takes any precision in silence, and reports none.
+        """
         net = _identity_net(self.config)
         return _precision_that_gives(net.run({"x": np.tile(_TELLING_VALUES, (1, 2, 1, 1))})["y"][0, 0, 0])
 
@@ -168,7 +171,7 @@ class _Net:
         self._interpreter.setSessionMode(_RESIZE_DEFER)
 
     def open(self, config: dict[str, int], outputs: dict[str, str]) -> None:
-        """`outputs` maps the name to return each tensor under to MNN's own."""
+        """Start the session. `outputs` maps the name to return each tensor under to MNN's own."""
         with _in_its_own_words():
             self._session = self._interpreter.createSession(config | {"saveTensors": tuple(outputs.values())})
         # Without those that no operator reads.
@@ -215,7 +218,10 @@ class _Net:
         return _DEVICES.get(number, f"forward type {number}")
 
     def placement(self) -> dict[str, list[str]]:
-        """A GPU session leaves to the CPU what it cannot do. Only those operators write to host memory."""
+        """Each device's operators.
+
+        A GPU session leaves to the CPU what it cannot do. Only those operators write to host memory.
+        """
         device = self.device()
         placement: dict[str, list[str]] = {}
 
@@ -296,7 +302,7 @@ def _describe(name: str, tensor: Any) -> TensorInfo:
 
 
 def _reopened(info: TensorInfo, fed: list[int]) -> TensorInfo:
-    """The converter writes 1 for an open batch size."""
+    """An input with its batch size open again. The converter writes 1 for an open one."""
     if info.shape and fed and info.shape[0] == 1 != fed[0]:
         return replace(info, shape=(None, *info.shape[1:]))
     return info
@@ -304,7 +310,10 @@ def _reopened(info: TensorInfo, fed: list[int]) -> TensorInfo:
 
 @contextmanager
 def _in_its_own_words() -> Iterator[None]:
-    """MNN prints why it fails and raises no reason. Add its last lines to the error, and all of them to the log."""
+    """Add MNN's last printed lines to an error, and all of them to the log.
+
+    MNN prints why it fails, and raises no reason.
+    """
     with tempfile.TemporaryFile("a+", encoding="utf-8", errors="replace") as printed:
         log = os.dup(1)
         os.dup2(printed.fileno(), 1)

@@ -59,7 +59,10 @@ def _driver_release() -> str:
 
 
 def preload_tensorrt() -> None:
-    """NVIDIA's wheel keeps TensorRT where the loader does not look, and `preload_dlls` leaves it out."""
+    """Load TensorRT's libraries from NVIDIA's wheel.
+
+    The wheel keeps them where the loader does not look, and `preload_dlls` leaves them out.
+    """
     spec = find_spec("tensorrt_libs")
     for folder in (spec.submodule_search_locations if spec else None) or ():
         for name in ("libnvinfer.so.10", "libnvinfer_plugin.so.10", "libnvonnxparser.so.10"):

@@ -12,7 +12,7 @@ from typing import ClassVar
 import numpy as np
 
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, Option, Setup
-from normcheck.runtimes.custom_ops import libraries_exporting
+from normcheck.runtimes.native import libraries_exporting
 from normcheck.runtimes.tflite_file import expose, read_graph
 from normcheck.signature import Array, Signature, TensorInfo, Tensors
 
@@ -68,7 +68,7 @@ class One(Adapter):
 
     @classmethod
     def version(cls) -> str:
-        """The runtime's own, which is not the wheel's."""
+        """The runtime's own version, which is not the wheel's."""
         packed = c_uint32()
         _call("nnfw_query_info_u32", None, _VERSION_INFO, byref(packed))
         return f"{packed.value >> 24}.{packed.value >> 8 & 0xFFFF}.{packed.value & 0xFF}"
@@ -110,7 +110,10 @@ class One(Adapter):
         self._give_room(_FIRST_ROOM)
 
     def _give_room(self, least: int) -> None:
-        """Our own buffers. In those that ONE can allocate, later nodes overwrite an output that they also read."""
+        """Give ONE buffers of our own for the outputs.
+
+        In those that ONE can allocate, later nodes overwrite an output that they also read.
+        """
         self.room = least
         self.buffers: list[Array] = []
         for place, info in enumerate(self._infos("output")):
@@ -156,7 +159,10 @@ class One(Adapter):
         return self.buffers[place][: math.prod(shape)].reshape(shape)
 
     def observe(self) -> Observation:
-        """Each back end is a library that ONE opens when it needs it, so the open ones are those that can have run."""
+        """Report the back ends that can have run.
+
+        Each is a library that ONE opens when it needs it, so they are the open ones.
+        """
         opened = [name for name in _BACKENDS if _is_open(f"libbackend_{name}.so")]
         device = "cpu" if opened == [self.backend] else f"ONE's back end {' and '.join(opened) or 'of another name'}"
         # Neither back end has a precision to set.
@@ -167,7 +173,10 @@ class One(Adapter):
 
 
 def _package(model: Path, format_name: str) -> Path:
-    """Only a model in an nnpackage gets the registered kernels. A bare file with a custom operator segfaults."""
+    """Wrap the model in an nnpackage.
+
+    Only a model in an nnpackage gets the registered kernels. A bare file with a custom operator segfaults.
+    """
     package, name = Path("nnpackage").absolute(), f"model.{format_name}"
     (package / "metadata").mkdir(parents=True, exist_ok=True)
     (package / name).unlink(missing_ok=True)

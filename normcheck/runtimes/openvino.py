@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, UnavailableError
-from normcheck.runtimes.custom_ops import libraries_exporting
+from normcheck.runtimes.native import libraries_exporting
 from normcheck.signature import Array, Signature, TensorInfo, Tensors
 
 _NOT_WORK = {"Parameter", "Constant", "Result"}
@@ -118,7 +118,10 @@ class OpenVino(Adapter):
         return {name: values[place] for name, place in self.output_positions.items()}
 
     def _infer(self, feed: list[Array]) -> Any:
-        """With caches that the model has just emptied, the binding's way to copy inputs adds 1% to a call of 20 ms."""
+        """Copy the inputs straight into OpenVINO's buffers, and infer.
+
+        With caches that the model has just emptied, the binding's way to copy inputs adds 1% to a call of 20 ms.
+        """
         if [(x.shape, x.dtype) for x in feed] == [(x.shape, x.dtype) for x in self.input_buffers]:
             for buffer, array in zip(self.input_buffers, feed, strict=True):
                 buffer[...] = array
@@ -149,7 +152,7 @@ class OpenVino(Adapter):
 
 
 def _device_names(core: Any, device: str) -> list[str]:
-    """`["NPU"]` or `["GPU.0", "GPU.1"]`."""
+    """OpenVINO's names for the devices of one type, such as `["NPU"]` or `["GPU.0", "GPU.1"]`."""
     try:
         ids = core.get_property(device.upper(), "AVAILABLE_DEVICES")
     except RuntimeError as error:

@@ -15,7 +15,7 @@ class TextMessage:
 
     @classmethod
     def read(cls, path: Path) -> "TextMessage":
-        """Raises `ValueError`, which names the line."""
+        """Parse a file. A `ValueError` names the line that is wrong."""
         root = cls()
         root._fill(_tokens(read_text(path)), closer="")
         return root
@@ -67,12 +67,12 @@ class TextMessage:
 
 
 def read_text(path: Path) -> str:
-    """Comments come in any encoding, and mean nothing."""
+    """A text file's content, forgiving bytes that are not UTF-8: comments come in any encoding."""
     return path.read_text(encoding="utf-8-sig", errors="replace")
 
 
 def _tokens(text: str) -> Iterator[tuple[int, str]]:
-    """With their line numbers. An empty one marks the end."""
+    """The tokens of a text, with their line numbers. An empty one marks the end."""
     lines = text.split("\n")
     for number, line in enumerate(lines, 1):
         yield from ((number, token) for token in _TOKEN.findall(line) if not token.startswith("#"))

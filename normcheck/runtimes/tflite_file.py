@@ -1,6 +1,6 @@
 """The graph of a TFLite or Circle file, for the format's reader and for the adapters.
 
-The child may have no flatbuffers package, so this uses `struct`. Field numbers are those of `schema.fbs`.
+Field numbers are those of `schema.fbs`.
 """
 
 import mmap
@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from normcheck.runtimes.flatbuffer import Table
 from normcheck.signature import TensorInfo
 
 _MARKS = {"tflite": b"TFL3", "circle": b"CIR0"}
@@ -51,7 +52,7 @@ class Graph:
         return [self.tensors[place].name for place in places]
 
     def node_names(self) -> list[str]:
-        """An operator has no name of its own, so it goes by its first output."""
+        """A name for each operator. It has none of its own, so it goes by its first output."""
         return self.names([operator.outputs[0] for operator in self.operators if operator.outputs])
 
 
@@ -59,14 +60,14 @@ def read_graph(path: Path, format_name: str) -> Graph:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         if data[4:8] != _MARKS[format_name]:
             raise ValueError(f"it lacks the {_MARKS[format_name].decode()} mark")
-        model = _Table(data, 0)
+        model = Table(data)
         for buffer in model.tables(4):
             buffer.span(0)
             # Over 2 GB, weights lie behind the flatbuffer, at an offset and a size.
             if buffer.number(1, "Q") + buffer.number(2, "Q") > len(data):
                 raise ValueError("it ends before its weights do")
         # Codes below 127 are in a one-byte field, which is the only one that older files have.
-        kinds = [(max(kind.number(0, "b"), kind.number(3)), kind.text(1)) for kind in model.tables(1)]
+        kinds = [(max(kind.number(0, "b"), kind.number(3)), kind.string(1)) for kind in model.tables(1)]
         subgraphs = model.tables(2)
         custom_ops: dict[str, bool] = {}
         for operator in (operator for subgraph in subgraphs for operator in subgraph.tables(3)):
@@ -94,7 +95,7 @@ def expose(source: Path, graph: Graph, names: Sequence[str], copy: Path) -> tupl
     shutil.copyfile(source, copy)
     with copy.open("r+b") as file:
         with mmap.mmap(file.fileno(), 0) as data:
-            field, end = _Table(data, 0).tables(2)[0].place(2), len(data) + -len(data) % 4
+            field, end = Table(data).tables(2)[0].place(2), len(data) + -len(data) % 4
             if not field:
                 raise LookupError("the model has no list of outputs to add a tensor to")
             # A flatbuffer's references point forwards, so a longer list can go behind everything else.
@@ -104,8 +105,8 @@ def expose(source: Path, graph: Graph, names: Sequence[str], copy: Path) -> tupl
     return copy, graph.names(outputs)
 
 
-def _tensors(tables: list["_Table"], inputs: tuple[int, ...]) -> list[TensorInfo]:
-    names = [table.text(3) for table in tables]
+def _tensors(tables: list[Table], inputs: tuple[int, ...]) -> list[TensorInfo]:
+    names = [table.string(3) for table in tables]
     uses = Counter(names)
     # An empty shape is a scalar if `has_rank` is set. Files from before that field gave every input a shape.
     knows_rank = any(table.number(8, "b") for table in tables)
@@ -121,54 +122,6 @@ def _tensors(tables: list["_Table"], inputs: tuple[int, ...]) -> list[TensorInfo
     return found
 
 
-def _operator(table: "_Table", code: int) -> Operator:
-    options = table.table(4) if code == GATHER else None
-    return Operator(code, table.integers(1), table.integers(2), options.number(0) if options else 0)
-
-
-class _Table:
-    """The flatbuffer table that the reference at `place` points to. Reading outside the file raises."""
-
-    def __init__(self, data: mmap.mmap, place: int) -> None:
-        self._data = data
-        self._start = place + self._read(place, "I")
-        self._fields = self._start - self._read(self._start, "i")
-
-    def _read(self, place: int, kind: str) -> int:
-        if not 0 <= place <= len(self._data) - struct.calcsize(kind):
-            raise ValueError("it refers to bytes that it does not have")
-        return int(struct.unpack_from(f"<{kind}", self._data, place)[0])
-
-    def place(self, field: int) -> int:
-        """Where the field lies in the file, or 0 if it is left out."""
-        slot = 4 + 2 * field
-        offset = self._read(self._fields + slot, "H") if slot < self._read(self._fields, "H") else 0
-        return offset and self._start + offset
-
-    def number(self, field: int, kind: str = "i") -> int:
-        place = self.place(field)
-        return place and self._read(place, kind)
-
-    def span(self, field: int, step: int = 1) -> range:
-        """Where the elements of a vector lie."""
-        if not (place := self.place(field)):
-            return range(0)
-        start = place + self._read(place, "I") + 4
-        stop = start + step * self._read(start - 4, "I")
-        if stop > len(self._data):
-            raise ValueError("it ends in the middle of a list")
-        return range(start, stop, step)
-
-    def integers(self, field: int) -> tuple[int, ...]:
-        span = self.span(field, 4)
-        return struct.unpack_from(f"<{len(span)}i", self._data, span.start)
-
-    def text(self, field: int) -> str:
-        span = self.span(field)
-        return self._data[span.start : span.stop].decode()
-
-    def table(self, field: int) -> "_Table | None":
-        return _Table(self._data, place) if (place := self.place(field)) else None
-
-    def tables(self, field: int) -> list["_Table"]:
-        return [_Table(self._data, place) for place in self.span(field, 4)]
+def _operator(table: Table, code: int) -> Operator:
+    axis = table.table(4).number(0) if code == GATHER and table.place(4) else 0
+    return Operator(code, table.integers(1), table.integers(2), axis)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
+from PIL import Image
 
 from normcheck.errors import InputError
 from normcheck.schema.spec import File
@@ -18,7 +19,10 @@ _WIDEST = 16
 
 
 def least_elements(file: File, path: Path) -> int:
-    """Exact for numpy's files of numbers. A damaged file counts as empty, and its reader says what is wrong."""
+    """The fewest elements that a tensor file can hold.
+
+    The count is exact for numpy's files of numbers. A damaged file counts as empty, and its reader says what is wrong.
+    """
     size = path.stat().st_size
     if file.suffix in (*text.SUFFIXES, ".json"):
         if size > _MOST_TEXT_BYTES:
@@ -38,8 +42,6 @@ def least_elements(file: File, path: Path) -> int:
 
 
 def picture_size(path: Path) -> tuple[int, int]:
-    from PIL import Image
-
     try:
         with Image.open(path, formats=image.DECODERS) as picture:
             return picture.size

@@ -132,7 +132,7 @@ def _is_mask(model: ModelInfo, info: TensorInfo, rank: int) -> bool:
 
 
 def _padded_mask(shape: tuple[int, ...], random: "np.random.Generator") -> Array:
-    """Tokens, then padding. There is always some padding, so that an ignored mask shows."""
+    """A mask of tokens, then padding. There is always some padding, so that an ignored mask shows."""
     length = shape[-1]
     kept = random.integers((length + 1) // 2, max(length - 1, (length + 1) // 2), (*shape[:-1], 1), endpoint=True)
     if kept.size > 1:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from normcheck.errors import InputError
 from normcheck.schema.spec import ImageOptions
@@ -14,9 +15,10 @@ _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def read_image(path: Path, info: TensorInfo, layout: str, options: ImageOptions) -> Array:
-    """(pixel - mean) * scale, as OpenCV's blobFromImage. `layout` is the input's, NCHW or NHWC."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
+    """Read a picture as (pixel - mean) * scale, as OpenCV's blobFromImage does.
 
+    `layout` is the input's, NCHW or NHWC.
+    """
     shape = info.shape or (None,) * 4
     if len(shape) not in (3, 4):
         raise InputError(f"it is a picture, and input {info.name!r} is {info}.")

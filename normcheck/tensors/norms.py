@@ -18,7 +18,7 @@ _FEW_CLASSES = 32
 
 @dataclass
 class Difference:
-    """Norms cover the elements that are finite on both sides."""
+    """The norms of the difference of two arrays, over the elements that are finite on both sides."""
 
     compared: int = 0
     # NaN against anything but NaN, an infinity against anything but the same infinity.
@@ -45,10 +45,10 @@ def measure(
     masks: float | None = None,
     chosen: Callable[[int, int], Array] | None = None,
 ) -> Difference:
-    """Both arrays have one shape. `tolerance` is (rtol, atol).
+    """Measure how far two arrays of one shape lie apart.
 
-    Mask values from the size `masks` on count as zeros where both sides agree on them. `chosen` says which
-    elements of a flat range count at all.
+    `tolerance` is (rtol, atol). Mask values from the size `masks` on count as zeros where both sides agree on them.
+    `chosen` says which elements of a flat range count at all.
     """
     result = Difference()
     got, expected = got.reshape(-1), expected.reshape(-1)
@@ -133,7 +133,7 @@ def top_agreement(got: Array, expected: Array, k: int = 1) -> float | None:
 
 
 def mask_bar(expected: Array) -> float | None:
-    """From what size on negative values are a mask's, such as -1e9, that would dwarf every relative limit."""
+    """The size from which negative values are a mask's, such as -1e9, that would dwarf every relative limit."""
     if expected.dtype.kind != "f" or not expected.size or expected.min() > -_MASK_FROM:  # NaN goes on
         return None
     largest = _largest(expected)
@@ -149,7 +149,7 @@ def _largest(array: Array, above: float = -math.inf) -> float:
 
 
 def _whole_distance(got: Array, expected: Array) -> Array:
-    """|got - expected| by halves, since float64 cannot tell neighbours apart above 2**53."""
+    """The distance of integers, taken by halves, since float64 cannot tell neighbours apart above 2**53."""
 
     def halves(values: Array) -> tuple[Array, Array]:
         wide = values.astype(np.uint64 if values.dtype.kind == "u" else np.int64)

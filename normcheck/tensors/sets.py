@@ -48,7 +48,7 @@ class SetReader:
     unshaped: dict[str, Unshaped] = field(default_factory=dict)
 
     def read(self) -> list[Tensors]:
-        """Files fill one set until a name comes again or the folder changes.
+        """Read the files into sets. Files fill one set until a name comes again or the folder changes.
 
         A tensor that matches none of the model's keeps its own name, and the caller decides what that means.
         """
@@ -120,7 +120,7 @@ class SetReader:
         return tuple(map(own.index, stated)) if stated and stated != own else None
 
     def _read_bare(self, file: TensorFile, path: Path, info: TensorInfo) -> Array:
-        """A file that holds only values. The model says what they mean."""
+        """Read a file that holds only values. The model says what they mean."""
         if info.name in self.spec.shapes:
             info = replace(info, shape=tuple(self.spec.shapes[info.name]))
         if file.suffix in image.SUFFIXES:

@@ -13,7 +13,10 @@ _SIDE = 64
 
 
 def bind_shapes(model: ModelInfo, asked: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
-    """A symbolic dimension gets one size across all inputs, whether the user gave it or not."""
+    """A concrete shape for each input.
+
+    A symbolic dimension gets one size across all inputs, whether the user gave it or not.
+    """
     inputs = {info.name: info for info in model.signature.inputs}
     symbols = _asked_symbols(inputs, asked)
     fixed = {}

@@ -21,7 +21,7 @@ _DRESSING = str.maketrans(dict.fromkeys("[]\"'", " ") | {"\N{MINUS SIGN}": "-"})
 
 
 def read_text(path: Path, dtype: np.dtype, count: int | None) -> Array:
-    """A flat array. `count` is the number of values that the model takes, where that is known."""
+    """Read a text file as a flat array. `count` is the number of values that the model takes, if that is known."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
@@ -42,7 +42,7 @@ def read_text(path: Path, dtype: np.dtype, count: int | None) -> Array:
 
 
 def _data_lines(text: str) -> dict[int, str]:
-    """By line number, without comments, empty rows, or the titles and column names above the data."""
+    """The lines of data by their numbers, without comments, empty rows, or the titles and column names above."""
     lines: dict[int, str] = {}
     for number, raw in enumerate(text.translate(_DRESSING).splitlines(), 1):
         line = re.sub(r"^[\s,;]+|[\s,;]+$", "", _COMMENT.split(raw)[0])
@@ -52,14 +52,17 @@ def _data_lines(text: str) -> dict[int, str]:
 
 
 def _is_title(line: str) -> bool:
-    """It starts with a word, and is not mostly numbers: that would be data with a mistake in it."""
+    """Whether a line is a title: it starts with a word, and is not mostly numbers.
+
+    A line of mostly numbers would be data with a mistake in it.
+    """
     words = re.split(r"[\s,;]+", line)
     numeric = [bool(_NUMBER.fullmatch(word) or _NO_VALUE.fullmatch(word)) for word in words]
     return not line or (not re.match(r"[-+.]?\d", line) and not numeric[0] and sum(numeric) <= len(numeric) / 2)
 
 
 def _without_numbered_header(rows: list[list[str]], count: int | None) -> list[list[str]]:
-    """pandas names its columns 0, 1, 2 and so on."""
+    """The rows without the header that pandas writes, which names the columns 0, 1, 2 and so on."""
     first, rest = rows[0], [cell for row in rows[1:] for cell in row]
     if len(first) < 2 or first != [str(n) for n in range(len(first))] or not rest or count == len(first) + len(rest):
         return rows

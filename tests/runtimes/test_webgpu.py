@@ -13,7 +13,7 @@ from onnxruntime.capi import _pybind_state as native
 from normcheck.execute.devices import probe_devices
 from normcheck.runtimes.base import Setup
 from normcheck.runtimes.onnxruntime import OnnxRuntime
-from normcheck.runtimes.ort import placement_in
+from normcheck.runtimes.onnxruntime.builds import placement_in
 from normcheck.sandbox.sampling import sample
 from support import models
 from support.running import NORMCHECK, eventually, is_gone, run_one
@@ -139,5 +139,5 @@ def test_versions_without_the_placement_call_are_read_from_their_log(tmp_path, m
 
 
 def test_a_log_with_no_placement_is_no_evidence():
-    with pytest.raises(RuntimeError, match="does not say where"):
+    with pytest.raises(RuntimeError, match="placed"):
         placement_in("[I:onnxruntime:, inference_session.cc:1 Initialize] Session successfully initialized.")

@@ -4,7 +4,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from normcheck.runtimes import chromium
+from normcheck.runtimes.onnxruntime import chromium
 from normcheck_api.store.database import Database
 
 _FLAGS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-gpu"]

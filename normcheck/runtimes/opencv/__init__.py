@@ -11,7 +11,7 @@ import numpy as np
 from normcheck.errors import InputError
 from normcheck.runtimes import nvidia
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, Option, Setup, UnavailableError
-from normcheck.runtimes.native_log import printed_so_far
+from normcheck.runtimes.native import printed_so_far
 from normcheck.runtimes.opencv import dumps, halide_schedule
 from normcheck.runtimes.opencv.onnx import with_typed_outputs
 from normcheck.runtimes.opencv.tensors import CaffeMap, TensorFlowMap, TensorMap, TfLiteMap, blob
@@ -51,7 +51,7 @@ class OpenCv(Adapter):
     # Not forkable: some of its wrong answers come and go from process to process, and forks showed fewer of them.
 
     def __init__(self, setup: Setup) -> None:
-        """Our own reading of the files is done here, where it is not timed as OpenCV's."""
+        """Map the model's tensors. That reads its files here, where it is not timed as OpenCV's work."""
         super().__init__(setup)
         if "schedule" in setup.options and not _uses_halide(setup):
             raise InputError("only Halide follows a schedule. Add backend=halide, or leave schedule out.")
@@ -151,7 +151,7 @@ class OpenCv(Adapter):
         return alias
 
     def prepare(self) -> None:
-        """OpenCV allocates and compiles in the first call, so this only chooses."""
+        """Choose the back end and the device. OpenCV allocates and compiles only in the first call."""
         import cv2
 
         setup = self.setup
@@ -220,7 +220,7 @@ class OpenCv(Adapter):
         return Signature(inputs, tuple(describe(name, self.net.getLayerId(layer), 0) for name, layer in outputs))
 
     def _input_ports(self) -> dict[str, int]:
-        """OpenCV raises if it is given an input that no layer reads."""
+        """The port of each input to feed. OpenCV raises if it is given one that no layer reads."""
         entry = self.net.getLayer(0)
         used = (name for name in self.setup.shapes if name not in self.setup.unused_inputs)
         return {name: port for name in used if (port := entry.outputNameToIndex(name)) >= 0}
@@ -277,7 +277,10 @@ class OpenCv(Adapter):
         return "OpenCV's own back end" if self.setup.device == "cpu" else "cpu"
 
     def swap_partner(self) -> Setup | None:
-        """The plain CPU path. That path itself has none: its verdict must not hang on another device."""
+        """The same model on the plain CPU path.
+
+        That path itself has no partner: its verdict must not hang on another device.
+        """
         if self.setup.device == "cpu" and not _uses_halide(self.setup):
             return None
         return replace(self.setup, device="cpu", index=0, precision="f32", options={})

@@ -21,7 +21,7 @@ _NAMED_FORMATS = {"caffe", "darknet", "torch7"}
 
 
 def check_file(path: Path, model_format: str, layers: Collection[str]) -> None:
-    """Runs in the parent."""
+    """Refuse a schedule that is malformed, or made for another net. This runs in the parent."""
     import yaml
 
     try:
@@ -54,7 +54,10 @@ def for_opencv(path: Path) -> str:
 
 
 def _body(path: Path) -> str:
-    """Without `%YAML:1.0`, which is not YAML, and comments, which OpenCV takes for part of a value before them."""
+    """The schedule's text without its comments and `%YAML:1.0`.
+
+    That line is not YAML, and OpenCV takes a comment for part of a value before it.
+    """
     return re.sub(r"(^%YAML|^#|[ \t]+#).*", "", read_text(path), flags=re.MULTILINE)
 
 

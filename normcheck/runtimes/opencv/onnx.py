@@ -1,4 +1,7 @@
-"""An inner tensor that `--output` exposes has no declared type, and OpenCV refuses an output without one."""
+"""Give each output of an ONNX file a type, since OpenCV refuses one without.
+
+An inner tensor that `--output` exposes may have no declared type.
+"""
 
 import mmap
 from collections.abc import Iterator
@@ -11,7 +14,7 @@ _ANY_TYPE = bytes.fromhex("12060a0408011200")
 
 
 def with_typed_outputs(model: Path, copy: Path) -> Path:
-    """The model itself, unless it needs the change."""
+    """A model whose outputs all have a type. That is `model` itself, or else `copy`."""
     with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         for begin, start, end in _fields(data, _GRAPH, 0, len(data)):
             untyped = [

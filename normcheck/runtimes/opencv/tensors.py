@@ -20,7 +20,10 @@ _SPATIAL = _ABSORBING - {"MatMul"} | {"AvgPool", "MaxPool", "LRN", "ResizeBiline
 
 
 class TensorMap:
-    """Layers carry their tensors' names, and axes keep their order: ONNX, Darknet and Torch7."""
+    """The plain map from a file's tensors to OpenCV's layers, for ONNX, Darknet and Torch7.
+
+    Layers carry their tensors' names, and axes keep their order.
+    """
 
     def locate(self, name: str, layers: Collection[str]) -> tuple[str, int]:
         """The layer that gives this tensor, and which of its outputs it is."""
@@ -32,7 +35,10 @@ class TensorMap:
 
 
 class CaffeMap(TensorMap):
-    """A blob's name means its last value, after any layers that work in place. It wins over a layer's name."""
+    """The map for Caffe, where a name may be a blob's or a layer's.
+
+    A blob's name means its last value, after any layers that work in place. It wins over a layer's name.
+    """
 
     def __init__(self, prototxt: Path) -> None:
         by_layer: dict[str, tuple[str, int]] = {}
@@ -99,7 +105,10 @@ class TensorFlowMap(TensorMap):
         return True if self._ops[name] in _SPATIAL else None
 
     def _made_channels_last(self, name: str) -> bool:
-        """As the nearest node before it says. OpenCV takes a transpose only as a change between the two layouts."""
+        """Whether a tensor is made with its channels last, as the nearest node before it says.
+
+        OpenCV takes a transpose only as a change between the two layouts.
+        """
         flipped = False
         while (last := self._own_layout(name)) is None:
             op = self._ops[name]
@@ -116,7 +125,10 @@ class TensorFlowMap(TensorMap):
         return self._ops.get(name, "Const") != "Const"
 
     def _read_channels_last(self, name: str) -> bool:
-        """As the nearest node after it says. If none does, OpenCV leaves the axes alone."""
+        """Whether a tensor is read with its channels last, as the nearest node after it says.
+
+        If none does, OpenCV leaves the axes alone.
+        """
         waiting, seen = [name], {name}
         for node in waiting:
             if (last := self._own_layout(node)) is not None:
@@ -128,10 +140,14 @@ class TensorFlowMap(TensorMap):
 
 
 class TfLiteMap(TensorMap):
-    """Every tensor of four axes is moved, except from where a reshape made it until the next convolution."""
+    """The map for TFLite, whose pictures have their channels last.
+
+    OpenCV moves the channels of every tensor of four axes, except from where a reshape made it until the next
+    convolution.
+    """
 
     def __init__(self, net: Any, shapes: dict[str, list[int]]) -> None:
-        """`net` is a copy of the net, which this uses up."""
+        """Find the tensors whose channels are moved. `net` is a copy of the net, which this uses up."""
         fed = [[shape[0], shape[3], *shape[1:3]] if len(shape) == 4 else shape for shape in shapes.values()]
         ids, taken, given = net.getLayersShapes(fed)
         layers = [(net.getLayer(int(n)), ins, outs) for n, ins, outs in zip(ids, taken, given, strict=True) if n]
@@ -153,13 +169,13 @@ class TfLiteMap(TensorMap):
 
 
 def blob(array: Any) -> Any:
-    """OpenCV would read a plain array of three axes as an image with channels."""
+    """An array as OpenCV must get it. It would read a plain array of three axes as an image with channels."""
     return np.ascontiguousarray(array).view(_blob_type())
 
 
 @cache
 def _blob_type() -> type[Any]:
-    """In place of `cv2.Mat`, which a build without OpenCV's Python loader lacks."""
+    """An array type that stands in for `cv2.Mat`, which a build without OpenCV's Python loader lacks."""
     import cv2
 
     kind = type("Blob", (np.ndarray,), {"wrap_channels": False})

@@ -12,9 +12,9 @@ import numpy as np
 
 from normcheck.runtimes import nvidia
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, UnavailableError
-from normcheck.runtimes.custom_ops import libraries_exporting
-from normcheck.runtimes.native_log import printed_by
-from normcheck.runtimes.ort import PROBE_MODEL, PROVIDERS, device_of, placement_in
+from normcheck.runtimes.native import libraries_exporting, printed_by
+from normcheck.runtimes.onnxruntime import webgpu
+from normcheck.runtimes.onnxruntime.builds import PROBE_MODEL, PROVIDERS, device_of, placement_in
 from normcheck.signature import Signature, TensorInfo, Tensors
 
 # Who takes the nodes that a provider leaves, in order. A plugin is added to the session's options instead.
@@ -48,8 +48,6 @@ class OnnxRuntime(Adapter):
         if device == "cpu":
             return [Hardware()]
         if device == "webgpu":
-            from normcheck.runtimes import webgpu
-
             return [webgpu.probe()]
         if PROVIDERS[device] not in onnxruntime.get_available_providers():
             raise UnavailableError(
@@ -90,8 +88,6 @@ class OnnxRuntime(Adapter):
         for library in dict.fromkeys(libraries_exporting(self.setup, "RegisterCustomOps").values()):
             options.register_custom_ops_library(library)
         if self.setup.device == "webgpu":
-            from normcheck.runtimes import webgpu
-
             webgpu.add_provider(options)
         if self.setup.device == "tensorrt":
             native.register_tensorrt_plugins_as_custom_ops(options, self._provider_options("tensorrt"))
@@ -122,8 +118,6 @@ class OnnxRuntime(Adapter):
     @classmethod
     def environment(cls, device: str, precision: str) -> dict[str, str]:
         if device == "webgpu":
-            from normcheck.runtimes import webgpu
-
             return webgpu.environment()
         # TensorRT uses TF32 by default, and its provider has no option against that.
         return {"NVIDIA_TF32_OVERRIDE": "0"} if device == "tensorrt" and precision == "f32" else {}

@@ -7,7 +7,7 @@ import struct
 from collections.abc import Callable
 
 from normcheck.runtimes.base import Hardware, UnavailableError
-from normcheck.runtimes.native_log import printed_by
+from normcheck.runtimes.native import printed_by
 
 _APPLICATION_INFO, _INSTANCE_CREATE_INFO = 0, 1  # of VkStructureType
 _PROPERTIES_2, _DRIVER_PROPERTIES = 1000059001, 1000196000
@@ -18,7 +18,7 @@ _PROPERTIES_BYTES = 2048
 
 
 def device_opened_by(call: Callable[[], object]) -> Hardware:
-    """The loader's log is the only place that says which device a library chose."""
+    """The device that this call opens. Only the loader's log says which one a library chose."""
     names = re.findall(r'Using "(.*)" with driver', printed_by(call))
     found = [device for device in devices() if not names or device.name == names[-1]]
     if len(set(map(repr, found))) != 1:
@@ -30,7 +30,10 @@ def device_opened_by(call: Callable[[], object]) -> Hardware:
 
 
 def log_opened_devices() -> None:
-    """Call it before anything loads the loader, which reads this once."""
+    """Make the loader log each device that is opened.
+
+    Call it before anything loads the loader, which reads this setting once.
+    """
     os.environ["VK_LOADER_DEBUG"] = ",".join(filter(None, [os.environ.get("VK_LOADER_DEBUG"), "layer"]))
 
 

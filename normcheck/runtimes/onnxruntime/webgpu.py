@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from normcheck.runtimes import chromium, vulkan
 from normcheck.runtimes.base import Hardware, UnavailableError
-from normcheck.runtimes.ort import PROBE_MODEL, PROVIDERS
+from normcheck.runtimes.onnxruntime import chromium, vulkan
+from normcheck.runtimes.onnxruntime.builds import PROBE_MODEL, PROVIDERS
 
 _ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"
 _NEEDS = "it needs a GPU with its driver, or a software one: VK_ICD_FILENAMES can name conda-forge's mesa-lavapipe"
@@ -55,7 +55,7 @@ def _listed_device() -> Any:
 
 
 def _open() -> None:
-    """A device is listed even with no driver, so compute something on it."""
+    """Open the device by computing something on it, since one is listed even with no driver."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

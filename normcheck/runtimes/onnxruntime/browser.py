@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from normcheck.runtimes import chromium
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, UnavailableError
-from normcheck.runtimes.ort import PROBE_MODEL, placement_in
+from normcheck.runtimes.onnxruntime import chromium
+from normcheck.runtimes.onnxruntime.builds import PROBE_MODEL, placement_in
 from normcheck.signature import Array, Signature, TensorInfo, Tensors
 
 _SETTING = "NORMCHECK_ORT_WEB"
@@ -71,7 +71,7 @@ class Browser(Adapter):
 
     @cached_property
     def _placement(self) -> dict[str, list[str]]:
-        """What WebGPU leaves runs as WebAssembly, which ONNX Runtime calls its CPU."""
+        """Each device's nodes. What WebGPU leaves runs as WebAssembly, which ONNX Runtime calls its CPU."""
         placement = placement_in(self.page.call("verboseLog"))
         return {"wasm" if device == "cpu" else device: nodes for device, nodes in placement.items()}
 

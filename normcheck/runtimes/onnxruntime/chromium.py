@@ -5,6 +5,7 @@ import secrets
 import shutil
 import sys
 import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,10 @@ def environment() -> dict[str, str]:
 
 
 class Page:
-    """It lasts as long as the process. The page gets `files` by name, and what it puts is added to them."""
+    """A browser page that lasts as long as the process.
+
+    The page gets `files` by name, and what it puts is added to them.
+    """
 
     def __init__(self, script: Path, files: dict[str, Path]) -> None:
         from playwright.sync_api import Error, sync_playwright
@@ -84,7 +88,10 @@ class Page:
         self.version = started.version
 
     def call(self, function: str, **arguments: object) -> Any:
-        """The script defines `answer`, which gives `{value}` or `{error}`, and its `log`."""
+        """Call a function of the page's script, and give its value.
+
+        The script defines `answer`, which gives `{value}` or `{error}`, and its `log`.
+        """
         from playwright.sync_api import Error
 
         try:
@@ -103,8 +110,6 @@ class Page:
 def _serve(files: dict[str, Path | bytes]) -> str:
     # The machine's other users can reach the port, and must not get the model from it.
     prefix = f"/{secrets.token_urlsafe()}/"
-
-    from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
     class Handler(BaseHTTPRequestHandler):
         protocol_version = "HTTP/1.1"
@@ -137,7 +142,7 @@ def _serve(files: dict[str, Path | bytes]) -> str:
             self.end_headers()
 
         def log_message(self, *arguments: object) -> None:
-            """Each timed call makes a request, and they would fill the run's log."""
+            """Log nothing. Each timed call makes a request, and they would fill the run's log."""
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
