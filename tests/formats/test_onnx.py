@@ -25,7 +25,7 @@ def test_a_plain_run_imports_no_heavy_package(tmp_path):
     script = (
         "from normcheck_cli.main import make_app\n"
         "words = 'run model.onnx --target onnxruntime:cpu --time 0'.split()\n"
-        "assert not make_app(words)(words, standalone_mode=False)"
+        "assert not make_app(words[:1])(words, standalone_mode=False)"
     )
     assert imported_by(script, ["sqlalchemy", "fastapi", "celery", "onnxruntime", "openvino"], tmp_path) == ""
 

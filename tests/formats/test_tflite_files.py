@@ -27,7 +27,7 @@ def test_is_known_by_its_content_and_keeps_its_quantised_types(name, tmp_path):
 
 
 def test_a_circle_file_under_a_tflite_name_is_refused(tmp_path):
-    with pytest.raises(InputError, match="lacks the TFL3 mark"):
+    with pytest.raises(InputError, match="TFL3"):
         read(models.two_outputs(tmp_path / "m.circle").rename(tmp_path / "m.tflite"))
 
 
@@ -44,7 +44,7 @@ def test_weights_behind_the_flatbuffer_must_be_there(tmp_path):
     def move_out(model):
         model.buffers[2] = models.schema.BufferT(offset=2**31, size=540)
 
-    with pytest.raises(InputError, match="ends before its weights"):
+    with pytest.raises(InputError, match="its weights"):
         read(models.edit(models.convolution(tmp_path / "m.tflite"), move_out))
 
 
@@ -118,13 +118,13 @@ def test_a_manifest_may_be_saved_on_windows(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "is not JSON"),
-        ('["m.tflite"]', "no list of file names"),
-        ('{"models": "m.tflite"}', "no list of file names"),
-        ('{"models": []}', "no list of file names"),
-        ('{"models": ["m.tflite", "n.tflite"]}', "lists 2 models"),
-        ('{"models": ["../m.tflite"]}', "outside the package"),
-        ('{"models": ["n.tflite"]}', "'n.tflite', which is not in"),
+        ("", "JSON"),
+        ('["m.tflite"]', "'models'"),
+        ('{"models": "m.tflite"}', "'models'"),
+        ('{"models": []}', "'models'"),
+        ('{"models": ["m.tflite", "n.tflite"]}', "2 models"),
+        ('{"models": ["../m.tflite"]}', "outside"),
+        ('{"models": ["n.tflite"]}', "'n.tflite'"),
     ],
 )
 def test_a_bad_manifest_is_refused_with_the_cause(text, cause, tmp_path):

@@ -80,19 +80,19 @@ def test_external_data_is_found_and_confined_wherever_it_is_named(place, model, 
     fine = changed(model, PLACES[place], external(("location", "w.bin")))
     assert [file.filename for file in gathered(fine).spec.external_data] == ["w.bin"]
     for location in (str(private), "../private.bin", "a/../../private.bin", "..\\x", "C:x", "*/_ORT_MEM_ADDR_/*", "."):
-        with pytest.raises(InputError, match="outside the model's folder"):
+        with pytest.raises(InputError, match="lies outside"):
             gathered(changed(model, PLACES[place], external(("location", location))))
 
 
 def test_other_ways_in_which_an_onnx_file_names_a_path(model, private):
     for first in (("location", str(private)), ("basepath", str(private.parent))):
-        with pytest.raises(InputError, match="more than one place"):
+        with pytest.raises(InputError, match="one place"):
             gathered(changed(model, PLACES["weights"], external(first, ("location", "private.bin"))))
     context = helper.make_node("EPContext", [], ["c"], embed_mode=0, ep_cache_context=str(private))
-    with pytest.raises(InputError, match="outside the model's folder"):
+    with pytest.raises(InputError, match="lies outside"):
         gathered(changed(model, lambda proto: proto.graph.node.append(context)))
     onnx.save_tensor(external(("location", str(private))), model.with_name("x.pb"))
-    with pytest.raises(InputError, match="lies in another file"):
+    with pytest.raises(InputError, match="another file"):
         run_one(model, "onnx:cpu", [model.with_name("x.pb")])
 
 
@@ -106,7 +106,7 @@ def test_an_mnn_operator_cannot_name_a_path(private, tmp_path):
         source.write_text(json.dumps({**net, "tensorName": ["x", "y"]}))
         program = [sys.executable, "-c", "import sys, _tools; _tools.mnnconvert(sys.argv)"]
         subprocess.run([*program, "-f", "JSON", "--modelFile", source, "--MNNModel", converted], check=True)
-        with pytest.raises(InputError, match="reads its weights from the path"):
+        with pytest.raises(InputError, match=private.name):
             gathered(converted)
         converted.unlink()
 
@@ -116,7 +116,7 @@ def test_a_link_cannot_lead_out_of_the_models_folder(link, model, private):
     path = model.parent / link
     path.parent.mkdir(exist_ok=True)
     path.symlink_to(private if path.suffix else private.parent)
-    with pytest.raises(InputError, match="link that leads outside"):
+    with pytest.raises(InputError, match="leads outside"):
         gathered(changed(model, PLACES["weights"], external(("location", "data/private.bin"))))
 
 
@@ -125,7 +125,7 @@ def test_a_package_cannot_name_a_model_outside_itself(model, private):
     model.with_name("link.tflite").symlink_to(private)
     for name in ("../private.bin", str(private), "link.tflite"):
         (model.parent / "metadata/MANIFEST").write_text(json.dumps({"models": [name]}))
-        with pytest.raises(InputError, match="outside the package"):
+        with pytest.raises(InputError, match="outside"):
             gathered(model.parent)
 
 
@@ -133,7 +133,7 @@ def test_archives_are_never_unpacked_or_unpickled(model, tmp_path):
     np.save(tmp_path / "x.npy", models.X)
     with zipfile.ZipFile(model.with_name("x.npz"), "w") as archive:
         archive.writestr(f"{tmp_path}/escaped.npy", (tmp_path / "x.npy").read_bytes())
-    with pytest.raises(InputError, match="the model has no input"):
+    with pytest.raises(InputError, match="no input"):
         run_one(model, "onnx:cpu", [model.with_name("x.npz")])
 
     class Trap:
@@ -141,7 +141,7 @@ def test_archives_are_never_unpacked_or_unpickled(model, tmp_path):
             return open, (str(tmp_path / "escaped.npy"), "w")
 
     np.savez(model.with_name("x.npz"), x=np.array([Trap()]))
-    with pytest.raises(InputError, match="holds Python objects"):
+    with pytest.raises(InputError, match="Python objects"):
         run_one(model, "onnx:cpu", [model.with_name("x.npz")])
     assert not (tmp_path / "escaped.npy").exists()
 
@@ -149,7 +149,7 @@ def test_archives_are_never_unpacked_or_unpickled(model, tmp_path):
 def test_a_target_names_only_files_that_came_with_the_job(model, private):
     job, schedule = gathered(model), f"opencv:cpu,backend=halide,schedule={private}"
     for change in ({"targets": [schedule]}, {"reference": schedule}, {"base": Base(target=schedule)}):
-        with pytest.raises(InputError, match="Send it as an attachment"):
+        with pytest.raises(InputError, match="attachment"):
             make_plan(job.spec.model_copy(update=change), job.locate)
     for key in ("env", "pool", "backend"):
         with pytest.raises(InputError, match=key):

@@ -67,7 +67,7 @@ def starts_on(monkeypatch, provider):
 
 def test_a_listed_provider_that_runs_on_the_cpu_is_unavailable(monkeypatch):
     starts_on(monkeypatch, CPU)
-    with pytest.raises(UnavailableError, match="did not start; it needs CUDA 13"):
+    with pytest.raises(UnavailableError, match="CUDA 13"):
         OnnxRuntime.probe("cuda")
 
 

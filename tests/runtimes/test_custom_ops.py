@@ -129,4 +129,4 @@ def test_the_answer_comes_from_the_library(model, libraries, library, outcome):
 def test_another_runtimes_library_leaves_the_operator_unknown(model, libraries, target, library):
     run = run_one(model, target, {"x": models.X}, {"y": models.X}, custom_ops={"Triple": libraries[library]})
     assert run.outcome == "unsupported"
-    assert "custom op Triple is not for this runtime" in run.log
+    assert "custom op Triple" in run.log

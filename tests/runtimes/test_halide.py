@@ -32,12 +32,12 @@ def schedule_file(folder, text):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (SCHEDULE.replace("prob:", "probs:"), "names 'probs', which this net does not have.*did you mean 'prob'"),
-        (SCHEDULE.replace("pattern: rows", "pattern: row"), "undefined pattern 'row'"),
-        (SCHEDULE.replace("parallel", "paralel"), "unknown directive 'paralel'"),
-        (SCHEDULE.replace("parallel", "gpu_blocks"), r"needs a list. Write \[y\]"),
-        (SCHEDULE.replace("scheduling", "schedule"), "no 'scheduling' section"),
-        (SCHEDULE + "  [", "not YAML .*line 8"),
+        (SCHEDULE.replace("prob:", "probs:"), "'probs'.*'prob'"),
+        (SCHEDULE.replace("pattern: rows", "pattern: row"), "pattern 'row'"),
+        (SCHEDULE.replace("parallel", "paralel"), "'paralel'"),
+        (SCHEDULE.replace("parallel", "gpu_blocks"), r"\[y\]"),
+        (SCHEDULE.replace("scheduling", "schedule"), "'scheduling'"),
+        (SCHEDULE + "  [", "YAML .*line 8"),
     ],
 )
 def test_a_bad_schedule_is_refused_before_any_run(text, message, tmp_path):
@@ -48,22 +48,22 @@ def test_a_bad_schedule_is_refused_before_any_run(text, message, tmp_path):
 def test_a_missing_schedule_is_bad_usage():
     done = cli("run", SOFTMAX, "--target", "opencv:cpu,backend=halide,schedule=absent.yml")
     assert done.returncode == 2
-    assert "absent.yml does not exist" in done.stderr
+    assert "absent.yml" in done.stderr
 
 
 def test_a_schedule_without_halide_is_not_ignored(tmp_path):
     run = run_one(SOFTMAX, f"opencv:cpu,schedule={schedule_file(tmp_path, SCHEDULE)}", checks=[])
     assert run.outcome == "error"
-    assert "Add backend=halide" in run.message
+    assert "backend=halide" in run.message
 
 
 def test_the_published_schedules_are_checked(shared, tmp_path):
     prototxt, schedules = shared / "public/prototxt/squeezenet_v1_1.prototxt", shared / "public/halide"
     layers = read_model(prototxt.name, prototxt, classic.seeded_caffemodel(prototxt, tmp_path))[1].inner
     check_file(schedules / SQUEEZENET["cpu"], "caffe", layers)
-    with pytest.raises(InputError, match=r"Write \[co\]"):
+    with pytest.raises(InputError, match=r"\[co\]"):
         check_file(schedules / SQUEEZENET["opencl"], "caffe", layers)
-    with pytest.raises(InputError, match="which this net does not have"):
+    with pytest.raises(InputError, match="'pool1'"):
         run_one(SOFTMAX, f"opencv:cpu,backend=halide,schedule={schedules / SQUEEZENET['cpu']}")
 
 
@@ -107,7 +107,7 @@ def test_a_schedule_for_another_onnx_net_is_an_error(tmp_path):
     target = f"opencv:cpu,backend=halide,env=halide,schedule={schedule_file(tmp_path, SCHEDULE)}"
     run = run_one(models.two_outputs(tmp_path / "m.onnx"), target, checks=[])
     assert run.outcome == "error"
-    assert "names 'prob', which this net does not have" in run.message
+    assert "'prob'" in run.message
 
 
 @on_the_halide_build

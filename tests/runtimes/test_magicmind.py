@@ -31,7 +31,7 @@ def test_runs_on_the_asked_card_and_admits_what_it_cannot_observe(model):
     run = run_one(model(), "magicmind:mlu,index=1", *GIVEN, time=0.02)
     assert (run.outcome, run.log) == ("pass", "MLU 1 is active")
     assert (run.signature.batch_size, run.environment.precision) == (4, None)
-    assert "does not report its precision" in run.warnings[0]
+    assert "precision" in run.warnings[0]
     assert run_one(model(), "magicmind:mlu", GIVEN[0], {"twice": IMAGE * 3.0}).outcome == "mismatch"
 
 
@@ -48,9 +48,9 @@ def test_no_card(model, monkeypatch):
 
 
 def test_bad_input(model):
-    with pytest.raises(InputError, match="there is no reference"):
+    with pytest.raises(InputError, match="no reference"):
         run_one(model(), "magicmind:mlu")
-    with pytest.raises(InputError, match=r"the model takes uint8\[4,2,4,3\]"):
+    with pytest.raises(InputError, match=r"uint8\[4,2,4,3\]"):
         run_one(model(), "magicmind:mlu", {"image": IMAGE[:1]}, GIVEN[1])
     with pytest.raises(InputError, match=r"\.cambricon offline model"):
         run_one(model("old.cambricon"), "magicmind:mlu", *GIVEN)

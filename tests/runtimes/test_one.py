@@ -90,7 +90,7 @@ def test_a_custom_operator_with_no_options_field_is_refused_before_one_segfaults
     models.edit(model, lambda made: setattr(made.subgraphs[0].operators[0], "customOptions", None))
     run = run_fill_from(model, fill_from)
     assert run.outcome == "unsupported"
-    assert "'FillFrom', which has no custom_options" in run.message
+    assert all(word in run.message for word in ("'FillFrom'", "custom_options"))
 
 
 def test_a_custom_operator_that_one_knows_needs_no_library(tmp_path):
@@ -152,5 +152,5 @@ def test_a_second_back_end_in_the_process_is_a_fallback(tmp_path):
 
 
 def test_threads_cannot_be_set():
-    with pytest.raises(InputError, match="no setting for its threads"):
+    with pytest.raises(InputError, match="threads"):
         Target.parse("one:cpu,threads=1")

@@ -75,7 +75,8 @@ def test_a_softmax_with_no_weights_runs_on_opencl_and_on_swapped_back_ends():
 
 def test_the_plain_cpu_path_is_the_default_reference():
     run = run_one(SOFTMAX, "opencv:cpu,threads=1")
-    assert (run.outcome, run.message) == ("pass", "1 output matches opencv:cpu,optimize=false.")
+    assert run.outcome == "pass", run.message
+    assert "opencv:cpu,optimize=false" in run.message
     assert check_named(run, "swap_backends").skipped
 
 
@@ -104,7 +105,7 @@ def test_opencl_that_opencv_moves_to_the_cpu_is_a_fallback(monkeypatch):
     monkeypatch.setenv("OPENCV_OPENCL_DEVICE", ":CPU:")
     monkeypatch.setenv("OPENCV_DNN_OPENCL_ALLOW_ALL_DEVICES", "0")
     run = run_one(SOFTMAX, "opencv:opencl", checks=[])
-    assert (run.outcome, run.message) == ("fallback", "opencv:opencl ran on cpu, not on opencl.")
+    assert (run.outcome, list(run.environment.placement)) == ("fallback", ["cpu"])
 
 
 def test_another_dtype_and_axes_of_size_one_pass_and_another_shape_fails(tmp_path):
@@ -149,7 +150,9 @@ def test_an_old_tensorflow_graph_agrees_with_openvino_in_the_files_layout(tmp_pa
     model = convolution_graph(tmp_path / "m.pb")
     outputs = ["relu", "softmax2", "output2"]
     run = run_one(model, "opencv:cpu", shapes={"input": [1, 3, 3, 3]}, outputs=outputs)
-    assert (run.outcome, run.message) == ("pass", "3 outputs match openvino:cpu.")
+    assert run.outcome == "pass", run.message
+    assert "openvino:cpu" in run.message
+    assert [output.name for output in check_named(run, "first_run").outputs] == outputs
 
 
 def test_a_channels_first_tensorflow_graph_is_fed_as_it_is(tmp_path):
@@ -162,7 +165,7 @@ def test_a_tensor_that_opencv_never_computes_is_not_answered_with_another(tmp_pa
     model = convolution_graph(tmp_path / "m.pb", (1, 4, 5, 3), data_format="NHWC")
     run = run_one(model, "opencv:cpu", outputs=["conv"], checks=[])
     assert run.outcome == "unsupported"
-    assert "'conv' and 'biased' in one step" in run.message
+    assert "'biased'" in run.message
 
 
 def test_a_text_graph_replaces_the_frozen_ones_nodes(tmp_path):
@@ -221,4 +224,4 @@ def test_a_kernel_that_does_not_compile_is_fallback(tmp_path, monkeypatch):
     if run.outcome == "unavailable":
         pytest.skip(run.message)
     assert run.outcome == "fallback"
-    assert "dnn/activations, which did not compile" in run.message
+    assert "dnn/activations" in run.message

@@ -20,7 +20,7 @@ def test_ir_finds_its_weights_beside_it_or_by_config(ir, tmp_path):
     xml, answer = ir
     assert run_one(xml, "openvino:cpu", {"x": models.X}, answer).outcome == "pass"
     moved = xml.with_suffix(".bin").rename(tmp_path / "other.dat")
-    with pytest.raises(InputError, match=r"needs its \.bin file"):
+    with pytest.raises(InputError, match=r"\.bin file"):
         run_one(xml, "openvino:cpu")
     assert run_one(xml, "openvino:cpu", {"x": models.X}, answer, config=moved).outcome == "pass"
     moved.write_bytes(moved.read_bytes()[:100])

@@ -49,7 +49,7 @@ def test_a_mask_is_tokens_then_padding(batch, encoder):
 def test_one_inputs_shape_binds_the_others(encoder):
     assert {x.shape for x in cases_of(encoder)["generated"].values()} == {(2, 16)}
     assert {x.shape for x in cases_of(encoder, shapes={"kinds": [3, 7]})["generated"].values()} == {(3, 7)}
-    with pytest.raises(InputError, match="'seq' both 7 and 8"):
+    with pytest.raises(InputError, match=r"'seq'.*7.*8"):
         cases_of(encoder, shapes={"kinds": [3, 7], "words": [3, 8]})
 
 

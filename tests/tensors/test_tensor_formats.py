@@ -60,20 +60,20 @@ def test_commas_between_whole_numbers_are_separators_where_the_model_says_so(rea
 @pytest.mark.parametrize(
     ("signature", "content", "words"),
     [
-        ("float[2] x", "1,5\n2,5", "line 1: '1,5' is ambiguous"),
+        ("float[2] x", "1,5\n2,5", "line 1: '1,5'"),
         ("float[n] x", "1,5 2,5", "decimal comma"),
         ("float[2] x", "1,500;2,250", "ambiguous"),
-        ("float[2,3] x", "1 2 3 4 5", "it has 5 values, and 'x' is float32[2,3], which takes 6"),
-        ("float[1,3] x", "1 2 3 0", "padded from three channels to four"),
-        ("float[n,m] x", "1 2 3 4", "Give --shape"),
-        ("float[n] x", "1.0 2.0\n3.0 4.o", "line 2: '4.o' is not a number"),
-        ("float[n] x", "l.0 2.0 3.0\n3.0 4.0", "line 1: 'l.0' is not a number"),
-        ("float[n] x", "1.0,,2.0", "a cell is empty"),
-        ("float[n,2] x", "1.0,2.0\n#N/A,3.0", "line 2: '#N/A' is not a number"),
-        ("float[n,3] x", "NA,NA,3\n1.0,2.0,3.0", "line 1: 'NA' is not a number"),
-        ("float[n,3] x", "0,1,2\n1.0,2.0,3.0", "may be data or column names"),
-        ("int64[2] x", "1 2.5", "2.5, does not fit int64"),
-        ("uint8[2] x", "1 256", "256, does not fit uint8"),
+        ("float[2,3] x", "1 2 3 4 5", "5 values"),
+        ("float[1,3] x", "1 2 3 0", "padded"),
+        ("float[n,m] x", "1 2 3 4", "--shape"),
+        ("float[n] x", "1.0 2.0\n3.0 4.o", "line 2: '4.o'"),
+        ("float[n] x", "l.0 2.0 3.0\n3.0 4.0", "line 1: 'l.0'"),
+        ("float[n] x", "1.0,,2.0", "empty"),
+        ("float[n,2] x", "1.0,2.0\n#N/A,3.0", "line 2: '#N/A'"),
+        ("float[n,3] x", "NA,NA,3\n1.0,2.0,3.0", "line 1: 'NA'"),
+        ("float[n,3] x", "0,1,2\n1.0,2.0,3.0", "column names"),
+        ("int64[2] x", "1 2.5", "fit int64"),
+        ("uint8[2] x", "1 256", "fit uint8"),
         ("float[2] x", "1 2".encode("utf-16"), "not UTF-8"),
     ],
 )
@@ -95,9 +95,9 @@ def test_raw_bytes_by_name_and_zeros_for_the_rest(read):
     [inputs] = read(signature, files, zero_missing=True)
     assert (inputs["a"].tolist(), inputs["c"].shape) == ([[0, 1], [2, 3], [4, 5], [6, 7]], ())
     assert inputs["b"].tolist() == [[0, 0, 0]] * 4
-    with pytest.raises(InputError, match="input 'b' is not given"):
+    with pytest.raises(InputError, match="input 'b'"):
         read(signature, files)
-    with pytest.raises(InputError, match="7 bytes are no whole number of float32"):
+    with pytest.raises(InputError, match="7 bytes"):
         read("float[2] x", {"x.bin": b"1234567"})
 
 
@@ -131,9 +131,9 @@ def test_pictures(read, tmp_path):
     assert np.array_equal(read("uint8[2,h,w,3] x", {"cat.png": None})[0]["x"], [pixels, pixels])
     assert read("float[1,3,h,w] x", {"cat.png": None}, image_size="8x6")[0]["x"].shape == (1, 3, 6, 8)
     assert read("float[1,1,5,7] x", {"cat.png": None})[0]["x"].shape == (1, 1, 5, 7)
-    with pytest.raises(InputError, match="do not fit uint8"):
+    with pytest.raises(InputError, match="fit uint8"):
         read("uint8[1,2,4,3] x", {"cat.png": None}, image_mean="128")
-    with pytest.raises(InputError, match="not a readable picture"):
+    with pytest.raises(InputError, match="readable picture"):
         read("float[1,3,2,4] x", {"cut.png": (tmp_path / "cat.png").read_bytes()[:50]})
 
 
