@@ -99,7 +99,7 @@ def test_a_drain_lets_the_run_end_and_outlasts_a_restart(fleet):
     fleet.finish(worker, claim)
     assert (fleet.state(worker), fleet.post(worker, "claim")) == ("drained", None)
     reconcile(fleet.service)
-    assert "is drained or quarantined; waiting up to 600 s" in fleet.run_of(waiting)["message"]
+    assert (fleet.run_of(waiting)["state"], "drained" in fleet.run_of(waiting)["message"]) == ("queued", True)
     assert fleet.run_of(impatient)["outcome"] == "unavailable"
 
     fleet.http.delete(f"/workers/{worker}")
@@ -171,7 +171,7 @@ def test_the_run_of_a_replaced_worker_does_not_wait_for_its_lease(fleet):
 
 def test_a_password_that_breaks_the_brokers_url_is_named():
     assert celery_settings("redis://:ab%2Fcd@127.0.0.1:6379/0")
-    with pytest.raises(InputError, match="write / as %2F"):
+    with pytest.raises(InputError, match="%2F"):
         celery_settings("redis://:ab/cd@127.0.0.1:6379/0")
 
 

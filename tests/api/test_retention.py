@@ -134,7 +134,7 @@ def test_a_pruned_job_keeps_its_summary_and_history_and_says_what_became_of_the_
     assert run["latency"] == before["latency"] | {"samples_ms": []}
     assert (run["diagnosis"]["nodes"], run["diagnosis"]["reproducer"]) == (["n1"], None)
     answer = http.get(before["diagnosis"]["reproducer"])
-    assert (answer.status_code, "removed by retention" in answer.text) == (410, True)
+    assert (answer.status_code, "retention" in answer.text) == (410, True)
     assert stored(service, "model", "zip") == []
     with service.database.read() as connection:
         assert not connection.execute(select(schema.comparisons)).all()

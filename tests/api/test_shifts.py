@@ -66,7 +66,7 @@ def test_a_shift_is_put_at_the_upgrade_that_caused_it():
 def test_a_shift_with_no_known_cause_and_its_end_are_both_found():
     found = [shifts(p50_ms=noisy([10] * 60 + [17] * 15 + [10] * 60, seed)) for seed in range(30)]
     assert sum(places(one) == pytest.approx([60, 75], abs=2) for one in found) >= 27
-    assert "Nothing that is recorded changed" in found[0][0].message
+    assert found[0][0].changes == []
 
 
 def test_a_quiet_machine_shows_a_small_shift_and_three_runs_show_a_large_one():
@@ -82,7 +82,8 @@ def test_a_short_spell_with_no_cause_is_a_busy_machine(start):
 
 def test_hosts_that_take_turns_are_not_blamed():
     [shift] = shifts(p50_ms=[1] * 10 + [2] * 10, host="ab" * 10, driver="1" * 10 + "2" * 10)
-    assert shift.message == "Latency rose from 1 to 2 ms. Changed: driver from 1 to 2."
+    assert (shift.before, shift.after, [change.what for change in shift.changes]) == (1, 2, ["driver"])
+    assert ("driver" in shift.message, "host" in shift.message) == (True, False)
 
 
 def test_runs_that_cannot_be_trusted_or_were_not_timed_are_left_out():
@@ -109,6 +110,6 @@ def test_growth_of_error_within_tolerance(errors, growth):
 def test_creeping_error_adds_up_and_a_mismatch_is_not_within_tolerance():
     creeping = shifts(l2_rel=noisy(1e-6 * 1.03 ** np.arange(80), 0, noise=0.05))
     assert error_growth(creeping) > 3
-    assert "still within tolerance" in creeping[0].message
+    assert creeping[0].within_tolerance
     [broken] = shifts(l2_rel=[1e-6] * 8 + [0.1] * 8, outcome=["pass"] * 8 + ["mismatch"] * 8)
     assert (broken.metric, broken.within_tolerance, error_growth([broken])) == ("error", False, None)

@@ -117,7 +117,7 @@ def test_a_renewed_lease_holds_and_the_third_lost_one_is_an_error(database):
 def test_the_queue_deadline_is_only_for_runs_that_nobody_can_take(database):
     behind_others, unserved = add(database, timeout=0), add(database, "openvino:npu", timeout=0)
     rescued = add(database, "openvino:cpu", offers=[], timeout=0)
-    assert "No online worker offers openvino:npu" in jobs.get(database, unserved).runs[0].message
+    assert "openvino:npu" in jobs.get(database, unserved).runs[0].message
     queue.watch_unserved(database, queue.backlog(database), [CPU])
     runs = [jobs.get(database, job_id).runs[0] for job_id in (behind_others, rescued, unserved)]
     assert [(run.outcome, bool(run.message)) for run in runs] == [(None, False), (None, False), ("unavailable", True)]

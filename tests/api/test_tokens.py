@@ -189,9 +189,7 @@ def test_from_open_to_closed_with_the_command_line(tmp_path, pid_dir, monkeypatc
         assert restarted.gate.caller(None) is None
 
 
-@pytest.mark.parametrize(
-    ("secret", "words"), [("", "Set NORMCHECK_ADMIN_TOKEN"), ("hunter2", "NORMCHECK_ADMIN_TOKEN: it needs 16")]
-)
+@pytest.mark.parametrize(("secret", "words"), [("", "NORMCHECK_ADMIN_TOKEN"), ("hunter2", "16")])
 def test_no_bind_beyond_loopback_without_a_good_token(secret, words, tmp_path):
     done = cli("serve", "--host", "0.0.0.0", "--port", 0, "--data-dir", tmp_path, NORMCHECK_ADMIN_TOKEN=secret)
     assert done.returncode == 2

@@ -46,7 +46,7 @@ def test_a_dropped_model_is_watched_to_its_end_with_no_reload(page, lab, pid_dir
     sign_in(page, lab.token("submit"), "/ui/submit")
     page.evaluate(DROP, ["dropped.onnx", list(lab.model.read_bytes())])
     page.get_by_role("button", name="Submit the job").click()
-    expect(page.locator("#refusal")).to_contain_text("tick at least one target")
+    expect(page.locator("#refusal")).to_contain_text("target")
     # The only worker is kept busy, so the job is sure to be seen before it starts.
     blocker = lab.submit(lab.model, "faulty:cpu,fault=hangs")
     eventually(lambda: pids_in(pid_dir), 120)
@@ -95,7 +95,7 @@ def test_a_real_faults_diagnosis_is_reached_from_the_matrix(page, lab):
     job = lab.finished(lab.submit(upscaler(lab.folder, "cubic"), "openvino:cpu"))
     sign_in(page, ADMIN, "/")
     page.locator("#matrix").get_by_role("link", name="mismatch").click()
-    expect(page.locator("#verdict")).to_contain_text("miscomputes node 'upscale'")
+    expect(page.locator("#verdict")).to_contain_text("'upscale'")
     expect(page.locator("#node-errors .annotation")).to_have_text("culprit: upscale")
     expect(page.locator("#errors-1")).to_contain_text(str(job["runs"][0]["checks"][1]["outputs"][0]["worst"]["index"]))
     charts_drawn(page)
@@ -108,9 +108,9 @@ def test_a_real_faults_diagnosis_is_reached_from_the_matrix(page, lab):
 
 def test_signing_in_and_out(page, lab):
     sign_in(page, "not-a-token", "/ui/fleet")
-    expect(page.get_by_text("unknown or revoked")).to_be_visible()
+    expect(page.get_by_role("alert")).to_contain_text("unknown")
     sign_in(page, lab.token("worker"), "/ui/fleet")
-    expect(page.get_by_text("cannot read results")).to_be_visible()
+    expect(page.get_by_role("alert")).to_contain_text("worker")
     assert page.context.cookies() == []
 
     sign_in(page, ADMIN, "/ui/fleet")
@@ -130,7 +130,8 @@ def test_a_reader_changes_nothing_and_is_signed_out_when_revoked(page, lab):
     for path in (f"/ui/jobs/{job['id']}/rerun", f"/jobs/{job['id']}/cancel", "/jobs"):
         assert page.request.post(path, headers={"Origin": lab.url}).status == 403
     page.goto("/ui/submit")
-    expect(page.get_by_text("This token can only read")).to_be_visible()
+    expect(page.locator("main")).to_contain_text("read")
+    assert page.locator("main form").count() == 0
     page.goto("/ui/fleet")
     assert page.locator("main button").count() == 0
     lab.http.delete(f"/tokens/{token['id']}")

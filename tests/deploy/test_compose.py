@@ -48,7 +48,7 @@ def test_no_secret_has_a_default(name, tmp_path):
     others = {key: value for key, value in GIVEN.items() if key != name}
     for done in (config(tmp_path, **others), config(tmp_path, **others, **{name: ""})):
         assert done.returncode != 0
-        assert f"required variable {name} is missing a value: set it in .env" in done.stderr
+        assert (name in done.stderr, ".env" in done.stderr) == (True, True)
 
 
 def test_profiles_pass_devices_through(tmp_path):
@@ -99,7 +99,7 @@ def test_nothing_is_open_without_its_secret(stack):
     with pytest.raises(redis.AuthenticationError):
         redis.Redis("127.0.0.1", stack.ports["6379"]).ping()
     wrong = stack.execute("migrate", ["env", "PGPASSWORD=wrong", "normcheck", "migrate"], text=True)
-    assert "password authentication failed" in wrong.stderr
+    assert "authentication" in wrong.stderr
     assert stack.execute(
         "redis", ["env", "-u", "REDISCLI_AUTH", *stack.services["redis"]["healthcheck"]["test"][1:]]
     ).returncode

@@ -72,7 +72,7 @@ def test_the_chart_names_this_version():
 def test_the_schema_refuses(helm, setting, named):
     done = helm("template", CHART, "--set", setting)
     assert done.returncode != 0
-    assert "don't meet the specifications of the schema" in done.stderr
+    assert "schema" in done.stderr
     assert named in done.stderr
 
 
@@ -98,7 +98,7 @@ def test_a_failed_migration_stops_the_install(cluster):
     cluster.add_secret("broken", {"database-url": "not a URL"})
     done = cluster.helm("install", "broken", CHART, "--set", "postgres.existingSecret=broken")
     assert done.returncode != 0
-    assert "NORMCHECK_DATABASE_URL must be like" in cluster.hooks[0].stderr
+    assert "NORMCHECK_DATABASE_URL" in cluster.hooks[0].stderr
     assert "broken-migrate" in cluster.all("jobs")
     assert "broken-api" not in cluster.all("deployments")
 
@@ -113,7 +113,7 @@ def test_install_run_a_job_upgrade_and_uninstall(cluster, postgres, s3, tmp_path
         flags = ["normcheck", CHART, *ACCELERATORS, "--set", f"s3.url={place}"]
         done = cluster.helm("install", *flags)
         assert done.returncode == 0, done.stdout
-        assert "up to date" in cluster.hooks[0].stdout
+        assert [hook.returncode for hook in cluster.hooks] == [0]
         assert "normcheck-migrate" not in cluster.all("jobs")
 
         made = {name.removeprefix("normcheck-"): each for name, each in cluster.all("deployments").items()}

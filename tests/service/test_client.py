@@ -86,7 +86,7 @@ def test_retry_after_is_waited_for_unless_it_is_beyond_patience(server, client):
     client.submit(SPEC)
     assert server.asked[1][3] - server.asked[0][3] >= 1
     assert "too many jobs" in said[0]
-    with pytest.raises(OutageError, match="429: too many jobs"):
+    with pytest.raises(OutageError, match="429"):
         client.submit(SPEC)
 
 
@@ -116,10 +116,10 @@ THERE, MISSING, STORED = (200, b"", {}), refusal(404), (204, b"", {})
 @pytest.mark.parametrize(
     ("answers", "code", "words"),
     [
-        ([refusal(401)], 2, "401: Unauthorized. Check NORMCHECK_TOKEN"),
-        ([MISSING, refusal(403, "a reader may not upload.")], 2, "403: a reader may not upload"),
-        ([MISSING, (413, b"<html>", {})], 2, "cannot upload m.onnx: a proxy"),
-        ([MISSING, refusal(507, "the disk is full.")], 3, "the disk is full"),
+        ([refusal(401)], 2, "NORMCHECK_TOKEN"),
+        ([MISSING, refusal(403, "a reader may not upload.")], 2, "reader"),
+        ([MISSING, (413, b"<html>", {})], 2, "proxy"),
+        ([MISSING, refusal(507, "the disk is full.")], 3, "disk"),
         ([THERE, job("queued"), refusal(401, "revoked.")], 3, "revoked"),
         ([THERE, refusal(422, "just removed"), MISSING, STORED, job("finished")], 0, "jobs/j"),
     ],

@@ -64,7 +64,8 @@ def test_a_worker_offers_what_its_operator_set_up(lab, model, other_python, tmp_
         ("pass", False),
     ]
     for target, fields in (("openvino:cpu,env=old", {}), ("onnx:cpu", {"custom_op": "Other"})):
-        assert "No online worker offers" in lab.submit(model, target, **fields)["runs"][0]["message"]
+        [run] = lab.submit(model, target, **fields)["runs"]
+        assert (run["state"], target in run["message"]) == ("queued", True)
 
     refused = cli("submit", model, "--target", "onnx:cpu", "--custom-op", f"Mine={library}", NORMCHECK_URL=lab.url)
     assert (refused.returncode, "--allow-uploaded-code" in refused.stderr, "'Theirs'" in refused.stderr) == (

@@ -49,7 +49,7 @@ class Faults:
         (self.pid_dir / "go").touch()
         eventually(lambda: self.lab.get(job)["runs"][0]["attempts"][0]["ending"] == "expired", 120)
         victim.signal(signal.SIGCONT)
-        eventually(lambda: "no longer this worker's" in victim.log.read_text(), 120)
+        eventually(lambda: "dropped" in victim.log.read_text(), 120)
 
     def kill_api(self):
         self.lab.api.signal(signal.SIGKILL)

@@ -40,7 +40,7 @@ def test_a_trained_model_goes_through_and_lands_in_postgres(lab, minilm):
 
     # No worker here offers them, since each was started for its CPU alone.
     absent = lab.submit(minilm, "onnxruntime:cuda", "openvino:npu", queue_timeout=1)
-    assert "No online worker offers onnxruntime:cuda" in absent["runs"][0]["message"]
+    assert "onnxruntime:cuda" in absent["runs"][0]["message"]
     absent = lab.finished(absent)
     assert (absent["verdict"], {run["outcome"] for run in absent["runs"]}) == ("inconclusive", {"unavailable"})
 

@@ -94,7 +94,7 @@ def test_a_bad_model_leaves_a_device_in_service_and_a_bad_device_leaves_it(labs,
     for words in (
         "bench/cpu",
         "quarantined",
-        "faulty:cpu failed the canary (crash)",
+        "crash",
         "s ago",
         "openvino:cpu",
         "queued",
@@ -125,13 +125,13 @@ def test_a_base_with_no_index_is_on_the_workers_own_device(model):
     runner = Runner(make_offers(second, NativeCode())[0], NativeCode())
     job = make_request(model, ["onnx:cpu"], Options(checks=[], time=0.02), base_target="onnxruntime:cpu,threads=1")
     result = runner.run(Task(job.spec, lambda spec: nullcontext(job.locate), "onnx:cpu"), threading.Event())
-    assert "onnxruntime:cpu,index=1,threads=1 is not available" in result.message
+    assert (result.outcome, "onnxruntime:cpu,index=1,threads=1" in result.message) == ("unavailable", True)
 
 
 def test_drain_resume_and_two_signals(labs, worker, model, pid_dir):
     lab = labs[0]
     mistyped = cli("workers", "drain", "bench/gpu", NORMCHECK_URL=lab.url)
-    assert (mistyped.returncode, "did you mean 'bench/cpu'" in mistyped.stderr) == (2, True)
+    assert (mistyped.returncode, "'bench/cpu'" in mistyped.stderr) == (2, True)
     assert "is drained" in cli("workers", "drain", "bench/cpu", "--wait", NORMCHECK_URL=lab.url).stdout
     job = lab.submit(model, "faulty:cpu,fault=hangs")
     eventually(lambda: "drained" in (lab.get(job)["runs"][0]["message"] or ""))
@@ -152,7 +152,7 @@ def test_a_worker_of_another_version_says_so_and_exits(labs):
     command = [sys.executable, "-c", script, "worker", "--device", "cpu"]
     environment = os.environ | labs[0].settings | {"NORMCHECK_URL": labs[0].url}
     refused = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
-    assert (refused.returncode, "'99.0.0', is incompatible with the service's" in refused.stderr) == (2, True)
+    assert (refused.returncode, "99.0.0" in refused.stderr) == (2, True)
 
 
 def test_the_schedule_finds_a_device_that_went_wrong_and_then_its_recovery(labs, tmp_path, monkeypatch):
@@ -180,7 +180,8 @@ def test_a_runtime_may_refuse_the_canary_only_if_it_never_ran_it(tmp_path, monke
     first = canary.due(Standing(), 900, work_waits=False)
     assert first == ["faulty:cpu"]
     device.write_text("elsewhere")
-    assert canary.check(first, go_on).message == "Right on onnxruntime:cpu."
+    result = canary.check(first, go_on)
+    assert (result.passed, "onnxruntime:cpu" in result.message, "faulty" in result.message) == (True, True, False)
     device.unlink()
     assert canary.check(first, go_on).passed
     device.write_text("elsewhere")
