@@ -23,10 +23,11 @@ from trained import minilm, resnet18
 OURS = """
 import sys
 from normcheck.plan.flags import JobFlags
-from normcheck.engine.local import prepare
+from normcheck.engine.local import plan_here, run_jobs
 runtime, model, inputs, seconds = sys.argv[1:]
 job = JobFlags(model=model, target=[f"{runtime}:cpu"], inputs=[inputs], checks="none", time=seconds).request()
-[run] = prepare(job).run(lambda step: step.endswith("being timed") and input("First inference took\\n")).runs
+wait = lambda step: step.endswith("being timed") and input("First inference took\\n")
+[run] = run_jobs([plan_here(job)], wait)[0].runs
 print("Median:", run.latency.p50_ms, "ms")
 """
 BARE_LOOP = """

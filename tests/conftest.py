@@ -50,21 +50,21 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.fixture(scope="session")
 def forks():
-    from normcheck.sandbox.forks import Forks
+    from normcheck.sandbox.forks import ForkServers
 
-    with Forks() as shared:
+    with ForkServers() as shared:
         yield shared
 
 
 @pytest.fixture(autouse=True)
 def _import_each_runtime_once(request, monkeypatch, forks):
     """Jobs share their fork servers, as a worker's do."""
-    from normcheck import engine
+    from normcheck.engine import local
     from normcheck.sandbox import launch
 
     if not request.node.get_closest_marker("own_processes"):
         inherited = launch.without_secrets
-        monkeypatch.setattr(engine, "Forks", lambda: nullcontext(forks))
+        monkeypatch.setattr(local, "ForkServers", lambda: nullcontext(forks))
         monkeypatch.setattr(launch, "without_secrets", lambda found: inherited(found) | {"PYTEST_CURRENT_TEST": ""})
 
 

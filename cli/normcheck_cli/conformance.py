@@ -39,9 +39,9 @@ def conformance(
     json: JsonFile = None,
 ) -> None:
     """Run ONNX's own test cases for its operators on one target."""
-    from normcheck.conformance.judging import Settings
-    from normcheck.conformance.pipeline import check_conformance
-    from normcheck.sandbox.process import RunError
+    from normcheck.conformance import check_conformance
+    from normcheck.conformance.suite import Settings
+    from normcheck.sandbox.supervision import RunError
 
     if len(target) > 1:
         raise InputError("conformance takes one --target. Run it once for each.")

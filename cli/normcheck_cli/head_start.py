@@ -7,40 +7,29 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from normcheck.sandbox.forks import Forks
+    from normcheck.sandbox.forks import ForkServers
 
 _LARGE_FILE_BYTES = 2**22
 
 
 @cache
-def forks() -> "Forks":
+def forks() -> "ForkServers":
     """They end with this process."""
-    from normcheck.sandbox.forks import Forks
+    from normcheck.sandbox.forks import ForkServers
 
-    return Forks()
+    return ForkServers()
 
 
 def begin(command: str, arguments: list[str]) -> None:
     """For a command that runs models here. The first two go on beside the imports."""
-    _start_reference(arguments)
     _start_hashing(arguments)
     from normcheck_cli import flags, jobs
 
     flags.keep_typed_flags(getattr(jobs, command), arguments)
-
-
-def _start_reference(arguments: list[str]) -> None:
-    """For what looks like an ONNX job, its reference loads on another core while this process does."""
-    from normcheck.sandbox.launch import Launch
-    from normcheck.schema.targets import Target
-
-    if any("onnx" in word.lower() for word in arguments) and find_spec("onnxruntime"):
-        forks().warm(Launch(Target("onnxruntime", "cpu")))
 
 
 def _start_hashing(arguments: list[str]) -> None:

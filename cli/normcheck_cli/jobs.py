@@ -89,13 +89,13 @@ def _run_here(
     typed: Typed, file: Path | None, only: Sequence[str] | None, outputs: Outputs, reproducers: Path | None
 ) -> NoReturn:
     with head_start.importing():
-        from normcheck.engine.local import prepare
+        from normcheck.engine.local import plan_here, run_jobs
 
     outputs.check()
     with progress() as report:
         # All are checked before the first one runs.
-        prepared = [prepare(job) for job in _requests(typed, file, only)]
-        results = [job.run(report, reproducers=reproducers, forks=head_start.forks()) for job in prepared]
+        plans = [plan_here(job) for job in _requests(typed, file, only)]
+        results = run_jobs(plans, report, reproducers)
     outputs.conclude(results, typed, file)
 
 

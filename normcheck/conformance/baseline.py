@@ -46,12 +46,12 @@ def _same_target(text: str, target: Target) -> bool:
         return False
 
 
-def is_worse(before: Status, after: Status) -> bool:
+def _is_worse(before: Status, after: Status) -> bool:
     return _BADNESS[after] > _BADNESS[before]
 
 
 def compare(earlier: Sequence[CaseResult], cases: Sequence[CaseResult], only: Collection[str] = ()) -> Changes:
-    """`only` holds the operators that were asked for. The cases of others have not vanished."""
+    """What changed between two runs. `only` holds the operators that were asked for: no other's case has vanished."""
     before = {case.name: case for case in earlier}
     changes = Changes(worse=[], better=[], new=[], vanished=[], unchanged=0)
     for case in cases:
@@ -59,9 +59,9 @@ def compare(earlier: Sequence[CaseResult], cases: Sequence[CaseResult], only: Co
         change = Change(name=case.name, operator=case.operator, before=old.status if old else None, after=case.status)
         if old is None:
             changes.new.append(change)
-        elif is_worse(old.status, case.status):
+        elif _is_worse(old.status, case.status):
             changes.worse.append(change)
-        elif is_worse(case.status, old.status):
+        elif _is_worse(case.status, old.status):
             changes.better.append(change)
         else:
             changes.unchanged += 1

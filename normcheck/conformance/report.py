@@ -17,6 +17,15 @@ Status: TypeAlias = Literal["pass", "mismatch", "unsupported", "crash", "skipped
 STATUSES: tuple[Status, ...] = get_args(Status)
 FAILURES: tuple[Status, ...] = ("mismatch", "crash")
 Counts: TypeAlias = dict[Status, int]
+# The status of each outcome that has one. The others count as skipped.
+STATUS_OF: dict[Outcome | None, Status] = {
+    "pass": "pass",
+    "mismatch": "mismatch",
+    "unsupported": "unsupported",
+    "fallback": "unsupported",
+    "crash": "crash",
+    "timeout": "crash",
+}
 
 
 class CaseResult(Document):

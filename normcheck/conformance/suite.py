@@ -10,29 +10,44 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from pydantic import TypeAdapter
+from onnx import NodeProto, TensorProto, numpy_helper
+from onnx.backend.test import loader
+from onnx.backend.test.case.test_case import TestCase
+from pydantic import Field, TypeAdapter
 
 from normcheck.cache import cache_folder
 from normcheck.errors import InputError, suggest
 from normcheck.formats import onnx as onnx_format
-from normcheck.signature import Array
-
-if TYPE_CHECKING:
-    from onnx import NodeProto
-    from onnx.backend.test.case.test_case import TestCase
+from normcheck.schema.spec import Limit, Limits, Options, Request, Rule
+from normcheck.signature import COMPARABLE, Array
 
 # Raise it when what is written changes.
 _LAYOUT = 1
 _INDEX = "index.json"
+# ONNX's usual 1e-7 is less than one float32 rounding of the values that cancel to give a result near zero.
+_LEAST_ATOL = 1e-5
+# Eight roundings of each type. ONNX's usual rtol, 1e-3, is two of f16 and a quarter of one of bf16.
+_COARSE = {"tf32": 2**-8, "f16": 2**-8, "bf16": 2**-5}
 _EXPANDED = re.compile(r"_expanded(_ver\d+)?$")
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
+class Settings(Request):
+    """What the user may set for all cases."""
+
+    rtol: Limit | None = None
+    atol: Limit | None = None
+    timeout: float = Field(default=30, gt=0, le=86400)
+    processes: int | None = Field(default=None, ge=1, le=256)
+
+
 @dataclass(frozen=True)
 class NodeCase:
+    """One of ONNX's tests of one operator."""
+
     name: str
     operator: str
     rtol: float
@@ -44,10 +59,38 @@ class NodeCase:
     scales: dict[str, float | None]
     digest: str
 
+    def reason_to_skip(self) -> str | None:
+        if self.random:
+            return "the answer is random"
+        if foreign := [name for name in self.types if name not in COMPARABLE]:
+            return f"type {foreign[0]} cannot be compared"
+        return None
+
+    def options(self, precision: str, settings: Settings) -> Options:
+        """The case's limits and checks, as the options of an ordinary job."""
+        coarse = _COARSE.get(precision, 0)
+
+        def limits(scale: float | None) -> Limits:
+            if scale is None:
+                return Limits(linf=0)
+            return Limits(
+                rtol=max(self.rtol, coarse) if settings.rtol is None else settings.rtol,
+                atol=max(self.atol, _LEAST_ATOL, coarse * scale) if settings.atol is None else settings.atol,
+            )
+
+        return Options(
+            rule=Rule(outputs={name: limits(scale) for name, scale in self.scales.items()}),
+            # Changed inputs would have no expected outputs, and many would be invalid.
+            checks=["signature", "first_run", "repeat"],
+            time=0,
+            timeout=settings.timeout,
+            diagnose=False,
+        )
+
 
 @dataclass(frozen=True)
 class Suite:
-    """Each case lies in the folder of its name."""
+    """The cases to run. Each lies in the folder of its name."""
 
     folder: Path
     onnx_version: str
@@ -86,7 +129,7 @@ def _provide(folder: Path, operators: Sequence[str]) -> list[NodeCase]:
 
 
 def _read(folder: Path, operators: Sequence[str]) -> list[NodeCase]:
-    """Nothing if a file is missing or changed, which would otherwise be blamed on the runtime."""
+    """The cached cases. None if a file is missing or changed, which would otherwise be blamed on the runtime."""
     every: list[NodeCase] = []
     with suppress(OSError, ValueError):
         every = _CASES.validate_json((folder / _INDEX).read_bytes())
@@ -111,11 +154,9 @@ def _digest(folder: Path) -> str:
 
 
 def _write_all(folder: Path) -> None:
-    from onnx.backend.test.loader import load_model_tests
-
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the cases overflow and divide by zero on purpose
-        made = {case.name: case for case in load_model_tests(kind="node")}
+        made = {case.name: case for case in loader.load_model_tests(kind="node")}
     cases = []
     for name, case in made.items():
         # An expanded case holds the operator's definition in other operators, and its plain twin the operator.
@@ -126,9 +167,7 @@ def _write_all(folder: Path) -> None:
     (folder / _INDEX).write_bytes(_CASES.dump_json(cases))
 
 
-def _write(folder: Path, case: "TestCase", node: "NodeProto") -> NodeCase:
-    from onnx import TensorProto, numpy_helper
-
+def _write(folder: Path, case: TestCase, node: NodeProto) -> NodeCase:
     assert case.model
     assert case.data_sets
     folder.mkdir(parents=True)
@@ -160,14 +199,14 @@ def _write(folder: Path, case: "TestCase", node: "NodeProto") -> NodeCase:
 
 
 def _scale(array: Array) -> float | None:
-    """The median, since one huge mask value must not excuse every other element."""
+    """A float output's typical magnitude: the median, since one huge mask value must not excuse every other element."""
     if not issubclass(array.dtype.type, np.floating):
         return None
     magnitudes = np.abs(array[np.isfinite(array) & (array != 0)]).astype(np.float64)
     return float(np.quantile(magnitudes, 0.5, method="lower")) if magnitudes.size else 0.0
 
 
-def _is_random(node: "NodeProto", inputs: Sequence[Array]) -> bool:
+def _is_random(node: NodeProto, inputs: Sequence[Array]) -> bool:
     if node.op_type != "Dropout":
         return node.op_type in _RANDOM
     values = dict(zip(filter(None, node.input), inputs, strict=True))

@@ -5,32 +5,32 @@ from dataclasses import replace
 from pathlib import Path
 
 from normcheck.cache import cache_folder, trim_cache
-from normcheck.diagnosis import witness
-from normcheck.diagnosis.budget import OutOfTimeError, Runner
+from normcheck.diagnosis import trust
+from normcheck.diagnosis.budget import Budget, OutOfTimeError
 from normcheck.diagnosis.cause import classify, evaluator_sides_with_suspect, in_words
 from normcheck.diagnosis.incident import Incident
-from normcheck.diagnosis.probes import DifferentGraphsError, Probes
-from normcheck.diagnosis.reproducer import Confirm, write_reproducer
+from normcheck.diagnosis.probes import Probes
+from normcheck.diagnosis.reproducer import write_reproducer
 from normcheck.diagnosis.search import Search
-from normcheck.diagnosis.witness import EVALUATOR, FindingError
+from normcheck.diagnosis.trust import EVALUATOR, FindingError
 from normcheck.formats import onnx
-from normcheck.sandbox.process import ReusedChildren, RunError, Supervision
+from normcheck.plan.staging import stage_unwritten
+from normcheck.sandbox.supervision import ReusedChildren, RunError, Supervision
 from normcheck.schema.results import Diagnosis
-from normcheck.workbench import Workbench
 
-__all__ = ["Incident", "diagnose"]
 # Of the budget, for naming the cause and writing the reproducer.
 _KEPT_BACK = 0.2
 
 
-def diagnose(
-    incident: Incident, supervision: Supervision, reproducers: Path | None, confirm: Confirm
-) -> tuple[Diagnosis, bool]:
-    """The diagnosis, and whether it clears the target because the live reference is what is wrong."""
+def diagnose(incident: Incident, supervision: Supervision, reproducers: Path | None = None) -> tuple[Diagnosis, bool]:
+    """The diagnosis, and whether it clears the target because the live reference is what is wrong.
+
+    The reproducer goes into a folder under `reproducers`, or else under the user's cache.
+    """
     with ExitStack() as stack:
         reuse = stack.enter_context(ReusedChildren())
-        runner = Runner(replace(supervision, reuse=reuse), incident.staged.plan.spec.diagnose_time)
-        inquiry = _Inquiry(incident, runner, stack)
+        budget = Budget(incident.plan, replace(supervision, reuse=reuse))
+        inquiry = _Inquiry(incident, budget, stack)
         diagnosis = inquiry.diagnosis
         try:
             probes, places = inquiry.locate()
@@ -38,7 +38,8 @@ def diagnose(
             if not reproducers:
                 trim_cache()
             with suppress(OutOfTimeError, OSError):
-                write_reproducer(diagnosis, probes, places, reproducers or cache_folder("reproducers"), runner, confirm)
+                parent, fresh = reproducers or cache_folder("reproducers"), replace(supervision, reuse=None)
+                write_reproducer(diagnosis, probes, places, parent, budget, fresh)
             with suppress(OutOfTimeError):
                 diagnosis.errors_by_node.extend(probes.errors_by_node())
         except FindingError as finding:
@@ -49,13 +50,15 @@ def diagnose(
             inquiry.end(FindingError("unknown", f"The model could not be taken apart: {error.message}"))
         except Exception as error:  # an odd graph must not cost the run its verdict
             inquiry.end(FindingError("unknown", f"The model could not be taken apart: {error!r}"))
-        diagnosis.seconds = round(runner.elapsed, 2)
+        diagnosis.seconds = round(budget.elapsed, 2)
         return diagnosis, inquiry.reference_at_fault
 
 
 class _Inquiry:
-    def __init__(self, incident: Incident, runner: Runner, stack: ExitStack) -> None:
-        self._incident, self._runner, self._stack = incident, runner, stack
+    """One diagnosis in progress. `diagnosis` has the best finding so far, for when the time ends."""
+
+    def __init__(self, incident: Incident, budget: Budget, stack: ExitStack) -> None:
+        self._incident, self._budget, self._stack = incident, budget, stack
         self.diagnosis = Diagnosis(cause="unknown", message="")
         self.reference_at_fault = False
 
@@ -64,28 +67,24 @@ class _Inquiry:
             self.diagnosis.cause, self.diagnosis.message = finding.cause, finding.message
 
     def locate(self) -> tuple[Probes, list[int]]:
-        incident, runner = self._incident, self._runner
+        incident, budget = self._incident, self._budget
         if not (incident.crashed or incident.wrong):
             raise FindingError("unknown", "The model has no such output, so no node makes it.")
-        witness.check_that_it_repeats(incident, runner)
-        if incident.truth.staged.plan.format is not onnx.FORMAT:
+        trust.check_that_it_repeats(incident, budget)
+        if incident.plan.reference_model.format is not onnx.FORMAT:
             raise FindingError("unknown", "The reference model is not ONNX, so no node can be compared with it.")
-        witness.check_that_it_is_more_than_rounding(incident)
-        suspect, trusted = incident.target, witness.find_witness(incident, runner)
+        trust.check_that_it_is_more_than_rounding(incident)
+        suspect, trusted = incident.target, trust.find_trusted(incident, budget)
         # A vote among runtimes would not do: some share their faults.
-        doubt_reference = not (
-            incident.crashed or incident.against_stored or incident.truth.staged is not incident.staged
-        )
+        doubt_reference = not (incident.crashed or incident.against_stored or incident.plan.original)
         doubt_reference = doubt_reference and EVALUATOR.runtime not in (suspect.runtime, trusted.runtime)
-        opinion = witness.evaluator_agrees_with(incident, runner) if doubt_reference else "reference"
+        opinion = trust.evaluator_agrees_with(incident, budget) if doubt_reference else "reference"
         if opinion == "target":
             self._blame_reference("")
             suspect, trusted = trusted, suspect
-        benches = [self._stack.enter_context(Workbench(staged)) for staged in (incident.staged, incident.truth.staged)]
-        try:
-            probes = Probes(incident, suspect, trusted, runner, (benches[0], benches[1]))
-        except DifferentGraphsError:
-            raise FindingError("unknown", "The two models have different graphs, so no node can be compared.") from None
+        scratch = self._stack.enter_context(stage_unwritten(incident.plan.model))
+        original = incident.plan.original and self._stack.enter_context(stage_unwritten(incident.plan.original))
+        probes = Probes(incident, suspect, trusted, budget, (scratch, original or scratch))
         places, finished = self._search(probes)
         if opinion == "target":
             self._blame_reference(f" on {in_words(probes, places)}")
@@ -106,11 +105,11 @@ class _Inquiry:
                 "unknown", "The failure does not survive once the model is cut, even around all its nodes."
             )
         search, finished = Search(probes.graph, probes.damage, damage), False
-        with suppress(OutOfTimeError), self._runner.leaving(_KEPT_BACK):
+        with suppress(OutOfTimeError), self._budget.leaving(_KEPT_BACK):
             search.narrow()
             finished = True
         diagnosis, graph = self.diagnosis, probes.graph
-        diagnosis.witness, diagnosis.probes, diagnosis.complete = str(probes.witness), probes.count, finished
+        diagnosis.witness, diagnosis.probes, diagnosis.complete = str(probes.trusted), probes.count, finished
         diagnosis.nodes = [graph.name(place) for place in search.best]
         diagnosis.details = [graph.describe(place) for place in search.best[:50]]
         if not self.reference_at_fault:
@@ -131,6 +130,6 @@ class _Inquiry:
         incident, self.reference_at_fault = self._incident, True
         self.diagnosis.cause = "reference"
         self.diagnosis.message = (
-            f"The reference {incident.truth.reference} is what is wrong{where}: ONNX's evaluator agrees with "
+            f"The reference {incident.plan.reference} is what is wrong{where}: ONNX's evaluator agrees with "
             f"{incident.target}. Use --reference onnx:cpu, or stored outputs."
         )

@@ -14,12 +14,14 @@ _FIRST_STRETCH, _LONGEST_STRETCH = 4, 256
 
 
 class Activations(Mapping[str, Array]):
+    """The tensors by name, with the model's inputs among them."""
+
     def __init__(self, parent: Path, inputs: Tensors) -> None:
         self._folder, self._inputs = Path(tempfile.mkdtemp(dir=parent)), inputs
         self._files: dict[str, Path] = {}
 
     def compute(self, graph: Graph, run: Callable[[range, list[str]], Tensors]) -> Iterator[range]:
-        """`run` gives the named tensors of some nodes, fed from here. Yields each stretch when it is done."""
+        """Compute all tensors, and yield each stretch of nodes when it is done. `run` gives some nodes' tensors."""
         start, length = 0, _FIRST_STRETCH
         while start < len(graph):
             stretch = range(start, min(start + length, len(graph)))

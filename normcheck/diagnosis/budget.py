@@ -1,31 +1,33 @@
-"""Running things within what is left of the diagnosis's time."""
+"""The diagnosis's time, and the runs that it is spent on."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+from normcheck.execute import execute
 from normcheck.formats.onnx.cuts import Cut
-from normcheck.placement import fallback_reason
-from normcheck.sandbox.process import RunError, Supervision
-from normcheck.sandbox.session import Session
+from normcheck.plan import Plan
+from normcheck.plan.model import Model
+from normcheck.plan.samples import Sample
+from normcheck.records.placement import fallback_reason
+from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.targets import Target
-from normcheck.signature import Tensors
-from normcheck.staging import StagedModel
-from normcheck.workbench import Workbench
+from normcheck.signature import TensorInfo, Tensors
 
 
 class OutOfTimeError(Exception):
-    pass
+    """The diagnosis's time has ended, or the run was cancelled."""
 
 
-class Runner:
-    """A runtime's failure is a RunError. The end of the time, or a cancellation, is an OutOfTimeError."""
+class Budget:
+    """Executes models within what is left of the time. A runtime that fails raises `RunError`."""
 
-    def __init__(self, supervision: Supervision, seconds: float) -> None:
-        self._supervision, self._seconds = supervision, seconds
+    def __init__(self, plan: Plan, supervision: Supervision) -> None:
+        self._plan, self._seconds = plan, plan.spec.diagnose_time
+        self._supervision = replace(supervision, progress=lambda step: supervision.progress(f"diagnosing: {step}"))
         self._started = time.monotonic()
-        self._deadline = self._started + seconds
+        self._deadline = self._started + self._seconds
 
     @property
     def elapsed(self) -> float:
@@ -46,34 +48,25 @@ class Runner:
         finally:
             self._deadline = deadline
 
-    def whole(self, staged: StagedModel, target: Target, inputs: Tensors, calls: int = 1) -> list[Tensors]:
-        """The untouched model."""
-        with self._limited() as supervision, Session(target, supervision).started() as session:
-            session.open(staged.setup(target))
-            answers = [session.infer(inputs) for _ in range(calls)]
-            session.close()
-            return answers
+    def whole(self, model: Model, target: Target, inputs: Tensors, *, twice: bool = False) -> list[Tensors]:
+        """The outputs of an untouched model, for each call."""
+        return self._execute(model, target, model.in_file_order(inputs), twice=twice, in_place=twice)
 
-    def cut(self, bench: Workbench, target: Target, cut: Cut, *, confirm_placement: bool = False) -> Tensors:
-        cut.save(bench.path)
-        inputs, names = cut.inputs, cut.outputs
+    def cut(self, scratch: Model, target: Target, cut: Cut, *, in_place: bool = False) -> Tensors:
+        """The outputs of a cut, which is written over the scratch model. With `in_place`, a fallback is a failure."""
+        cut.save(scratch.path)
+        inputs, model = cut.inputs, replace(scratch, outputs={name: TensorInfo(name) for name in cut.outputs})
         del cut  # its weights need not stay in memory while the child has them too
-        with self._limited() as supervision, bench.opened(target, inputs, names, supervision) as session:
-            outputs = session.infer(inputs)
-            if confirm_placement:
-                session.observe()
-                if reason := fallback_reason(target, session.environment, allow_partial=True):
-                    raise RunError("fallback", reason)
-            return outputs
+        return self._execute(model, target, inputs, twice=False, in_place=in_place)[0]
 
-    @contextmanager
-    def _limited(self) -> Iterator[Supervision]:
-        progress = self._supervision.progress
-        try:
-            yield replace(
-                self._supervision, timeout=self.seconds_left(), progress=lambda step: progress(f"diagnosing: {step}")
-            )
-        except RunError as error:
-            if error.outcome in ("timeout", "cancelled"):
-                raise OutOfTimeError from None
-            raise
+    def _execute(self, model: Model, target: Target, inputs: Tensors, *, twice: bool, in_place: bool) -> list[Tensors]:
+        changes = {"checks": ["repeat"] * twice, "time": 0, "timeout": self.seconds_left(), "allow_fallback": True}
+        plan = Plan(self._plan.spec.model_copy(update=changes), self._plan.locate, model, samples=[Sample("", inputs)])
+        trace = execute(plan, target, self._supervision)
+        if failure := trace.failure:
+            if failure.outcome in ("timeout", "cancelled"):
+                raise OutOfTimeError
+            raise RunError(failure.outcome, failure.message, failure.log)
+        if in_place and (reason := fallback_reason(trace.target, trace.environment, allow_partial=True)):
+            raise RunError("fallback", reason)
+        return [call.outputs for call in trace.calls]

@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from normcheck.diagnosis.incident import distance
 from normcheck.diagnosis.probes import Probes
-from normcheck.diagnosis.witness import EVALUATOR, NEAR
-from normcheck.sandbox.process import RunError
+from normcheck.diagnosis.trust import EVALUATOR, NEAR
+from normcheck.sandbox.supervision import RunError
 from normcheck.schema.results import Cause
 from normcheck.schema.targets import Target
 
@@ -16,7 +16,7 @@ _MOST_NAMED = 12
 def classify(probes: Probes, places: Sequence[int]) -> tuple[Cause, str]:
     suspect, nodes = probes.suspect, in_words(probes, places)
     does = "crashes on" if probes.incident.crashed else "miscomputes"
-    if probes.incident.truth.staged is not probes.incident.staged and _survives_on(probes, places, probes.witness):
+    if probes.incident.plan.original and _survives_on(probes, places, probes.trusted):
         return "node", f"The model departs from the reference model at {nodes}, on any runtime."
     if suspect.precision != "f32" and _survives_on(probes, places, _at_f32(suspect)) is False:
         return "precision", f"{suspect} {does} {nodes} at {suspect.precision}, but not at f32."
@@ -31,10 +31,10 @@ def classify(probes: Probes, places: Sequence[int]) -> tuple[Cause, str]:
 
 
 def evaluator_sides_with_suspect(probes: Probes, places: Sequence[int]) -> bool | None:
-    """On these nodes alone, which the evaluator can often run when it cannot run the whole model."""
+    """Whether ONNX's evaluator agrees with the suspect on these nodes, which it can often run when not the whole."""
     names = probes.graph.leaving(places)
     with suppress(RunError):
-        spec, got = (probes.run(places, names, one, confirm_placement=False) for one in (EVALUATOR, probes.suspect))
+        spec, got = (probes.run(places, names, one) for one in (EVALUATOR, probes.suspect))
         return distance(got, spec) < NEAR * distance({name: probes.values[name] for name in names}, spec)
     return None
 
@@ -51,7 +51,7 @@ def _at_f32(target: Target) -> Target:
 
 
 def _survives_on(probes: Probes, places: Sequence[int], target: Target) -> bool | None:
-    """None if that target cannot be had."""
+    """Whether these nodes also fail on another target. None if that target cannot be had."""
     with suppress(RunError):
         return probes.damage(places, target) > 0
     return None

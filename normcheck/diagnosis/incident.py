@@ -6,53 +6,68 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from normcheck.cases import Case
-from normcheck.checks import Failure
-from normcheck.judging import Judge
-from normcheck.reference import Truth
+from normcheck.judge.answers import Answer, AppliedRule
+from normcheck.judge.checks import Checks
+from normcheck.plan import Plan
+from normcheck.plan.samples import Sample
+from normcheck.records.expectation import Expectation, Expected
+from normcheck.records.trace import Trace
 from normcheck.schema.targets import Target
 from normcheck.signature import Array, Tensors
-from normcheck.staging import StagedModel
 from normcheck.tensors.norms import mask_bar, measure
 
 
 @dataclass(frozen=True)
 class Incident:
-    staged: StagedModel
-    truth: Truth
+    """A crash or a wrong answer, on the first sample that showed it."""
+
+    plan: Plan
     target: Target
-    judge: Judge
-    case: Case
-    # None of them after a crash.
-    failures: list[Failure]
+    rule: AppliedRule
+    sample: Sample
+    expected: Expected
+    # The sample's outputs that failed. None of them after a crash.
+    answers: list[Answer]
+
+    @classmethod
+    def of(cls, plan: Plan, target: Target, expectation: Expectation, trace: Trace) -> "Incident | None":
+        """None if the trace has neither, as when only the signature is wrong."""
+        checks = Checks(expectation, trace)
+        wrong = [] if checks.failure else checks.wrong_answers()
+        label = checks.failure.sample if checks.failure else wrong[0].sample.label if wrong else None
+        for sample, expected in zip(plan.samples, expectation.samples, strict=True):
+            if sample.label == label:
+                answers = [answer for answer in wrong if answer.sample is expected]
+                return cls(plan, target, AppliedRule(expectation, trace.target), sample, expected, answers)
+        return None
 
     @property
     def crashed(self) -> bool:
-        return not self.failures
+        return not self.answers
 
     @property
     def wrong(self) -> list[str]:
         """The model's outputs that failed."""
-        return list(dict.fromkeys(f.result.name for f in self.failures if f.result.name in self.truth.names))
+        return list(
+            dict.fromkeys(one.result.name for one in self.answers if one.result.name in self.plan.model.outputs)
+        )
 
     @property
     def got(self) -> Tensors:
         """The target's first wrong answers."""
-        return {f.result.name: f.got for f in reversed(self.failures) if f.got is not None}
+        return {one.result.name: one.got for one in reversed(self.answers) if one.got is not None}
 
     @property
     def against_stored(self) -> bool:
-        return not self.case.derived and any(
-            name in stored for stored in self.staged.plan.stored for name in self.wrong
-        )
+        return not self.expected.stored.isdisjoint(self.wrong)
 
     def expected_like(self, outputs: Tensors) -> Tensors:
-        return {name: self.judge.expected(self.case, name, outputs.get(name)) for name in self.wrong}
+        return {name: self.expected.output_like(name, outputs.get(name)) for name in self.wrong}
 
     def passes(self, outputs: Tensors, expected: Tensors | None = None) -> bool:
-        """Under the job's rule, against the job's expected outputs or others."""
+        """Whether the job's rule accepts these outputs, against the job's expected ones or others."""
         expected = self.expected_like(outputs) if expected is None else expected
-        results = (self.judge.output(self.case, name, outputs.get(name), right) for name, right in expected.items())
+        results = (self.rule.judge(self.expected, name, outputs.get(name), right) for name, right in expected.items())
         return all(result.passed is not False for result in results)
 
 

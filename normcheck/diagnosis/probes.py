@@ -1,4 +1,4 @@
-"""The experiment that the search repeats: run some nodes on the suspect and all others on a witness.
+"""Probes, the experiment that the search repeats: run some nodes on the suspect and all others on a trusted runtime.
 
 A part is judged by what it does to the model's own outputs, under the job's own rule. So a harmless difference
 blames nothing, and a tiny error that is magnified later blames the node that made it.
@@ -13,42 +13,41 @@ from typing import Any
 import numpy as np
 
 from normcheck.diagnosis.activations import Activations
-from normcheck.diagnosis.budget import Runner
+from normcheck.diagnosis.budget import Budget
 from normcheck.diagnosis.incident import Incident, distance
+from normcheck.diagnosis.trust import FindingError
 from normcheck.formats.onnx.cuts import Graph, passing_through
 from normcheck.judge.rules import judge_output
-from normcheck.sandbox.process import RunError
+from normcheck.plan.model import Model
+from normcheck.sandbox.supervision import RunError
 from normcheck.schema.results import NodeError
 from normcheck.schema.targets import Target
 from normcheck.signature import Array, TensorInfo, Tensors
 from normcheck.tensors.norms import measure
-from normcheck.workbench import Workbench
-
-
-class DifferentGraphsError(Exception):
-    pass
 
 
 class Probes:
+    """The probes of one incident. `values` has every inner tensor as the trusted runtime computes it."""
+
     def __init__(
-        self, incident: Incident, suspect: Target, witness: Target, runner: Runner, benches: tuple[Workbench, Workbench]
+        self, incident: Incident, suspect: Target, trusted: Target, budget: Budget, scratch: tuple[Model, Model]
     ) -> None:
-        """`benches` are for the job's model and for the witness's, which is the same but for `--reference-model`."""
-        self.incident, self.suspect, self.witness = incident, suspect, witness
-        self._runner, (self.bench, self._true_bench) = runner, benches
+        """`scratch` are where the cuts of the job's model are written, and those of the reference's model."""
+        self.incident, self.suspect, self.trusted = incident, suspect, trusted
+        self._budget, (self.scratch, self._true_scratch) = budget, scratch
         self.count = 0
-        self.graph = self._true_graph = Graph(incident.staged.model, incident.wrong)
-        if incident.truth.staged is not incident.staged:
-            self._true_graph = Graph(incident.truth.staged.model, incident.wrong)
+        self.graph = self._true_graph = Graph(incident.plan.model.path, incident.wrong)
+        if original := incident.plan.original:
+            self._true_graph = Graph(original.path, incident.wrong)
             everything = [graph.made_by(range(len(graph))) for graph in (self.graph, self._true_graph)]
             if everything[0] != everything[1] or len(self.graph) != len(self._true_graph):
-                raise DifferentGraphsError
-        self.values = values = Activations(self.bench.folder, incident.case.inputs)
-        for _ in values.compute(self._true_graph, lambda places, names: self._on_witness(places, names, values)):
+                raise FindingError("unknown", "The two models have different graphs, so no node can be compared.")
+        self.values = values = Activations(self.scratch.path.parent, incident.sample.inputs)
+        for _ in values.compute(self._true_graph, lambda places, names: self._on_trusted(places, names, values)):
             pass
 
     def with_roles_swapped(self) -> "Probes":
-        return Probes(self.incident, self.witness, self.suspect, self._runner, (self.bench, self._true_bench))
+        return Probes(self.incident, self.trusted, self.suspect, self._budget, (self.scratch, self._true_scratch))
 
     def damage(self, places: Sequence[int], target: Target | None = None) -> float:
         """How wrong the outputs are with these nodes on the suspect, or on another target; 0 if they pass.
@@ -60,7 +59,7 @@ class Probes:
             return 0
         self.count += 1
         try:
-            outputs = self.run(places, names, target or self.suspect, confirm_placement=target is not None)
+            outputs = self.run(places, names, target or self.suspect, in_place=target is not None)
         except RunError as error:
             if self.incident.crashed and error.outcome == "crash":
                 return math.inf
@@ -69,12 +68,10 @@ class Probes:
             return 0
         return 0 if self.incident.crashed else self._effect(places, names, outputs)
 
-    def run(self, places: Sequence[int], names: list[str], target: Target, *, confirm_placement: bool) -> Tensors:
-        outputs = self._runner.cut(
-            self.bench,
-            target,
-            self.graph.cut(places, names, self.values, typed=True),
-            confirm_placement=confirm_placement,
+    def run(self, places: Sequence[int], names: list[str], target: Target, *, in_place: bool = False) -> Tensors:
+        """The named tensors, from these nodes alone on a target."""
+        outputs = self._budget.cut(
+            self.scratch, target, self.graph.cut(places, names, self.values, typed=True), in_place=in_place
         )
         return self._conformed(outputs, target)
 
@@ -91,7 +88,7 @@ class Probes:
         wanted = [name for name in self._true_graph.made_by(rest) if name in incident.wrong]
         if changed and wanted:
             try:
-                finals |= self._on_witness(rest, wanted, _preferring(changed, self.values))
+                finals |= self._on_trusted(rest, wanted, _preferring(changed, self.values))
             except RunError:
                 # The rest cannot take what this part made: a wrong shape, or an index out of range.
                 broken = any(x.shape != self.values[n].shape or x.dtype.kind != "f" for n, x in changed.items())
@@ -100,10 +97,10 @@ class Probes:
         return distance(finals, right_finals) if not incident.passes(finals, right_finals) else 0
 
     def fails_on_anything(self) -> bool:
-        """The control: a suspect that cannot even copy a tensor would otherwise have some node blamed for it."""
+        """Whether the suspect cannot even copy a tensor. Some node would otherwise be blamed for that."""
         value = np.linspace(-1, 1, 24, dtype=np.float32).reshape(1, 2, 3, 4)
         try:
-            got = self._runner.cut(self.bench, self.suspect, passing_through(value)).get("y")
+            got = self._budget.cut(self.scratch, self.suspect, passing_through(value)).get("y")
         except RunError as error:
             return error.outcome == "crash" and self.incident.crashed
         loose, precision = self.suspect.adapter.loose_tensors, self.suspect.precision
@@ -111,11 +108,11 @@ class Probes:
 
     def errors_by_node(self) -> Iterator[NodeError]:
         """How the error builds up with every tensor exposed. That can undo a fusion, and with it the fault."""
-        own = Activations(self.bench.folder, self.incident.case.inputs)
+        own = Activations(self.scratch.path.parent, self.incident.sample.inputs)
 
         def on_suspect(places: Sequence[int], names: list[str]) -> Tensors:
             fed = _preferring(own, self.values)
-            outputs = self._runner.cut(self.bench, self.suspect, self.graph.cut(places, names, fed, typed=True))
+            outputs = self._budget.cut(self.scratch, self.suspect, self.graph.cut(places, names, fed, typed=True))
             return self._conformed(outputs, self.suspect)
 
         with suppress(RunError):
@@ -124,8 +121,8 @@ class Probes:
                     for name in (name for name in self.graph.made_by([place])[:1] if name in own):
                         yield _node_error(self.graph, place, own[name], self.values[name])
 
-    def _on_witness(self, places: Sequence[int], names: list[str], values: Mapping[str, Array]) -> Tensors:
-        return self._runner.cut(self._true_bench, self.witness, self._true_graph.cut(places, names, values))
+    def _on_trusted(self, places: Sequence[int], names: list[str], values: Mapping[str, Array]) -> Tensors:
+        return self._budget.cut(self._true_scratch, self.trusted, self._true_graph.cut(places, names, values))
 
     def _conformed(self, outputs: Tensors, target: Target) -> Tensors:
         """Undo a loose runtime's harmless changes of shape and type, where that loses nothing."""
@@ -146,7 +143,7 @@ class Probes:
 
 
 def _preferring(first: Any, second: Any) -> Mapping[str, Array]:
-    """Only read, so neither need be mutable."""
+    """Both mappings as one, in which the first wins. It is only read, so neither need be mutable."""
     return ChainMap(first, second)
 
 

@@ -4,26 +4,30 @@ import hashlib
 import shlex
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeAlias
 
-from normcheck.diagnosis.budget import Runner
+from normcheck.diagnosis.budget import Budget
 from normcheck.diagnosis.probes import Probes
 from normcheck.errors import InputError
+from normcheck.execute import execute
+from normcheck.expect import expect, with_jumps
+from normcheck.judge import judge
+from normcheck.judge.jumps import jumps_to_measure
+from normcheck.plan import Plan, make_plan
+from normcheck.plan.request import make_request
+from normcheck.sandbox.supervision import Supervision
 from normcheck.schema.results import Diagnosis, Outcome
 from normcheck.schema.spec import Options, Rule
 from normcheck.schema.targets import Target
 
-Confirm: TypeAlias = Callable[[Path, Target, Options], Outcome | None]
-
 
 def write_reproducer(
-    diagnosis: Diagnosis, probes: Probes, places: Sequence[int], parent: Path, runner: Runner, confirm: Confirm
+    diagnosis: Diagnosis, probes: Probes, places: Sequence[int], parent: Path, budget: Budget, supervision: Supervision
 ) -> None:
-    """Sets `reproducer` and `command`, but only for a folder that failed again in a fresh process."""
-    incident, plan = probes.incident, probes.incident.staged.plan
+    """Write the reproducer under `parent`, and name it in the diagnosis. It must fail again in a fresh process."""
+    incident, plan = probes.incident, probes.incident.plan
     limits = {name: value for output in incident.wrong for name, value in plan.spec.rule.limits_for(output).items()}
     rules = [{}, limits] if limits else [{}]
     parent.mkdir(parents=True, exist_ok=True)
@@ -32,10 +36,22 @@ def write_reproducer(
             folder = Path(scratch, "case")
             _write_case(probes, part, folder)
             for rule in rules:
-                options = Options(rule=Rule.model_validate(rule), time=0, diagnose=False, timeout=runner.seconds_left())
-                if confirm(folder, probes.suspect, options) == ("crash" if incident.crashed else "mismatch"):
+                options = Options(rule=Rule.model_validate(rule), time=0, timeout=budget.seconds_left())
+                request = make_request(folder, [str(probes.suspect)], options, custom_ops=plan.model.custom_ops)
+                outcome = _outcome(make_plan(request.spec, request.locate), probes.suspect, supervision)
+                if outcome == ("crash" if incident.crashed else "mismatch"):
                     _publish(diagnosis, probes, folder, parent, rule)
                     return
+
+
+def _outcome(plan: Plan, target: Target, supervision: Supervision) -> Outcome | None:
+    """What the reproducer's reader will get. Its outputs are stored, so it needs no reference."""
+    expectation = expect(plan, target.precision, supervision, not_on=target)
+    trace = execute(plan, target, supervision)
+    result = judge(expectation, trace)
+    if failed := jumps_to_measure(expectation, result):
+        result = judge(with_jumps(expectation, failed, plan, supervision, not_on=target), trace)
+    return result.outcome
 
 
 def _growing(probes: Probes, places: Sequence[int]) -> Iterator[list[int]]:
@@ -50,19 +66,19 @@ def _growing(probes: Probes, places: Sequence[int]) -> Iterator[list[int]]:
 
 def _write_case(probes: Probes, places: list[int], folder: Path) -> None:
     cut = probes.graph.cut(places, probes.graph.leaving(places), probes.values, typed=True)
-    cut.save_as_test(folder, probes.values, probes.bench.folder)
+    cut.save_as_test(folder, probes.values, probes.scratch.path.parent)
 
 
 def _publish(diagnosis: Diagnosis, probes: Probes, folder: Path, parent: Path, rule: dict[str, float]) -> None:
-    plan, target = probes.incident.staged.plan, probes.suspect.without("pool", "index")
+    plan, target = probes.incident.plan, probes.suspect.without("pool", "index")
     flags = ["--target", str(target), "--time", "0", "--no-diagnose"]
     flags += [word for name, value in rule.items() for word in (f"--{name.replace('_', '-')}", repr(value))]
-    flags += [word for name in plan.custom_ops for word in ("--custom-op", f"{name}={name}.so")]
+    flags += [word for name in plan.model.custom_ops for word in ("--custom-op", f"{name}={name}.so")]
     diagnosis.command = shlex.join(["normcheck", "run", ".", *flags])
     (folder / "README.txt").write_text(
         f"{diagnosis.message}\n\n"
         f"model.onnx is cut from {plan.spec.model_name}. test_data_set_0 holds its inputs, and the outputs that\n"
-        f"{probes.witness} gives. In this folder, run:\n\n    {diagnosis.command}\n",
+        f"{probes.trusted} gives. In this folder, run:\n\n    {diagnosis.command}\n",
         encoding="utf-8",
     )
     identity = f"{plan.spec.model_dump_json()} {probes.suspect} {probes.incident.target}"

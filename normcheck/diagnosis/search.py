@@ -14,7 +14,7 @@ _LARGEST_FUSION = 16
 
 
 class Search:
-    """`best` is a failing set at every moment, so the search can be cut short."""
+    """A bisection of the graph's nodes. `best` is a failing set at every moment, so the search can be cut short."""
 
     def __init__(self, graph: Graph, damage: Callable[[Sequence[int]], float], whole_damage: float) -> None:
         """`damage` is how wrong the model's outputs are when only these nodes run on the target; 0 if not wrong."""
@@ -41,7 +41,7 @@ class Search:
         return True
 
     def _trim(self, enough: Callable[[float], bool]) -> None:
-        """The fault needs nodes of both halves. Take nodes off the end, off the start, then off the sides."""
+        """Take nodes off the end, off the start, then off the sides, for a fault that needs nodes of both halves."""
         self._drop_most(enough, self.best[:0:-1])
         self._drop_most(enough, self.best[:-1])
         feeding_last = set(self._graph.before(self.best[-1:]))

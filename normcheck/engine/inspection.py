@@ -4,18 +4,20 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from normcheck import formats
-from normcheck.engine.local import prepare
+from normcheck.engine.local import plan_here, run_jobs
 from normcheck.errors import InputError
+from normcheck.judge.signature import declared_problems
 from normcheck.plan.flags import JobFlags
 from normcheck.plan.request import JobRequest
 from normcheck.sandbox.installed import is_installed
 from normcheck.schema.results import Document, Outcome, Run, Verdict, verdict_of
 from normcheck.schema.targets import Target, known_targets
 from normcheck.signature import Signature, TensorInfo
-from normcheck.signature_check import declared_problems
 
 
 class RuntimeView(Document):
+    """How one runtime sees the model."""
+
     target: str
     # Null if the runtime did not get as far as describing the model.
     agrees: bool | None
@@ -24,6 +26,8 @@ class RuntimeView(Document):
 
 
 class Inspection(Document):
+    """The document of `inspect --json`."""
+
     name: str
     format: str
     sha256: str
@@ -37,7 +41,7 @@ class Inspection(Document):
 
 
 def inspect_model(flags: JobFlags, progress: Callable[[str], None]) -> Inspection:
-    """With no target, a runtime is asked only if the file leaves something unsaid."""
+    """Describe a model. With no target, a runtime is asked only if the file leaves something unsaid."""
     settled = {"checks": "signature", "time": 0, "no_diagnose": True, "target": flags.target or ["onnx:cpu"]}
     job = flags.model_copy(update=settled).request()
     spec = job.spec
@@ -48,13 +52,14 @@ def inspect_model(flags: JobFlags, progress: Callable[[str], None]) -> Inspectio
     runs: list[Run] = []
     views: list[RuntimeView] = []
     if flags.target:
-        runs = prepare(job).run(progress).runs
+        runs = run_jobs([plan_here(job)], progress)[0].runs
     elif unsaid:
         readers = [t for t in known_targets() if model_format.name in t.adapter.formats]
         readers = [*map(Target.parse, model_format.references), *readers]
         helper = str(next(filter(is_installed, readers), readers[0]))
         try:
-            runs = prepare(JobRequest(spec.model_copy(update={"targets": [helper]}), job.paths)).run(progress).runs
+            plan = plan_here(JobRequest(spec.model_copy(update={"targets": [helper]}), job.paths))
+            runs = run_jobs([plan], progress)[0].runs
         except InputError as error:
             if model.opaque:
                 raise

@@ -1,23 +1,25 @@
-"""`verify`: a whole job on this machine, with no server."""
+"""Whole jobs on this machine, with no server: `verify`, and what `normcheck run` calls."""
 
 import os
 import tempfile
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from normcheck.engine import open_engine
+from normcheck.engine.run import run_targets
 from normcheck.errors import InputError
 from normcheck.plan import Plan, make_plan
 from normcheck.plan.request import JobRequest, Source, make_request
-from normcheck.sandbox.forks import Forks
+from normcheck.sandbox.forks import ForkServers
 from normcheck.sandbox.installed import is_installed, require_installed
-from normcheck.sandbox.process import ReusedChildren, Supervision
+from normcheck.sandbox.local import LocalTransport
+from normcheck.sandbox.supervision import Supervision
 from normcheck.schema.results import Job, Run, verdict_of
 from normcheck.schema.spec import Options
 from normcheck.schema.targets import Target
@@ -46,7 +48,7 @@ def verify(
     Bad input raises `InputError`. Whatever a runtime does is an outcome, never an exception.
     """
     with tempfile.TemporaryDirectory(prefix="normcheck-") as scratch:
-        job = make_request(
+        request = make_request(
             model,
             [targets] if isinstance(targets, str) else targets,
             options or Options(),
@@ -59,58 +61,54 @@ def verify(
             inputs=_as_paths(inputs, Path(scratch, "inputs")),
             expected=_as_paths(expected, Path(scratch, "expected")),
         )
-        return prepare(job).run()
+        return run_jobs([plan_here(request)])[0]
 
 
-class PreparedJob(NamedTuple):
-    plan: Plan
-    reference: Target | None
-
-    def run(
-        self,
-        progress: Callable[[str], None] = lambda step: None,
-        reuse: ReusedChildren | None = None,
-        reproducers: Path | None = None,
-        forks: Forks | None = None,
-    ) -> Job:
-        spec, created_at = self.plan.spec, datetime.now(UTC)
-        runs = []
-        with open_engine(
-            self.plan, self.reference, Supervision(progress=progress, reuse=reuse, forks=forks), reproducers
-        ) as engine:
-            for target in spec.targets:
-                started_at = datetime.now(UTC)
-                result = engine.run(Target.parse(target))
-                times = {"started_at": started_at, "finished_at": datetime.now(UTC)}
-                runs.append(Run(**dict(result), **times, id=uuid.uuid4().hex, target=target, state="finished"))
-        return Job(
-            id=uuid.uuid4().hex,
-            state="finished",
-            verdict=verdict_of(run.outcome for run in runs),
-            name=spec.model_name,
-            branch=spec.branch,
-            commit=spec.commit,
-            labels=spec.labels,
-            reference=str(self.reference) if self.reference else None,
-            created_at=created_at,
-            finished_at=datetime.now(UTC),
-            spec=spec,
-            runs=runs,
-        )
-
-
-def prepare(job: JobRequest) -> PreparedJob:
-    """Everything that can be refused before a runtime starts."""
-    for op in job.spec.custom_ops:
+def plan_here(request: JobRequest) -> Plan:
+    """A job's plan for this machine, with its reference chosen. All that needs no runtime is refused here."""
+    spec = request.spec
+    for op in spec.custom_ops:
         if op.file is None:
             raise InputError(f"only workers have installed libraries. Here, write --custom-op {op.name}=FILE.")
-    if job.spec.baseline:
+    if spec.baseline:
         raise InputError("only the service knows baselines. Use `submit`, or name the base's file: --base-model.")
-    plan = make_plan(job.spec, job.locate)
+    plan = make_plan(spec, request.locate)
     reference = plan.choose_reference(is_installed)
-    targets = [*job.spec.targets, *(plan.base_plan.spec.targets if plan.base_plan else [])]
+    targets = [*spec.targets, *(plan.base.spec.targets if plan.base else [])]
     require_installed([*map(Target.parse, targets), *([reference] if reference else [])])
-    return PreparedJob(plan, reference)
+    return replace(plan, reference=reference)
+
+
+def run_jobs(
+    plans: Sequence[Plan], progress: Callable[[str], None] = lambda step: None, reproducers: Path | None = None
+) -> list[Job]:
+    """Run each plan on all its targets. `progress` is told each step as it begins."""
+    with ForkServers() as forks:
+        supervision = Supervision(LocalTransport(forks), progress=progress)
+        return [_run_job(plan, supervision, reproducers) for plan in plans]
+
+
+def _run_job(plan: Plan, supervision: Supervision, reproducers: Path | None) -> Job:
+    spec, runs = plan.spec, []
+    created_at = started_at = datetime.now(UTC)
+    results = run_targets(plan, [Target.parse(text) for text in spec.targets], supervision, reproducers)
+    for result, target in zip(results, spec.targets, strict=True):
+        times = {"started_at": started_at, "finished_at": (started_at := datetime.now(UTC))}
+        runs.append(Run(**dict(result), **times, id=uuid.uuid4().hex, target=target, state="finished"))
+    return Job(
+        id=uuid.uuid4().hex,
+        state="finished",
+        verdict=verdict_of(run.outcome for run in runs),
+        name=spec.model_name,
+        branch=spec.branch,
+        commit=spec.commit,
+        labels=spec.labels,
+        reference=str(plan.reference) if plan.reference else None,
+        created_at=created_at,
+        finished_at=datetime.now(UTC),
+        spec=spec,
+        runs=runs,
+    )
 
 
 def _as_paths(sources: TensorSource | Sequence[TensorSource], stem: Path) -> list[Source]:

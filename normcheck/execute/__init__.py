@@ -1,1 +1,154 @@
-"""Executing."""
+"""The step that runs a plan on a target, and writes down what happened. It knows no right answer."""
+
+from collections.abc import Callable
+from itertools import islice, takewhile
+
+import numpy as np
+
+from normcheck.plan import Plan
+from normcheck.plan.model import Model
+from normcheck.plan.samples import Sample
+from normcheck.plan.staging import stage
+from normcheck.records.placement import TargetFacts, fallback_reason
+from normcheck.records.trace import Call, Failure, Trace
+from normcheck.sandbox.host import lacks_vnni
+from normcheck.sandbox.session import Session
+from normcheck.sandbox.supervision import RunError, RuntimeRaisedError, Supervision
+from normcheck.schema.spec import CheckName
+from normcheck.schema.targets import Target
+from normcheck.signature import Array, Signature, TensorInfo, Tensors
+
+
+def execute(plan: Plan, target: Target, supervision: Supervision) -> Trace:
+    """Make the calls of the plan's checks, and time the model. Whatever the runtime does ends up in the trace.
+
+    All calls go to one process, because most checks are about what one call leaves for the next.
+    """
+    session = Session(target, supervision.within(plan.spec), timed=bool(plan.spec.time))
+    recorder, failure, log = _Recorder(plan, session), None, ""
+    try:
+        with stage(plan.model) as model, session.started():
+            recorder.run(model)
+            log = session.log_tail()
+    except RunError as error:
+        failure = recorder.failure(error)
+    return Trace(
+        target=recorder.target,
+        environment=session.environment,
+        calls=recorder.calls,
+        finished=recorder.finished,
+        signature=recorder.signature,
+        latency=session.latency if session.latency.load_ms is not None else None,
+        failure=failure,
+        log=log,
+        saturating_kernels=target.device_type.kind == "cpu" and lacks_vnni(),
+    )
+
+
+def readable_by(plan: Plan, target: Target, supervision: Supervision) -> Plan:
+    """The plan, if the target reads its format. Otherwise it raises `RunError`.
+
+    Where only a runtime can read the signature, the target is asked for it, and bad input is found only now.
+    """
+    if plan.model.format.name not in target.adapter.formats:
+        raise RunError("unsupported", f"{target.runtime} does not read {plan.model.format.title} models.")
+    if not plan.model.info.opaque:
+        return plan
+    with stage(plan.model) as model, Session(target, supervision.within(plan.spec)).started() as session:
+        session.open(model.setup(target, {}))
+        return plan.with_signature(session.signature())
+
+
+class _Recorder:
+    """Makes the calls of one session, and keeps them as it goes, so that they outlast a crash."""
+
+    def __init__(self, plan: Plan, session: Session) -> None:
+        self._plan, self._session, self._first = plan, session, plan.first_sample()
+        self._last_label = self._first.label
+        # Each different answer to a sample, by label and output.
+        self._seen: dict[tuple[str, str], list[Array]] = {}
+        self.target = TargetFacts.of(session.target)
+        self.calls: list[Call] = []
+        self.finished: list[CheckName] = []
+        self.signature: Signature | None = None
+
+    def run(self, model: Model) -> None:
+        session, first, spec = self._session, self._first, self._plan.spec
+        session.open(model.setup(session.target, first.inputs))
+        self.signature = session.signature()
+        self._call("first_run", first)
+        self.signature = _completed(self.signature, first.inputs, self.calls[0].outputs, model.info.signature)
+        # Whatever another device does from here on says nothing of the one that was asked for.
+        if not self._is_in_place():
+            return
+        self._make("first_run", self._other_given_samples)
+        self._make("changed_input", self._changed_samples)
+        self._make("repeat", lambda check: self._call(check, first))
+        self._make("swap_backends", self._swapped)
+        if spec.time:
+            self._last_label = first.label
+            session.time(first.inputs, spec.time)
+        self._make("after_timing", lambda check: self._call(check, first) if spec.time else None)
+        # Again, since a runtime may give up on its device at any call.
+        if not (spec.checks or spec.time) or self._is_in_place():
+            session.close()
+
+    def failure(self, error: RunError) -> Failure:
+        return Failure(error.outcome, error.message, error.log, self._last_label)
+
+    def _make(self, check: CheckName, calls: Callable[[CheckName], None]) -> None:
+        """Make a check's calls, if the plan has that check."""
+        if check in self._plan.spec.checks:
+            calls(check)
+            self.finished.append(check)
+
+    def _other_given_samples(self, check: CheckName) -> None:
+        for sample in takewhile(lambda sample: not sample.derived, islice(self._plan.samples, 1, None)):
+            self._call(check, sample)
+
+    def _changed_samples(self, check: CheckName) -> None:
+        for number, sample in enumerate(islice(self._plan.samples, 1, None)):
+            # The first sample goes before the other given ones, so that the call before each had other inputs.
+            if number == 0 and not sample.derived:
+                self._call(check, self._first)
+            self._call(check, sample)
+
+    def _swapped(self, check: CheckName) -> None:
+        self._last_label = self._first.label
+        for outputs in self._session.infer_swapped(self._first.inputs):
+            self._keep(check, self._first, outputs)
+
+    def _is_in_place(self) -> bool:
+        self._session.observe()
+        return not fallback_reason(self.target, self._session.environment, allow_partial=self._plan.spec.allow_fallback)
+
+    def _call(self, check: CheckName, sample: Sample) -> None:
+        self._last_label = sample.label
+        try:
+            self._keep(check, sample, self._session.infer(sample.inputs))
+        except RuntimeRaisedError as error:
+            if not sample.derived:
+                raise
+            self.calls.append(Call(check, sample.label, failure=self.failure(error)))
+
+    def _keep(self, check: CheckName, sample: Sample, outputs: Tensors) -> None:
+        # Most calls repeat an earlier answer, which then takes memory only once.
+        for name, got in outputs.items():
+            seen = self._seen.setdefault((sample.label, name), [])
+            outputs[name] = next((x for x in seen if x.dtype == got.dtype and np.array_equal(x, got)), got)
+            seen += [got] if outputs[name] is got else []
+        self.calls.append(Call(check, sample.label, outputs))
+
+
+def _completed(seen: Signature, inputs: Tensors, outputs: Tensors, in_file: Signature) -> Signature:
+    """A runtime's signature, filled in with what it really took or gave where it says nothing."""
+    layouts = {info.name: info.layout for info in (*in_file.inputs, *in_file.outputs)}
+
+    def complete(info: TensorInfo, tensors: Tensors) -> TensorInfo:
+        real = TensorInfo.of(info.name, tensors[info.name]) if info.name in tensors else info
+        shape = real.shape if info.shape is None else info.shape
+        return TensorInfo(info.name, info.dtype or real.dtype, shape, info.layout or layouts.get(info.name))
+
+    return Signature(
+        tuple(complete(info, inputs) for info in seen.inputs), tuple(complete(info, outputs) for info in seen.outputs)
+    )

@@ -13,8 +13,8 @@ from normcheck.sandbox.installed import (
     refuse_two_onnxruntimes,
 )
 from normcheck.sandbox.launch import Launch
-from normcheck.sandbox.process import RunError, Supervision
 from normcheck.sandbox.session import Session
+from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.fleet import Device
 from normcheck.schema.targets import Target, known_targets
 

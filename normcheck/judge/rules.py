@@ -1,4 +1,4 @@
-"""Judge one output against the expected one."""
+"""The rules: how one output is judged against the expected one."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -6,14 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from normcheck.accuracy.floor import SIMPLE_LIMITS, Floor
+from normcheck.records.floor import SIMPLE_LIMITS, Floor, coarsest
 from normcheck.schema.results import Element, OutputResult, WorstElement
 from normcheck.signature import Array, TensorInfo
 from normcheck.tensors.norms import Difference, mask_bar, measure, top_agreement
-
-
-def coarsest(*precisions: str) -> str:
-    return max(precisions, key=list(SIMPLE_LIMITS).index)
 
 
 def judge_output(
@@ -27,8 +23,9 @@ def judge_output(
     floor: Floor | None = None,
     loose: bool = False,
 ) -> OutputResult:
-    """`info` has the dtype that the output must have. With no `limits`, the `floor` sets them, or else `precision`.
+    """The norms of one output's error, and whether it passes.
 
+    `info` has the dtype that the output must have. With no `limits`, the `floor` sets them, or else `precision`.
     `loose` forgives another dtype, and axes of size 1. The rule still goes by the dtype in `info`.
     """
     result = OutputResult(name=info.name, input_set=input_set, passed=False)

@@ -1,1 +1,1 @@
-"""The child process in which every runtime runs, and its supervision."""
+"""The child processes in which runtimes run: how they start, what they are asked, and the limits that hold them."""

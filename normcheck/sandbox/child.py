@@ -17,6 +17,7 @@ from typing import Any, NoReturn
 from normcheck.errors import InputError
 from normcheck.runtimes import load_adapter
 from normcheck.runtimes.base import Adapter, Setup, UnavailableError
+from normcheck.sandbox.fork_server import serve
 from normcheck.sandbox.sampling import block, sample
 from normcheck.sandbox.wire import MARK, Packed, ScratchError, pack, unpack
 from normcheck.signature import Tensors
@@ -25,7 +26,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Handler:
-    """Each public method is one kind of request."""
+    """The child's answers. Each public method is one kind of request."""
 
     def __init__(self) -> None:
         self._scratch = Path.cwd()
@@ -102,8 +103,6 @@ class Handler:
 
 def main(role: str, parent: int, address: str) -> None:
     if role == "fork":
-        from normcheck.sandbox.fork_server import serve
-
         _preload(address)
         serve(_tie_to, lambda: _answer(address))
     _tie_to(parent)
@@ -111,7 +110,7 @@ def main(role: str, parent: int, address: str) -> None:
 
 
 def _preload(address: str) -> None:
-    """Before anyone asks. If it fails, it fails again in `start`, which says why."""
+    """Import the runtime before anyone asks. If that fails, it fails again in `start`, which says why."""
     with suppress(Exception):
         load_adapter(address).version()
 
@@ -135,7 +134,7 @@ def _answer(address: str) -> NoReturn:
             reply = {"failure": "memory", "message": f"out of memory ({error})"}
         except Exception as error:
             reply = {"failure": "raised", "message": f"{type(error).__name__}: {error}"}
-        replies.write(MARK + json.dumps(reply | {"peak_mb": _peak_mb(), "childless": _is_childless()}).encode() + b"\n")
+        replies.write(MARK + json.dumps(reply | {"peak_mb": _peak_mb()}).encode() + b"\n")
         replies.flush()
     os._exit(0)  # a runtime's exit handlers may hang
 
@@ -147,6 +146,7 @@ def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
 
 
 def _tie_to(parent: int) -> None:
+    """Make this process die with its parent, and leave no core file."""
     if sys.platform != "linux":
         return
     import resource
@@ -158,16 +158,6 @@ def _tie_to(parent: int) -> None:
     # When the machine runs out of memory, the kernel should pick this process and not the worker.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-
-
-def _is_childless() -> bool:
-    """False where that cannot be told."""
-    if sys.platform == "linux":
-        try:
-            os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-        except ChildProcessError:
-            return True
-    return False
 
 
 def _peak_mb() -> float | None:

@@ -8,17 +8,17 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from normcheck.cache import cache_folder
-from normcheck.sandbox.forks import Forks
 from normcheck.sandbox.locks import Lock
-from normcheck.sandbox.process import Supervision
+from normcheck.sandbox.supervision import Supervision
+from normcheck.sandbox.transport import Transport
 from normcheck.sandbox.turns import HostTurns
 
 
 @contextmanager
-def hold_device(device: str, cancel: threading.Event, forks: Forks | None = None) -> Iterator[Supervision]:
-    """One run at a time on a device. A cancelled run stops waiting, and then starts nothing."""
+def hold_device(device: str, cancel: threading.Event, transport: Transport) -> Iterator[Supervision]:
+    """Wait until no other run has the device, and hold it. A cancelled run stops waiting, and then starts nothing."""
     if sys.platform == "win32":
-        yield Supervision(cancel=cancel)
+        yield Supervision(cancel=cancel, transport=transport)
         return
     # Containers share their host's turns, but each numbers its own devices from 0.
     own = cache_folder("locks")
@@ -29,4 +29,4 @@ def hold_device(device: str, cancel: threading.Event, forks: Forks | None = None
         turns.give_way()
         # The children inherit the lock, so it outlasts a killed worker while they die.
         inherit = () if lock.descriptor is None else (lock.descriptor,)
-        yield Supervision(cancel=cancel, inherit=inherit, turns=turns, forks=forks)
+        yield Supervision(cancel=cancel, inherit=inherit, turns=turns, transport=transport)

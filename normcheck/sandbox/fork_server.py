@@ -14,8 +14,9 @@ _MOST_DESCRIPTORS = 16
 
 
 def serve(tie_to: Callable[[int], None], child: Callable[[], NoReturn]) -> NoReturn:
-    """Standard input is a socket. A request is a folder with descriptors: status, input, output, log, and any to hold.
+    """Fork a child for each request on standard input, which is a socket.
 
+    A request is a folder with descriptors: status, input, output, log, and any to hold.
     Only a process's own parent learns how it ended, so the status gets the child's id, and later its exit code.
     The socket closes when the parent dies, and every process below this one then dies with it.
     """
@@ -27,38 +28,26 @@ def serve(tie_to: Callable[[int], None], child: Callable[[], NoReturn]) -> NoRet
     statuses: dict[int, int] = {}
     gc.freeze()  # or a child's first collection copies every page that holds an object
     while True:
-        # Each child is forked before it is asked for, so that nobody waits for that.
-        to_spare, to_server = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        while woken in select.select([channel.fileno(), woken], [], [])[0]:
+            os.read(woken, 4096)
+            _report_endings(statuses)
+        folder, descriptors, _, _ = socket.recv_fds(channel, 4096, _MOST_DESCRIPTORS)
+        if not folder:
+            os._exit(0)
         if (pid := os.fork()) == 0:
             try:
                 tie_to(server)
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                for descriptor in (channel.detach(), to_spare.detach(), woken, wake, *statuses.values()):
+                for descriptor in (channel.detach(), woken, wake, *statuses.values()):
                     os.close(descriptor)
-                with to_server:
-                    _move_in(*_receive(to_server))
+                _move_in(folder, descriptors)
                 child()
             finally:
                 os._exit(1)
-        to_server.close()
-        while woken in select.select([channel.fileno(), woken], [], [])[0]:
-            os.read(woken, 4096)
-            _report_endings(statuses)
-        folder, descriptors = _receive(channel)
-        with to_spare, suppress(ConnectionError):  # it was killed, and its status will say so
-            socket.send_fds(to_spare, [folder], descriptors)
         statuses[pid], *given = descriptors
         for descriptor in given:
             os.close(descriptor)
-        _report_endings(statuses)
-
-
-def _receive(channel: socket.socket) -> tuple[bytes, list[int]]:
-    folder, descriptors, _, _ = socket.recv_fds(channel, 4096, _MOST_DESCRIPTORS)
-    if not folder:
-        os._exit(0)
-    return folder, descriptors
 
 
 def _move_in(folder: bytes, descriptors: list[int]) -> None:

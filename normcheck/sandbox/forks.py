@@ -1,4 +1,9 @@
-"""Children that start in milliseconds, as forks of a process that has imported their runtime."""
+"""Children that start in milliseconds, as forks of a process that has imported their runtime.
+
+The standard library's fork server cannot serve here. A program has only one, with the program's own variables, where
+each runtime needs its own and must see no secret. And its children import the program's main module, which would run
+a script that calls `verify` once more.
+"""
 
 import os
 import select
@@ -12,21 +17,17 @@ from pathlib import Path
 from typing import IO
 
 from normcheck.sandbox.launch import Launch
+from normcheck.sandbox.transport import Start
 
 _START_SECONDS = 30
 
 
 class Forked:
-    """As much of `subprocess.Popen` as a child's supervision needs."""
+    """A forked child, with as much of `subprocess.Popen` as the transport needs."""
 
     def __init__(self, pid: int, stdin: IO[bytes], stdout: IO[bytes], status: IO[bytes]) -> None:
         self.pid, self.stdin, self.stdout, self._status = pid, stdin, stdout, status
         self._code: int | None = None
-
-    def poll(self) -> int | None:
-        with suppress(subprocess.TimeoutExpired):
-            return self.wait(0)
-        return None
 
     def wait(self, timeout: float) -> int:
         if self._code is None:
@@ -38,7 +39,7 @@ class Forked:
         return self._code
 
 
-class Forks(ExitStack):
+class ForkServers(ExitStack):
     """The fork servers, one for each way to launch. They and their children end with it."""
 
     def __init__(self) -> None:
@@ -47,8 +48,8 @@ class Forks(ExitStack):
         self._guard = threading.Lock()
         self.callback(self._stop_all)
 
-    def warm(self, launch: Launch) -> socket.socket | None:
-        """Start the server without waiting for it. None where children cannot be forked."""
+    def _server(self, launch: Launch) -> socket.socket | None:
+        """The socket of this launch's server, which is started if need be. None where children cannot be forked."""
         target = launch.target
         # A named environment may be upgraded under a running worker, and a driver may not survive a fork.
         plain = "env" not in target.keys and target.device_type.kind == "cpu"
@@ -74,23 +75,21 @@ class Forks(ExitStack):
                 self._servers[key] = server, ours
             return self._servers[key][1]
 
-    def fork(
-        self, launch: Launch, folder: Path, log: int, inherit: tuple[int, ...], cancel: threading.Event
-    ) -> Forked | None:
-        """None if that did not work. A child that starts afresh then shows why."""
-        if (channel := self.warm(launch)) is None:
+    def fork(self, how: Start, folder: Path) -> Forked | None:
+        """A child that works in `folder`. None if that did not work: one that starts afresh then shows why."""
+        if (channel := self._server(Launch(how.target))) is None:
             return None
         with ExitStack() as ours:
             (status, its_status), (its_input, stdin), (stdout, its_output) = os.pipe(), os.pipe(), os.pipe()
             writer, reader = ours.enter_context(os.fdopen(stdin, "wb")), ours.enter_context(os.fdopen(stdout, "rb"))
             news = ours.enter_context(os.fdopen(status, "rb", buffering=0))
             with suppress(OSError):  # the server has died, and the status ends at once
-                socket.send_fds(channel, [bytes(folder)], [its_status, its_input, its_output, log, *inherit])
+                socket.send_fds(channel, [bytes(folder)], [its_status, its_input, its_output, how.log, *how.inherit])
             for descriptor in (its_status, its_input, its_output):
                 os.close(descriptor)
             deadline = time.monotonic() + _START_SECONDS
             while not _readable(news, 0.1):
-                if cancel.is_set() or time.monotonic() > deadline:
+                if how.cancel.is_set() or time.monotonic() > deadline:
                     return None
             if not (pid := news.readline().strip()).isdigit():
                 return None

@@ -3,10 +3,11 @@
 import os
 import platform
 import re
-import sys
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+
+import psutil
 
 import normcheck
 from normcheck.schema.results import Host
@@ -26,19 +27,15 @@ def this_host() -> Host:
 
 @cache
 def usable_memory() -> int:
-    """In bytes: the machine's, or less in a container that has a limit."""
-    if sys.platform != "linux":
-        import psutil
-
-        return psutil.virtual_memory().total
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """The bytes of memory that the machine has, or fewer in a container that has a limit."""
+    total = psutil.virtual_memory().total
     with suppress(OSError, ValueError):  # without a limit, it says "max"
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total
 
 
 def lacks_vnni() -> bool:
-    """An x86 processor whose 8-bit instructions add pairs of products in 16 bits."""
+    """Whether this is an x86 processor whose 8-bit instructions add pairs of products in 16 bits."""
     flags = _cpu_info("flags") or ""
     return "avx2" in flags and "vnni" not in flags
 

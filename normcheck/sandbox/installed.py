@@ -32,7 +32,7 @@ def python_of(name: str) -> Path:
 
 
 def is_installed(target: Target) -> bool:
-    """Of another environment, only its child can tell."""
+    """Whether the target's runtime is installed. For another environment it is assumed: only its child can tell."""
     return "env" in target.keys or find_spec(target.adapter.module) is not None
 
 

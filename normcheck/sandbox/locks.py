@@ -13,7 +13,7 @@ _STALE_SECONDS = 10.0
 
 
 def is_held(path: Path) -> bool:
-    """By a process that is alive and not frozen."""
+    """Whether a process that is alive and not frozen holds this lock."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         return not _try_lock(file.fileno(), shared=True) and not _is_stale(file.fileno())
     return False
@@ -27,7 +27,7 @@ class Lock:
         self._toucher: threading.Thread | None = None
 
     def acquire(self, cancel: threading.Event) -> None:
-        """Returns without the lock if cancelled."""
+        """Wait for the lock. If cancelled, return without it."""
         stale_polls = 0
         while not cancel.is_set():
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)

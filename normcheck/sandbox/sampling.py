@@ -1,7 +1,7 @@
-"""The timing loop. It runs in the child process."""
+"""The timing loops, which run in the child process, and the percentiles that their samples support."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 
 import numpy as np
@@ -11,6 +11,13 @@ _LEAST_SAMPLES = 5
 # Every sample is stored, and more than this moves no percentile that is reported.
 _MOST_SAMPLES = 10_000
 _LONG_CALL_SECONDS = 0.1
+# With 64 samples, at least two lie above the true 90th percentile with 99% confidence; 662 for the 99th.
+_SAMPLES_NEEDED = {50: 1, 90: 64, 99: 662}
+
+
+def percentile(samples: Sequence[float], rank: int) -> float | None:
+    """The 50th, 90th or 99th percentile. None if there are too few samples for it."""
+    return float(np.percentile(samples, rank)) if len(samples) >= _SAMPLES_NEEDED[rank] else None
 
 
 def sample(

@@ -1,39 +1,41 @@
 """One target in one child process, as typed calls."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from normcheck.placement import fallback_reason
 from normcheck.runtimes.base import Hardware, Observation, Setup
 from normcheck.sandbox.host import this_host
-from normcheck.sandbox.launch import Launch
-from normcheck.sandbox.process import Child, RunError, RuntimeRaisedError, Supervision
-from normcheck.sandbox.wire import pack, unpack
+from normcheck.sandbox.sampling import percentile
+from normcheck.sandbox.supervision import Child, RunError, RuntimeRaisedError, Supervision
+from normcheck.sandbox.wire import Packed, pack, unpack
 from normcheck.schema.results import Environment, Latency
 from normcheck.schema.targets import Target
 from normcheck.signature import Signature, Tensors
-from normcheck.timing.statistics import percentile
 
 _SIGNATURE = TypeAdapter(Signature)
 _MOST_NAMED_NODES = 200
 
 
 class Session:
-    """Fills in `environment` and `latency` as it learns them, so that they outlast a crash."""
+    """One model on one target. `environment` and `latency` fill as they are learnt, so that they outlast a crash."""
 
-    def __init__(self, target: Target, supervision: Supervision) -> None:
+    def __init__(self, target: Target, supervision: Supervision, *, timed: bool = False) -> None:
         self.target = target
         self.environment = Environment(host=this_host(), runtime=target.runtime)
         self.latency = Latency()
-        self._supervision = supervision
+        self._supervision, self._timed = supervision, timed
 
     @contextmanager
     def started(self) -> Iterator["Session"]:
-        reuse, arguments = self._supervision.reuse, (str(self.target), self._supervision, Launch(self.target))
-        with nullcontext(reuse.child(*arguments)) if reuse else Child(*arguments) as self._child:
+        with ExitStack() as stack:
+            if reuse := self._supervision.reuse:
+                self._child = reuse.child(self.target, self._supervision, timed=self._timed)
+            else:
+                self._child = stack.enter_context(Child(self.target, self._supervision, timed=self._timed))
             reply = self._child.ask("start", "starting", address=self.target.address)
             self.environment.runtime_version = reply["version"]
             self.environment.host = this_host().model_copy(update={"python": reply["python"]})
@@ -64,7 +66,7 @@ class Session:
         environment.device_name = hardware.name or environment.host.cpu
         environment.device_index, environment.driver_version = hardware.index, hardware.driver
         environment.software_device = hardware.software
-        self.latency.first_ms = None
+        self.latency.first_ms, setup = None, self._as_the_child_sees(setup)
         with self._refusals():
             self.latency.load_ms = self._child.ask("load", "loading the model", setup=asdict(setup))["ms"]
             self.latency.prepare_ms = self._child.ask("prepare", "preparing the model")["ms"]
@@ -79,7 +81,7 @@ class Session:
             reply = self._child.ask("infer", "inferring")
         if self.latency.first_ms is None:
             self.latency.first_ms = reply["ms"]
-        return unpack(self._child.scratch / "outputs", reply["outputs"])
+        return self._collect("outputs", reply["outputs"])
 
     def observe(self) -> None:
         reply = self._child.ask("observe", "reporting where the model ran")
@@ -89,16 +91,11 @@ class Session:
         self.environment.placement = {device: len(nodes) for device, nodes in seen.placement.items() if nodes}
         self.environment.fallback_nodes = elsewhere[:_MOST_NAMED_NODES]
 
-    def confirm_placement(self, *, allow_partial: bool) -> None:
-        self.observe()
-        if reason := fallback_reason(self.target, self.environment, allow_partial=allow_partial):
-            raise RunError("fallback", reason, self.log_tail())
-
     def infer_swapped(self, inputs: Tensors) -> list[Tensors]:
         """The outputs of two nets that have traded back ends; none where the runtime cannot do that."""
         self._feed(inputs)
         reply = self._child.ask("swap", "swapping back ends")
-        return [unpack(self._child.scratch / f"swap{n}", packed) for n, packed in enumerate(reply["answers"])]
+        return [self._collect(f"swap{n}", packed) for n, packed in enumerate(reply["answers"])]
 
     def time(self, inputs: Tensors, seconds: float) -> None:
         self._feed(inputs)
@@ -121,7 +118,7 @@ class Session:
         self._child.pause()
 
     def profile(self, calls: int) -> list[tuple[str, str, float]]:
-        """On the last inputs."""
+        """Each node's name, operator and ms in a call, on the last inputs."""
         with self._supervision.turns.alone():
             return [tuple(row) for row in self._child.ask("profile", "being profiled", calls=calls)["nodes"]]
 
@@ -131,12 +128,30 @@ class Session:
     def log_tail(self) -> str:
         return self._child.log_tail()
 
+    def _as_the_child_sees(self, setup: Setup) -> Setup:
+        """Send the model's files, and give the setup with the paths that they have at the child."""
+        send = self._child.process.send
+        return replace(
+            setup,
+            model=send(Path(setup.model), setup.external_data),
+            config=setup.config and send(Path(setup.config)),
+            options=setup.options | {key: send(Path(setup.options[key])) for key in self.target.files},
+            custom_ops={name: send(Path(path)) for name, path in setup.custom_ops.items()},
+            timed=self._timed,
+        )
+
     def _feed(self, inputs: Tensors) -> None:
-        self._child.ask("feed", "taking its inputs", inputs=pack(self._child.scratch / "inputs", inputs))
+        packed = pack(self._child.process.folder / "inputs", inputs)
+        self._child.process.push("inputs")
+        self._child.ask("feed", "taking its inputs", inputs=packed)
+
+    def _collect(self, name: str, packed: Packed) -> Tensors:
+        self._child.process.pull(name)
+        return unpack(self._child.process.folder / name, packed)
 
     @contextmanager
     def _refusals(self) -> Iterator[None]:
-        """An exception before the first answer is a refusal. After it, the runtime has broken down."""
+        """Turn an exception before the first answer into a refusal. After that answer, the runtime has broken down."""
         try:
             yield
         except RuntimeRaisedError as error:

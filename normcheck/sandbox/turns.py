@@ -1,4 +1,4 @@
-"""While one worker times, all the others on its host stand still.
+"""Turns at timing: while one worker times, all the others on its host stand still.
 
 A run holds a `busy` lock of its own, and gives it up whenever it finds `timing` held. One that wants to time
 takes `timing`, and then waits until no `busy` lock is held. Each side sets its own before it reads the other's.
@@ -15,7 +15,7 @@ from normcheck.sandbox.locks import POLL_SECONDS, Lock, is_held
 
 
 class Turns:
-    """Of a run that shares its host with nobody."""
+    """The turns of a run that shares its host with nobody, and so never waits."""
 
     def __init__(self) -> None:
         # Each stops one of the run's children, until that child's next request.
@@ -31,7 +31,7 @@ class Turns:
 
 
 class HostTurns(Turns):
-    """Call `give_way` to begin and `close` to end."""
+    """The turns of a run among the other workers of its host. Call `give_way` to begin and `close` to end."""
 
     def __init__(self, folder: Path, cancel: threading.Event) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ Packed: TypeAlias = dict[str, tuple[str, tuple[int, ...], str] | None]
 
 
 class ScratchError(OSError):
-    """The machine's fault, and not the runtime's."""
+    """A tensor could not be written. That is the machine's fault, and not the runtime's."""
 
 
 def pack(folder: Path, tensors: Mapping[str, object]) -> Packed:
@@ -40,7 +40,7 @@ def pack(folder: Path, tensors: Mapping[str, object]) -> Packed:
 
 
 def unpack(folder: Path, packed: Packed) -> Tensors:
-    """Files are removed, so that no answer can be read twice."""
+    """The tensors of a message. Their files are removed, so that no answer can be read twice."""
     tensors = {}
     for number, (name, inline) in enumerate(packed.items()):
         if inline:

@@ -131,9 +131,10 @@ class Target:
         bare = self.without("index")
         return bare.having(index=str(index)) if index else bare
 
-    def computes_like(self, other: "Target") -> bool:
-        """Whether both run the same kernels, so that their agreement would prove nothing."""
-        return self.without("pool", "threads") == other.without("pool", "threads")
+    @property
+    def kernels(self) -> str:
+        """A text that is equal for targets which run the same kernels, so that their agreement would prove nothing."""
+        return str(self.without("pool", "threads"))
 
 
 def check_word(what: str, value: str) -> str:

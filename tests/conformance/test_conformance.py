@@ -10,11 +10,10 @@ import onnx
 import pytest
 from typer.testing import CliRunner
 
+from normcheck.conformance import check_conformance
 from normcheck.conformance.baseline import compare, read_baseline
-from normcheck.conformance.judging import Settings, options_for
-from normcheck.conformance.pipeline import check_conformance
 from normcheck.conformance.report import CaseResult
-from normcheck.conformance.suite import open_suite
+from normcheck.conformance.suite import Settings, open_suite
 from normcheck.errors import InputError
 from normcheck.schema.targets import Target
 from normcheck_cli.main import make_app
@@ -93,7 +92,7 @@ def test_a_loose_rule_is_for_floats_only():
 
 def test_sixteen_bits_widen_the_rule(suite):
     case = next(case for case in suite.cases if case.name == "test_abs")
-    limits = {name: options_for(case, name, Settings()).rule.limits_for("y") for name in ("f32", "tf32", "f16", "bf16")}
+    limits = {name: case.options(name, Settings()).rule.limits_for("y") for name in ("f32", "tf32", "f16", "bf16")}
     assert limits["f32"] == {"rtol": 1e-3, "atol": 1e-5}
     for norm in ("rtol", "atol"):
         assert limits["f32"][norm] < limits["f16"][norm] == limits["tf32"][norm] < limits["bf16"][norm] < 0.05

@@ -6,8 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from normcheck.timing.pairing import Pair, measure_pairs, take_turns
-from normcheck.timing.statistics import LEAST_PAIRS, Interval, ratio_interval
+from normcheck.engine.comparison import measure_pairs
+from normcheck.execute.pairs import Pair, take_turns
+from normcheck.judge.latency import LEAST_PAIRS, Interval, ratio_interval
 
 
 def gate(random, ratio, spread, most_pairs=20, draw=None):

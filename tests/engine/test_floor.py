@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from normcheck import InputError, Options, calibration, verify
+from normcheck import InputError, Options, execute, verify
 from normcheck.formats.onnx.rounding import Rounding
 from normcheck.judge.rules import judge_output
 from normcheck.signature import TensorInfo
@@ -228,7 +228,7 @@ def test_saturation_is_suspected_only_without_vnni_and_only_for_a_small_error(tm
               k = DequantizeLinear(w, step, zero) \n y = MatMul(d, k) }"""
     model, outcomes = models.save(tmp_path / "m.onnx", text, weights), []
     for lacks, factor in ((True, 1.05), (False, 1.05), (True, 1.5)):
-        monkeypatch.setattr(calibration, "lacks_vnni", lambda lacks=lacks: lacks)
+        monkeypatch.setattr(execute, "lacks_vnni", lambda lacks=lacks: lacks)
         plant(monkeypatch, n3=[factor, 0])
         outcomes.append(run_one(model, "planted:cpu", checks=["first_run"]).outcome)
     assert outcomes == ["inconclusive", "mismatch", "mismatch"]

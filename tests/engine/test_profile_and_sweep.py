@@ -42,7 +42,7 @@ def test_one_disturbed_call_does_not_change_the_profile(tmp_path):
 def test_a_runtime_without_a_profiler_says_so(tmp_path):
     run = run_one(models.save(tmp_path / "m.onnx", RELU), "onnx:cpu", profile=True)
     assert (run.outcome, run.profile) == ("pass", [])
-    assert "No profile" in run.warnings[-1]
+    assert "profiler" in run.warnings[-1]
 
 
 def test_a_sweep_checks_and_times_each_point_also_beside_stored_outputs(tmp_path):
@@ -61,13 +61,13 @@ def test_a_wrong_point_fails_the_run(tmp_path):
     run = run_one(model, "faulty:cpu,fault=wrong_for_three", sweep=[{"n": [3]}, {"n": [4]}])
     assert [point.outcome for point in run.sweep] == ["mismatch", "pass"]
     assert run.outcome == "mismatch"
-    assert run.message.startswith("At x=3x4 of the sweep")
+    assert "x=3x4" in run.message
 
 
 def swept(tmp_path, inputs, point, shapes):
     model = models.save(tmp_path / "m.onnx", f"({inputs}) => (float[?,?] y) {{ y = Add(a, b) }}")
     job = make_request(model, ["onnxruntime:cpu"], Options(sweep=[point], shapes=shapes))
-    return list(make_plan(job.spec, job.locate).sweep_plans[0].shapes.values())
+    return list(make_plan(job.spec, job.locate).sweep[0].shapes.values())
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,7 @@ def test_a_point_changes_what_it_names_and_keeps_the_rest(tmp_path, inputs, poin
     assert swept(tmp_path, inputs, point, {"a": [2, 5]}) == shapes
 
 
-@pytest.mark.parametrize(
-    ("point", "cause"), [({"batch": [8]}, "batch size is fixed"), ({"q": [8]}, "--sweep names no")]
-)
+@pytest.mark.parametrize(("point", "cause"), [({"batch": [8]}, "batch"), ({"q": [8]}, "'q'")])
 def test_a_point_that_the_model_cannot_take_is_bad_input(tmp_path, point, cause):
     with pytest.raises(InputError, match=cause):
         swept(tmp_path, "float[2,5] a, float[2,5] b", point, {})

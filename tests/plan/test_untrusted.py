@@ -15,7 +15,7 @@ from normcheck.errors import ServiceError
 from normcheck.plan import make_plan
 from normcheck.plan.fetch import Url
 from normcheck.plan.request import make_request
-from normcheck.sandbox.variables import without_secrets
+from normcheck.sandbox.launch import without_secrets
 from normcheck.schema.spec import Base
 from normcheck.schema.targets import Target
 from support import models

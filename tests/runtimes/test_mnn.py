@@ -12,8 +12,8 @@ from normcheck.errors import InputError
 from normcheck.formats import read_model
 from normcheck.runtimes import mnn
 from normcheck.runtimes.base import Setup
-from normcheck.sandbox.process import Supervision
 from normcheck.sandbox.session import Session
+from normcheck.sandbox.supervision import Supervision
 from normcheck.schema.targets import Target
 from normcheck.signature import TensorInfo
 from support import models

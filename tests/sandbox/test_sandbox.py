@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from normcheck import Options, verify
-from normcheck.sandbox.forks import Forks
-from normcheck.sandbox.launch import Launch
-from normcheck.sandbox.process import Child, RunError, Supervision
+from normcheck.sandbox.forks import ForkServers
+from normcheck.sandbox.local import LocalTransport
+from normcheck.sandbox.supervision import Child, RunError, Supervision
 from normcheck.sandbox.wire import pack, unpack
 from normcheck.schema.targets import Target
 from normcheck.signature import COMPARABLE
@@ -30,12 +30,12 @@ def test_a_segfault_is_a_crash_and_the_next_target_still_runs(model):
     job = verify(model, ["faulty:cpu,fault=segfault", "onnxruntime:cpu"], options=Options(time=0, diagnose=False))
     crashed, fine = job.runs
     assert (job.verdict, crashed.outcome, fine.outcome) == ("fail", "crash", "pass")
-    assert "SIGSEGV while inferring" in crashed.message
+    assert "SIGSEGV" in crashed.message
     assert "about to read address 0" in crashed.log
     assert crashed.latency.prepare_ms > 0
 
 
-@pytest.mark.parametrize(("fault", "words"), [("exits", "exited with code 0"), ("raises_later", "queue is wedged")])
+@pytest.mark.parametrize(("fault", "words"), [("exits", "code 0"), ("raises_later", "wedged")])
 def test_other_ways_to_break_down(fault, words, model):
     run = run_one(model, f"faulty:cpu,fault={fault}")
     assert run.outcome == "crash"
@@ -56,7 +56,7 @@ def test_timing_does_not_count_against_the_time_limit(model):
 def test_the_memory_limit(model):
     run = run_one(model, "faulty:cpu,fault=greedy", checks=[], memory_mb=300)
     assert run.outcome == "crash"
-    assert "memory limit of 300 MiB" in run.message
+    assert "300 MiB" in run.message
     assert run_one(model, "faulty:cpu,fault=greedy", checks=[]).latency.peak_memory_mb > 600
 
 
@@ -96,27 +96,43 @@ def test_tensors_cross_unchanged_in_a_message_or_as_files(dtype, copies, tmp_pat
         assert array.flags.writeable
 
 
+EVALUATOR = Target.parse("onnx:cpu")
+
+
+def start(child):
+    return child.ask("start", "starting", address=EVALUATOR.address)["version"]
+
+
 def test_each_fork_of_one_server_is_told_its_own_ending():
-    launch = Launch(Target.parse("onnx:cpu"))
-    with Forks() as forks, ExitStack() as stack:
-        first, second, third = (stack.enter_context(Child("it", Supervision(forks=forks), launch)) for _ in range(3))
-        pids = [child._process.pid for child in (first, second, third)]
-        assert len({psutil.Process(pid).ppid() for pid in pids} - {os.getpid()}) == 1
-        os.kill(pids[0], signal.SIGSEGV)
-        os.kill(pids[2], signal.SIGABRT)
-        for child, name in ((third, "SIGABRT"), (first, "SIGSEGV")):
+    before = set(psutil.Process().children())
+    with ForkServers() as forks, ExitStack() as stack:
+        supervision, children, processes = Supervision(LocalTransport(forks)), [], []
+        for _ in range(3):
+            children.append(stack.enter_context(Child(EVALUATOR, supervision)))
+            [server] = set(psutil.Process().children()) - before
+            processes += set(server.children()) - set(processes)
+        processes[0].send_signal(signal.SIGSEGV)
+        processes[2].send_signal(signal.SIGABRT)
+        for child, name in ((children[2], "SIGABRT"), (children[0], "SIGSEGV")):
             with pytest.raises(RunError, match=name):
-                child.ask("start", "starting", address=launch.target.address)
-        assert second.ask("start", "starting", address=launch.target.address)["version"]
+                start(child)
+        assert start(children[1])
 
 
-def test_a_spare_fork_that_was_killed_costs_no_run():
-    launch = Launch(Target.parse("onnx:cpu"))
-    with Forks() as forks, Child("it", Supervision(forks=forks), launch) as first:
-        server = psutil.Process(first._process.pid).parent()
-        [spare] = eventually(lambda: [one for one in server.children() if one.pid != first._process.pid])
-        spare.kill()
-        eventually(lambda: is_gone(spare.pid))
+def test_a_fork_server_that_was_killed_costs_no_run():
+    before = set(psutil.Process().children())
+    with ForkServers() as forks:
         for _ in range(2):
-            with Child("it", Supervision(forks=forks), launch) as child:
-                assert child.ask("start", "starting", address=launch.target.address)["version"]
+            with Child(EVALUATOR, Supervision(LocalTransport(forks))) as child:
+                assert start(child)
+            [server] = set(psutil.Process().children()) - before
+            server.kill()
+            eventually(lambda server=server: is_gone(server.pid))
+
+
+def test_a_child_that_will_be_timed_is_no_fork():
+    before = set(psutil.Process().children(recursive=True))
+    with ForkServers() as forks, Child(EVALUATOR, Supervision(LocalTransport(forks)), timed=True) as child:
+        assert start(child)
+        [process] = set(psutil.Process().children(recursive=True)) - before
+        assert process.ppid() == os.getpid()

@@ -1,8 +1,8 @@
 import pytest
 
 from normcheck.sandbox import sampling
-from normcheck.sandbox.session import Session
-from normcheck.timing.statistics import percentile
+from normcheck.sandbox.sampling import percentile
+from normcheck.sandbox.supervision import Child
 from support import models
 from support.running import run_one
 
@@ -22,8 +22,8 @@ def test_warm_up_is_not_sampled(call_seconds, warmup, count, monkeypatch):
 
 @pytest.mark.parametrize("seconds", [0, 0.05])
 def test_only_what_is_timed_lets_its_threads_spin(seconds, tmp_path, monkeypatch):
-    seen, opened = set(), Session.open
-    monkeypatch.setattr(Session, "open", lambda it, setup: seen.add((setup.optimize, setup.timed)) or opened(it, setup))
+    setups, ask = [], Child.ask
+    monkeypatch.setattr(Child, "ask", lambda *what, **how: setups.append(how.get("setup")) or ask(*what, **how))
     monkeypatch.setenv("NORMCHECK_CACHE_DIR", str(tmp_path))
     assert run_one(models.two_outputs(tmp_path / "m.onnx"), "onnxruntime:cpu", time=seconds).outcome == "pass"
-    assert seen == {(False, False), (True, bool(seconds))}
+    assert {(setup["optimize"], setup["timed"]) for setup in setups if setup} == {(False, False), (True, bool(seconds))}

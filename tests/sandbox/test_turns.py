@@ -13,16 +13,20 @@ import psutil
 import pytest
 
 from normcheck import Options
-from normcheck.engine import open_engine
+from normcheck.execute import execute
 from normcheck.plan import make_plan
 from normcheck.plan.request import make_request
 from normcheck.sandbox import locks
 from normcheck.sandbox.device import hold_device
-from normcheck.sandbox.launch import Launch
-from normcheck.sandbox.process import ReusedChildren, RunError
+from normcheck.sandbox.local import LocalTransport
+from normcheck.sandbox.supervision import ReusedChildren, RunError
 from normcheck.schema.targets import Target
 from support import models
 from support.running import eventually, pids_in
+
+
+def hold(device, cancel=None):
+    return hold_device(device, cancel or threading.Event(), LocalTransport())
 
 
 @pytest.fixture(autouse=True)
@@ -35,7 +39,7 @@ def test_nobody_works_while_another_times(folder):
     active, seen = set(), []
 
     def work(device):
-        with hold_device(device, threading.Event()) as supervision:
+        with hold(device) as supervision:
             for _ in range(8):
                 supervision.turns.give_way()
                 active.add(device)
@@ -57,30 +61,29 @@ def test_a_long_step_is_stopped_for_another_workers_timing_and_then_goes_on(tmp_
     job = make_request(models.two_outputs(tmp_path / "m.onnx"), ["faulty:cpu,fault=gated"], Options(time=0))
 
     def work():
-        plan, reference = make_plan(job.spec, job.locate), Target.parse("onnxruntime:cpu,optimize=false")
-        with hold_device("cpu", threading.Event()) as supervision, open_engine(plan, reference, supervision) as engine:
-            return engine.run(Target.parse(job.spec.targets[0]))
+        with hold("cpu") as supervision:
+            return execute(make_plan(job.spec, job.locate), Target.parse(job.spec.targets[0]), supervision)
 
     with ThreadPoolExecutor(1) as pool:
         result = pool.submit(work)
         try:
             child = psutil.Process(eventually(lambda: pids_in(pid_dir))[0])
-            with hold_device("cuda.0", threading.Event()) as supervision, supervision.turns.alone():
+            with hold("cuda.0") as supervision, supervision.turns.alone():
                 eventually(lambda: child.status() == psutil.STATUS_STOPPED)
         finally:
             (pid_dir / "go").touch()
-        assert result.result().outcome == "pass"
+        assert (result.result().failure, result.result().finished[0]) == (None, "first_run")
 
 
 def test_a_kept_child_that_was_killed_does_not_break_giving_way():
     target = Target.parse("onnxruntime:cpu")
-    with hold_device("cpu", threading.Event()) as supervision, ReusedChildren() as reuse:
-        child = reuse.child("kept", replace(supervision, memory_mb=1), Launch(target))
-        with pytest.raises(RunError, match="memory limit"):
+    with hold("cpu") as supervision, ReusedChildren() as reuse:
+        child = reuse.child(target, replace(supervision, memory_mb=1))
+        with pytest.raises(RunError, match="--memory"):
             child.ask("start", "starting", address=target.address)
 
         def time_elsewhere():
-            with hold_device("cuda.0", threading.Event()) as other, other.turns.alone():
+            with hold("cuda.0") as other, other.turns.alone():
                 pass
 
         with ThreadPoolExecutor(1) as pool:
@@ -94,17 +97,18 @@ def test_a_kept_child_that_was_killed_does_not_break_giving_way():
 def test_a_frozen_worker_blocks_neither_its_device_nor_the_host(monkeypatch):
     script = (
         "import threading, time; from normcheck.sandbox.device import hold_device\n"
-        "with hold_device('cpu', threading.Event()) as held, held.turns.alone(): print(flush=True); time.sleep(600)"
+        "with hold_device('cpu', threading.Event(), None) as held, "
+        "held.turns.alone(): print(flush=True); time.sleep(600)"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as other:
         try:
             other.stdout.readline()
             threading.Timer(0.3, (cancel := threading.Event()).set).start()
-            with hold_device("cpu", cancel) as supervision:
+            with hold("cpu", cancel) as supervision:
                 assert not supervision.inherit
             os.kill(other.pid, signal.SIGSTOP)
             monkeypatch.setattr(locks, "_STALE_SECONDS", 1)
-            with hold_device("cpu", threading.Event()) as supervision, supervision.turns.alone():
+            with hold("cpu") as supervision, supervision.turns.alone():
                 assert supervision.inherit
         finally:
             other.kill()

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 from normcheck import InputError, Options
-from normcheck.cases import make_cases
 from normcheck.plan import make_plan
 from normcheck.plan.request import make_request
 from support import models
@@ -10,7 +9,7 @@ from support import models
 
 def cases_of(model, **options):
     job = make_request(model, ["onnx:cpu"], Options(**options))
-    return {case.label: case.inputs for case in make_cases(make_plan(job.spec, job.locate))}
+    return {sample.label: sample.inputs for sample in make_plan(job.spec, job.locate).samples}
 
 
 @pytest.fixture

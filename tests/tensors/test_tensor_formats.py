@@ -30,7 +30,7 @@ def read(tmp_path):
                     content.encode() if isinstance(content, str) else content
                 )
         job = JobFlags(model=model.name, target=["onnx:cpu"], inputs=list(files), **flags).request(tmp_path)
-        return make_plan(job.spec, job.locate).given
+        return [sample.inputs for sample in make_plan(job.spec, job.locate).samples if not sample.derived]
 
     return read
 

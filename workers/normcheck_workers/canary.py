@@ -30,7 +30,7 @@ class Canary:
         self._runner = runner
         self._tasks: dict[str, Task] = {}
         for job in answers:
-            model_format = make_plan(job.spec, job.locate).format.name
+            model_format = make_plan(job.spec, job.locate).model.format.name
             for device in runner.offer.devices:
                 if model_format in Target.parse(device.target).adapter.formats:
                     self._tasks.setdefault(device.target, Task(job.spec, _lending(job.locate), device.target))

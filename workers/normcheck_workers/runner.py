@@ -2,16 +2,18 @@
 
 import logging
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from normcheck.cache.blobs import Lend
 from normcheck.client import OutageError
-from normcheck.engine import open_engine
+from normcheck.engine.run import run_targets
 from normcheck.errors import InputError, ServiceError
 from normcheck.plan import make_plan
 from normcheck.sandbox.device import hold_device
-from normcheck.sandbox.forks import Forks
+from normcheck.sandbox.forks import ForkServers
+from normcheck.sandbox.local import LocalTransport
+from normcheck.sandbox.transport import Transport
 from normcheck.schema.fleet import WorkerOffer
 from normcheck.schema.results import RunResult
 from normcheck.schema.spec import JobSpec
@@ -33,8 +35,8 @@ class Task:
 class Runner:
     offer: WorkerOffer
     code: NativeCode
-    # They last as long as this process.
-    forks: Forks = field(default_factory=Forks)
+    # Its fork servers last as long as this process.
+    transport: Transport = field(default_factory=lambda: LocalTransport(ForkServers()))
 
     def run(self, task: Task, cancel: threading.Event, reproducers: Path | None = None) -> RunResult:
         """Whatever goes wrong is a result, except an outage of the service while files are fetched."""
@@ -46,10 +48,11 @@ class Runner:
                 raise InputError("its operator has not allowed uploaded native code.")
             reference = self._on_own_device(task.reference) if task.reference else None
             # Fetching and hashing the files would disturb another worker's timing too.
-            with hold_device(str(device), cancel, self.forks) as supervision, task.lend(task.spec) as locate:
+            with hold_device(str(device), cancel, self.transport) as supervision, task.lend(task.spec) as locate:
                 plan = make_plan(self._with_base_here(task.spec), locate, self.code.installed)
-                with open_engine(plan, reference, supervision, reproducers) as engine:
-                    return engine.run(self._on_own_device(task.target))
+                target = self._on_own_device(task.target)
+                [result] = run_targets(replace(plan, reference=reference), [target], supervision, reproducers)
+                return result
         except OutageError:
             raise
         except (InputError, ServiceError, OSError) as error:

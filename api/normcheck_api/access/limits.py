@@ -55,8 +55,8 @@ def bounded_plan(spec: JobSpec, locate: Locate, settings: Settings) -> Plan:
     hold("the pictures as inputs", (_as_input(spec, model, sides) for sides in pictures))
 
     plan = make_plan(spec, locate)
-    hold("the tensor files", (array.size for tensors in (*plan.given, *plan.stored) for array in tensors.values()))
-    for each in filter(None, (plan, plan.base_plan, *plan.sweep_plans)):
+    hold("the tensor files", [plan.elements_read])
+    for each in filter(None, (plan, plan.base, *plan.sweep)):
         hold("the inputs", map(math.prod, each.shapes.values()))
     return plan
 

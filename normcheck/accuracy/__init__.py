@@ -1,1 +1,0 @@
-"""Norms of the difference between two tensors, and the rules that judge them."""

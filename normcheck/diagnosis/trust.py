@@ -1,0 +1,107 @@
+"""What is settled before any node is blamed: that the failure repeats, and which runtime can be trusted."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from normcheck.diagnosis.budget import Budget, OutOfTimeError
+from normcheck.diagnosis.incident import Incident, distance
+from normcheck.formats import onnx
+from normcheck.judge.rules import judge_output
+from normcheck.sandbox.installed import is_installed
+from normcheck.sandbox.supervision import RunError
+from normcheck.schema.results import Cause
+from normcheck.schema.targets import Target
+from normcheck.signature import TensorInfo, Tensors
+
+EVALUATOR = Target("onnx", "cpu")
+_CANDIDATES = (*onnx.FORMAT.references, "openvino:cpu")
+# One answer stands for another if it is this much nearer to it than the wrong one is.
+NEAR = 0.1
+
+
+@dataclass
+class FindingError(Exception):
+    """A finding that ends the diagnosis with no node."""
+
+    cause: Cause
+    message: str
+
+
+def check_that_it_repeats(incident: Incident, budget: Budget) -> None:
+    """End the diagnosis if a fresh process does not fail in the same way."""
+    target = incident.target
+    try:
+        first, second = budget.whole(incident.plan.model, target, incident.sample.inputs, twice=True)
+    except RunError as error:
+        if incident.crashed and error.outcome == "crash":
+            return
+        raise FindingError(
+            "nondeterministic", f"In a fresh process it failed in another way: {error.message}"
+        ) from None
+    if incident.crashed:
+        raise FindingError("nondeterministic", f"In a fresh process {target} did not crash on the same inputs.")
+    if incident.passes(first) or incident.passes(second):
+        raise FindingError(
+            "nondeterministic",
+            f"In a fresh process {target} gave the right answer for the same inputs, so the fault depends on "
+            "earlier calls or on chance.",
+        )
+    wrong_by = distance(first, incident.expected_like(first))
+    if distance(second, {name: first[name] for name in incident.wrong if name in first}) > NEAR * wrong_by:
+        raise FindingError("nondeterministic", f"{target} gives a different answer each time for the same inputs.")
+
+
+def check_that_it_is_more_than_rounding(incident: Incident) -> None:
+    """End the diagnosis if a limit is merely too tight. At f32 no finer precision can be tried, so size must tell."""
+    got, expectation = incident.got, incident.rule.expectation
+    if incident.crashed or expectation.precision != "f32" or any(map(expectation.has_default_rule, got)):
+        return
+    expected = incident.expected_like(got)
+    if all(
+        judge_output(TensorInfo(name), "", got.get(name), right, {}, "f32").passed for name, right in expected.items()
+    ):
+        raise FindingError(
+            "precision", "The error is the size of ordinary float32 rounding. The limit is tighter than that."
+        )
+
+
+def evaluator_agrees_with(incident: Incident, budget: Budget) -> str | None:
+    """The side that ONNX's evaluator takes, "target" or "reference". None for neither, or if it cannot run in time."""
+    with suppress(RunError, OutOfTimeError), budget.leaving(0.65):
+        [answer] = budget.whole(incident.plan.model, EVALUATOR, incident.sample.inputs)
+        if incident.passes(answer):
+            return "reference"
+        if incident.passes(incident.got, {name: answer[name] for name in incident.wrong}):
+            return "target"
+    return None
+
+
+def find_trusted(incident: Incident, budget: Budget) -> Target:
+    """The runtime to trust: the live reference or, for stored outputs, one that reproduces them."""
+    plan, target = incident.plan, incident.target
+    if plan.reference and not incident.against_stored:
+        return plan.reference
+    agreeing = []
+    for candidate in filter(None, (plan.reference, *map(Target.parse, _CANDIDATES))):
+        if not is_installed(candidate) or candidate.kernels == target.kernels:
+            continue
+        with suppress(RunError):
+            [answer] = budget.whole(plan.reference_model, candidate, incident.sample.inputs)
+            answer = {ours: answer[theirs] for ours, theirs in plan.reference_names.items() if theirs in answer}
+            if incident.crashed or _reproduces(incident, answer):
+                return candidate
+            if incident.passes(incident.got, {name: answer[name] for name in incident.wrong if name in answer}):
+                agreeing.append(candidate)
+    if EVALUATOR in agreeing:
+        raise FindingError(
+            "reference",
+            f"No runtime here reproduces the stored outputs, and ONNX's evaluator agrees with {target}. "
+            "They may belong to other inputs, or to another version of the model.",
+        )
+    raise FindingError("unknown", "No other runtime here gives the expected outputs, so no node can be checked.")
+
+
+def _reproduces(incident: Incident, answer: Tensors) -> bool:
+    wrong_by = distance(incident.got, incident.expected_like(incident.got))
+    # A limit may be too tight for any runtime but the one that wrote the outputs.
+    return incident.passes(answer) or distance(answer, incident.expected_like(answer)) < NEAR * min(wrong_by, 1e-3)

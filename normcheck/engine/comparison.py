@@ -1,0 +1,68 @@
+"""The paired comparison, which is the latency gate: is the candidate slower than the base?"""
+
+from collections.abc import Callable, Sequence
+from statistics import median
+from time import monotonic
+
+from normcheck.execute import readable_by
+from normcheck.execute.pairs import Pair, Side, as_base, time_pair
+from normcheck.judge.latency import CONFIDENCE, LEAST_PAIRS, Interval, judge_comparison, ratio_interval
+from normcheck.judge.outcome import weigh
+from normcheck.plan import Plan
+from normcheck.sandbox.supervision import Supervision
+from normcheck.schema.results import Comparison, RunResult
+from normcheck.schema.targets import Target
+
+
+def add_comparison(result: RunResult, plan: Plan, target: Target, supervision: Supervision) -> None:
+    """Compare the target's latency with the base's, and add that to a run's result."""
+    spec = plan.spec
+    if not (plan.base and spec.base):
+        missing = f"no passed job of {spec.model_name!r} that still has its model matches {spec.baseline!r}"
+        weigh(result, "inconclusive", f"No baseline: {missing}. Submit one without --baseline, under that --name.")
+        return
+    base_target = Target.parse(spec.base.target) if spec.base.target else target
+    with plan.base.staged() as staged:
+        with as_base():
+            base = readable_by(staged, base_target, supervision)
+        result.warnings += base.warnings
+        result.comparison = _compare(Side(base, base_target), Side(plan.at_base_shapes or plan, target), supervision)
+    weigh(result, *judge_comparison(result.comparison))
+
+
+def _compare(base: Side, candidate: Side, supervision: Supervision) -> Comparison:
+    spec, started = candidate.plan.spec, monotonic()
+
+    def measure(earlier: Sequence[Pair]) -> Pair:
+        supervision.progress(f"{candidate.target}: timing pair {len(earlier) + 1} against the base")
+        return time_pair(base, candidate, supervision)
+
+    pairs, interval = measure_pairs(measure, spec.margin, spec.compare_time)
+    return Comparison(
+        ratio=interval.ratio,
+        low=interval.low,
+        high=interval.high,
+        confidence=CONFIDENCE,
+        margin=spec.margin,
+        ratios=[pair.ratio for pair in pairs],
+        base_p50_ms=median(pair.base_ms for pair in pairs),
+        candidate_p50_ms=median(pair.candidate_ms for pair in pairs),
+        base_model=base.plan.model.filename,
+        base_target=str(base.target),
+        base_runtime_version=pairs[-1].base_runtime_version,
+        seconds=round(monotonic() - started, 3),
+    )
+
+
+def measure_pairs(
+    measure: Callable[[Sequence[Pair]], Pair], margin: float, seconds: float, clock: Callable[[], float] = monotonic
+) -> tuple[list[Pair], Interval]:
+    """Add pairs until the interval lies on one side of the margin, or the time is up. `measure` sees those so far."""
+    started = clock()
+    pairs: list[Pair] = []
+    while True:
+        pairs.append(measure(pairs))
+        if len(pairs) >= LEAST_PAIRS:
+            interval = ratio_interval([pair.ratio for pair in pairs])
+            if interval.verdict(margin) != "inconclusive" or clock() - started >= seconds:
+                return pairs, interval

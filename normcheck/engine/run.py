@@ -1,0 +1,106 @@
+"""The whole way of a run. The command line, the library, conformance and the workers all come through here.
+
+Request --plan--> Plan --expect--> Expectation --+
+                   |                             +--judge--> Run --(failed)--> diagnose
+                   +----execute--> Trace --------+
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from normcheck.diagnosis import diagnose
+from normcheck.diagnosis.incident import Incident
+from normcheck.engine.comparison import add_comparison
+from normcheck.engine.sweep import add_sweep
+from normcheck.execute import execute, readable_by
+from normcheck.execute.profile import profile
+from normcheck.expect import Answers, expect, with_jumps
+from normcheck.formats import onnx
+from normcheck.judge import judge
+from normcheck.judge.checks import unreached
+from normcheck.judge.jumps import jumps_to_measure
+from normcheck.plan import Plan
+from normcheck.sandbox.host import this_host
+from normcheck.sandbox.installed import is_installed
+from normcheck.sandbox.supervision import RunError, Supervision
+from normcheck.schema.results import Environment, RunResult
+from normcheck.schema.targets import Target
+
+_NOT_FAILED = ("pass", "measured", "inconclusive")
+
+
+def run_targets(
+    plan: Plan, targets: Sequence[Target], supervision: Supervision, reproducers: Path | None = None
+) -> Iterator[RunResult]:
+    """One run for each target, one after another. They share the staged model and the reference's answers."""
+    answers = Answers()
+    with plan.staged() as staged:
+        for target in targets:
+            # The samples of a model that only a runtime can read may differ from target to target.
+            yield _run(staged, target, supervision, None if plan.model.info.opaque else answers, reproducers)
+
+
+def _run(
+    plan: Plan, target: Target, supervision: Supervision, answers: Answers | None, reproducers: Path | None
+) -> RunResult:
+    """Accuracy first. The profile, the sweep and the comparison are for a target that has not failed it."""
+    try:
+        plan = readable_by(plan, target, supervision)
+    except RunError as error:
+        return _never_started(plan, target, error)
+    result = _check(plan, target, supervision, answers, reproducers)
+    try:
+        if plan.spec.profile and result.outcome in _NOT_FAILED:
+            result.profile, warnings = profile(plan, target, supervision)
+            result.warnings += warnings
+        if plan.sweep and result.outcome in _NOT_FAILED:
+            points = (
+                replace(one, reference=plan.reference or one.choose_reference(is_installed)) for one in plan.sweep
+            )
+            add_sweep(result, ((point, _check(point, target, supervision)) for point in points))
+        if (plan.base or plan.spec.baseline) and result.outcome in _NOT_FAILED:
+            add_comparison(result, plan, target, supervision)
+    except RunError as error:
+        result.outcome, result.message, result.log = error.outcome, error.message, error.log
+    return result
+
+
+def _check(
+    plan: Plan,
+    target: Target,
+    supervision: Supervision,
+    answers: Answers | None = None,
+    reproducers: Path | None = None,
+) -> RunResult:
+    """The picture above, for one plan and one target."""
+    try:
+        expectation = expect(plan, target.precision, supervision, not_on=target, answers=answers)
+    except RunError as error:
+        return _never_started(plan, target, error)
+    trace = execute(plan, target, supervision)
+    result = judge(expectation, trace)
+    try:
+        while failed := jumps_to_measure(expectation, result):
+            expectation = with_jumps(expectation, failed, plan, supervision, not_on=target)
+            result = judge(expectation, trace)
+    except RunError as cancellation:
+        result.outcome, result.message = cancellation.outcome, cancellation.message
+    wanted = plan.spec.diagnose and plan.model.format is onnx.FORMAT and result.outcome in ("mismatch", "crash")
+    if wanted and (incident := Incident.of(plan, target, expectation, trace)):
+        result.diagnosis, reference_at_fault = diagnose(incident, supervision, reproducers)
+        if reference_at_fault:
+            result.outcome, result.message = "inconclusive", result.diagnosis.message
+    return result
+
+
+def _never_started(plan: Plan, target: Target, error: RunError) -> RunResult:
+    """The result of a run that ended before its target was given any inputs."""
+    return RunResult(
+        outcome=error.outcome,
+        message=error.message,
+        log=error.log,
+        warnings=plan.warnings,
+        checks=unreached(plan.spec.checks),
+        environment=Environment(host=this_host(), runtime=target.runtime),
+    )

@@ -1,0 +1,130 @@
+"""Timing one pair: a fresh process for the base and one for the candidate, which take turns."""
+
+import random
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from statistics import median
+from time import monotonic
+from typing import NamedTuple
+
+from normcheck.plan import Plan
+from normcheck.plan.staging import stage
+from normcheck.records.placement import TargetFacts, fallback_reason
+from normcheck.sandbox.session import Session
+from normcheck.sandbox.supervision import ReusedChildren, RunError, Supervision
+from normcheck.schema.results import Outcome
+from normcheck.schema.targets import Target
+
+# Short enough that both sides of a round meet the same neighbours and the same clock speed.
+_BLOCK_SECONDS = 0.02
+_LEAST_ROUNDS = 4
+_WARMUP_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Pair:
+    """What one process of each side measured."""
+
+    ratio: float
+    base_ms: float
+    candidate_ms: float
+    base_runtime_version: str | None = None
+
+
+def take_turns(
+    base: Callable[[], float], candidate: Callable[[], float], seconds: float, clock: Callable[[], float] = monotonic
+) -> Pair:
+    """Time two sides in rounds, each of which is one block of each. A side is a call that times one block."""
+    started = clock()
+    while True:
+        _round(base, candidate, random.random() < 0.5)
+        if clock() - started >= seconds * _WARMUP_SHARE:
+            break
+    rounds: list[tuple[float, float]] = []
+    while len(rounds) < _LEAST_ROUNDS or clock() - started < seconds:
+        # Each side goes first equally often, in an order that no periodic disturbance can follow.
+        rounds += [_round(base, candidate, base_first) for base_first in random.sample([True, False], 2)]
+    base_ms, candidate_ms = map(median, zip(*rounds, strict=True))
+    return Pair(median(new / old for old, new in rounds), base_ms, candidate_ms)
+
+
+def _round(base: Callable[[], float], candidate: Callable[[], float], base_first: bool) -> tuple[float, float]:
+    if base_first:
+        return base(), candidate()
+    new = candidate()
+    return base(), new
+
+
+class Side(NamedTuple):
+    """One side of a comparison. It is timed on its plan's first sample."""
+
+    plan: Plan
+    target: Target
+
+
+def time_pair(base: Side, candidate: Side, supervision: Supervision) -> Pair:
+    """Time both sides for the candidate's `time`. A side that fails, or runs elsewhere, raises `RunError`."""
+    quiet = replace(supervision.within(candidate.plan.spec), progress=lambda step: None)
+    with ExitStack() as stack:
+        old, new = _TimedSide(base, quiet, as_base), _TimedSide(candidate, quiet, nullcontext)
+        order = random.sample([old, new], 2)
+        for side in order:
+            side.launch(stack)
+        for side in order:
+            side.open(stack)
+        with quiet.turns.alone():
+            pair = take_turns(old.time_block, new.time_block, candidate.plan.spec.time)
+        for side in order:
+            side.close()
+    return replace(pair, base_runtime_version=old.session.environment.runtime_version)
+
+
+@contextmanager
+def as_base() -> Iterator[None]:
+    """Turn a `RunError` of the base into one that says nothing against the candidate."""
+    try:
+        yield
+    except RunError as error:
+        if error.outcome == "cancelled":
+            raise
+        outcome: Outcome = "unavailable" if error.outcome == "unavailable" else "error"
+        raise RunError(outcome, f"No comparison, as the base failed: {error.message}", error.log) from None
+
+
+class _TimedSide:
+    """One side's process. Between its blocks it is stopped, since an idle runtime's threads spin."""
+
+    def __init__(self, side: Side, supervision: Supervision, blame: Callable[[], AbstractContextManager[None]]) -> None:
+        self._plan, self._target, self._blame = side.plan, side.target, blame
+        self._own = ReusedChildren()
+        self._supervision = replace(supervision, reuse=self._own)
+        self.session = Session(side.target, self._supervision, timed=True)
+
+    def launch(self, stack: ExitStack) -> None:
+        """Start the child without waiting for it, so that both sides import their runtimes at once."""
+        stack.enter_context(self._own).child(self._target, self._supervision, timed=True)
+
+    def open(self, stack: ExitStack) -> None:
+        model, inputs = stack.enter_context(stage(self._plan.model)), self._plan.first_sample().inputs
+        with self._blame():
+            stack.enter_context(self.session.started())
+            self.session.open(model.setup(self._target, inputs))
+            self.session.infer(inputs)
+            self._confirm_placement()
+        self.session.pause()
+
+    def time_block(self) -> float:
+        with self._blame():
+            return self.session.time_block(_BLOCK_SECONDS)
+
+    def close(self) -> None:
+        with self._blame():
+            self._confirm_placement()
+            self.session.close()
+
+    def _confirm_placement(self) -> None:
+        self.session.observe()
+        target, allowed = TargetFacts.of(self._target), self._plan.spec.allow_fallback
+        if reason := fallback_reason(target, self.session.environment, allow_partial=allowed):
+            raise RunError("fallback", reason, self.session.log_tail())

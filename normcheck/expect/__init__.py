@@ -1,0 +1,45 @@
+"""The step that finds what a right answer is: expected outputs, and how far rounding may move them."""
+
+from normcheck.expect.floors import with_floors
+from normcheck.expect.jumps import with_jumps
+from normcheck.expect.reference import Answers
+from normcheck.plan import Plan
+from normcheck.records.expectation import Expectation
+from normcheck.records.floor import coarsest
+from normcheck.records.placement import TargetFacts
+from normcheck.sandbox.supervision import Supervision
+from normcheck.schema.targets import Target
+
+__all__ = ["Answers", "expect", "with_jumps"]
+
+
+def expect(
+    plan: Plan, precision: str, supervision: Supervision, not_on: Target | None = None, answers: Answers | None = None
+) -> Expectation:
+    """The expectation for targets of one precision. A reference that fails raises `RunError`.
+
+    Floors are never measured on the kernels of `not_on`, unless those are the usual reference's. With `answers`,
+    the expectations of one plan share what the reference gave.
+    """
+    spec, model, reference = plan.spec, plan.model, plan.reference
+    # Its children end with it, so they disturb no timing.
+    with supervision.within(spec).reusing() as supervision:
+        samples, version = (answers or Answers()).to(plan, supervision)
+        expectation = Expectation(
+            samples=samples,
+            signature=model.info.signature,
+            outputs=model.outputs,
+            target_precision=precision,
+            precision=coarsest(model.info.precision, precision, reference.precision if reference else precision),
+            checks=spec.checks,
+            rule=spec.rule,
+            declared=spec.declared,
+            allow_fallback=spec.allow_fallback,
+            unused_inputs=model.info.unused_inputs,
+            random=model.info.random,
+            reference=TargetFacts.of(reference) if reference else None,
+            reference_version=version,
+            original=plan.original.filename if plan.original else None,
+            warnings=plan.warnings,
+        )
+        return with_floors(expectation, plan, supervision, not_on)

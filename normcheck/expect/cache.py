@@ -1,0 +1,51 @@
+"""The cache of what a reference gave: its outputs, and the rounding floors measured on it."""
+
+import hashlib
+import json
+import uuid
+import zipfile
+from contextlib import suppress
+
+import numpy as np
+
+from normcheck.cache import cache_folder, trim_cache
+from normcheck.plan.model import Model
+from normcheck.sandbox.session import Session
+from normcheck.signature import Array, Tensors
+
+
+class CacheEntry:
+    """Arrays that are kept by model, inputs, runtime and its version. A damaged or unwritable cache only costs time."""
+
+    def __init__(self, what: str, model: Model, session: Session, inputs: Tensors) -> None:
+        environment = session.environment
+        facts = [
+            what,
+            model.hashes,
+            [(name, str(path), path.stat().st_mtime_ns) for name, path in model.custom_ops.items()],
+            list(model.outputs),
+            [str(session.target), environment.runtime_version, environment.host.cpu, environment.host.normcheck],
+            [(name, array.dtype.str, array.shape) for name, array in inputs.items()],
+        ]
+        digest = hashlib.sha256(json.dumps(facts).encode())
+        for array in inputs.values():
+            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        self._name = f"{digest.hexdigest()}.npz"
+
+    def read(self) -> list[Array] | None:
+        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            path = cache_folder("references") / self._name
+            with np.load(path, allow_pickle=False) as file:
+                arrays = [file[f"arr_{number}"] for number in range(len(file))]
+            path.touch()
+            return arrays
+        return None
+
+    def write(self, arrays: list[Array]) -> None:
+        with suppress(OSError):
+            partial = cache_folder("references") / f"{uuid.uuid4().hex}.npz"
+            try:
+                np.savez(partial, *arrays, allow_pickle=False)
+                trim_cache(partial.replace(partial.with_name(self._name)))
+            finally:
+                partial.unlink(missing_ok=True)

@@ -1,0 +1,118 @@
+"""The checks: the calls of a trace, each judged for the check that it was made for."""
+
+from collections.abc import Collection, Iterable
+from itertools import takewhile
+
+from normcheck.judge.answers import Answer, AppliedRule
+from normcheck.judge.histogram import histogram
+from normcheck.judge.jumps import excuse_jumps
+from normcheck.judge.signature import check_signature
+from normcheck.records.expectation import Expectation, Expected
+from normcheck.records.trace import Call, Trace
+from normcheck.schema.results import Check
+from normcheck.schema.spec import CHECKS, CheckName
+
+# Why a check that was selected has had no call.
+_NO_CALLS = {"swap_backends": "this target has no back end to swap with", "after_timing": "nothing was timed"}
+
+
+def unreached(selected: Collection[CheckName]) -> list[Check]:
+    """Every check, as it stands before a run has come to it."""
+    return [
+        Check(name=name, skipped=True, message="not reached" if name in selected else "not selected") for name in CHECKS
+    ]
+
+
+class Checks:
+    """The checks of one trace, judged."""
+
+    def __init__(self, expectation: Expectation, trace: Trace) -> None:
+        self._expectation, self._rule = expectation, AppliedRule(expectation, trace.target)
+        self._samples = {sample.label: sample for sample in expectation.samples}
+        self._checks = {check.name: check for check in unreached(expectation.checks)}
+        self._answers: dict[CheckName, list[Answer]] = {}
+        self.warnings: list[str] = []
+        # An exception counts where the sample has expected outputs, for then its inputs were valid.
+        raised = next((call for call in trace.calls if call.failure and self._samples[call.sample].outputs), None)
+        # What ended the run early.
+        self.failure = raised.failure if raised else trace.failure
+        # Also after a crash, which a wrong signature may explain.
+        if trace.signature and "signature" in expectation.checks:
+            loose = trace.target.loose_tensors
+            self._checks["signature"], self.warnings = check_signature(expectation, trace.signature, loose=loose)
+        for name in takewhile(lambda name: not raised or name != raised.check, trace.finished):
+            calls = [call for call in trace.calls if call.check == name and not call.failure]
+            if name == "changed_input":
+                self._changed_input(calls)
+            elif calls:
+                self._answers[name] = self._judged(calls, cold=trace.calls[0])
+            else:
+                self._checks[name].message = _NO_CALLS.get(name, "not reached")
+        if not self.failure:
+            excuse_jumps(self.wrong_answers(), expectation, trace)
+
+    def results(self) -> list[Check]:
+        judged = {name: _check(name, answers) for name, answers in self._answers.items()}
+        return list((self._checks | judged).values())
+
+    def wrong_answers(self) -> list[Answer]:
+        """The outputs that failed, in the order of their calls."""
+        return [answer for answers in self._answers.values() for answer in answers if answer.result.passed is False]
+
+    def _changed_input(self, calls: list[Call]) -> None:
+        first, *changed = self._expectation.samples
+        telling = [sample for sample in changed if self._would_show_a_stale_answer(sample)]
+        # Of many given samples, one that can show a stale answer is enough. Any other is listed if it fails anew.
+        listed = {one.label for one in (first, *(one for one in changed if one.derived), *(telling or changed)[:1])}
+        known = {(answer.sample.label, answer.result.name) for answer in self.wrong_answers()}
+        # A derived sample that leaves an output with no finite value says nothing against the job's own.
+        answers = [
+            answer
+            for answer in self._judged(calls)
+            if answer.result.passed is not None
+            and (
+                answer.sample.label in listed
+                or not (answer.result.passed or (answer.sample.label, answer.result.name) in known)
+            )
+        ]
+        check = self._checks["changed_input"]
+        if telling or not all(answer.result.passed for answer in answers):
+            self._answers["changed_input"] = answers
+        elif not changed:
+            check.message = "the model has no input that can be changed"
+        elif not (self._expectation.reference or any(sample.outputs for sample in changed)):
+            check.message = "inferred but not judged: give a second set or a --reference"
+        else:
+            check.message = "the rule cannot tell apart the answers to the inputs that were tried"
+            self.warnings.append(f"A stale answer would go unnoticed: {check.message}. Give a second set of inputs.")
+
+    def _would_show_a_stale_answer(self, sample: Expected) -> bool:
+        stale = self._expectation.samples[0].outputs
+        return any(
+            self._rule.judge(sample, name, stale[name], loose=True).passed is False
+            for name in sample.outputs
+            if name in stale
+        )
+
+    def _judged(self, calls: Iterable[Call], cold: Call | None = None) -> list[Answer]:
+        """Every expected output of these calls. The cold call's get a histogram, and so do those that fail."""
+        answers = []
+        for call in calls:
+            sample = self._samples[call.sample]
+            for name in sample.outputs:
+                got = call.outputs.get(name)
+                result = self._rule.judge(sample, name, got)
+                if got is not None and result.l1 is not None and (call is cold or result.passed is False):
+                    result.histogram = histogram(got, sample.output_like(name, got))
+                answers.append(Answer(sample, got, result))
+        return answers
+
+
+def _check(name: CheckName, answers: list[Answer]) -> Check:
+    results = [answer.result for answer in answers]
+    check = Check(name=name, passed=True if results else None, outputs=results)
+    worst = next((r for r in results if r.passed is False), None) or next((r for r in results if not r.passed), None)
+    if worst:
+        where = f" of input set {worst.input_set}" if len({result.input_set for result in results}) > 1 else ""
+        check.passed, check.message = worst.passed, f"output {worst.name!r}{where} {worst.message}"
+    return check

@@ -1,0 +1,52 @@
+"""Judging a paired comparison: an interval for the ratio of two sides' latency, and its outcome."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from normcheck.schema.results import Comparison, Outcome
+
+CONFIDENCE = 0.95
+LEAST_PAIRS = 5
+# Any value keeps the confidence. This one is tightest for effects of about two standard deviations.
+_PRIOR_PRECISION = 0.25
+
+
+class Interval(NamedTuple):
+    """The candidate's latency over the base's, with its confidence interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+    def verdict(self, margin: float) -> Literal["slower", "pass", "inconclusive"]:
+        return "slower" if self.low > 1 + margin else "pass" if self.high < 1 + margin else "inconclusive"
+
+
+def ratio_interval(ratios: Sequence[float]) -> Interval:
+    """The geometric mean of `LEAST_PAIRS` or more ratios, in an interval that may be looked at after every pair.
+
+    Student's interval loses its confidence when one stops as soon as it decides. This is the confidence sequence
+    for a normal mean of unknown variance (Wang and Ramdas, "Anytime-valid t-tests", 2023), which does not.
+    """
+    logs, count = np.log(ratios), len(ratios)
+    weight = count + _PRIOR_PRECISION
+    root = ((1 - CONFIDENCE) ** 2 * _PRIOR_PRECISION / weight) ** (1 / count)
+    radius = math.sqrt(weight * (1 - root) / (root * weight - _PRIOR_PRECISION) * logs.var())
+    mean = float(logs.mean())
+    return Interval(*(math.exp(min(value, 700)) for value in (mean, mean - radius, mean + radius)))
+
+
+def judge_comparison(comparison: Comparison) -> tuple[Outcome, str]:
+    """A comparison's outcome and message. Only an interval that lies on one side of the margin decides."""
+    outcome = Interval(comparison.ratio, comparison.low, comparison.high).verdict(comparison.margin)
+    found = (
+        f"Latency is {comparison.ratio:.3f} times the base's "
+        f"({comparison.low:.3f} to {comparison.high:.3f}, {len(comparison.ratios)} pairs)"
+    )
+    margin = f"the margin of {comparison.margin * 100:g}%"
+    if outcome == "inconclusive":
+        return outcome, f"{found}, which may lie on either side of {margin}. Raise --compare-time."
+    return outcome, f"{found}, {'beyond' if outcome == 'slower' else 'within'} {margin}."

@@ -1,0 +1,158 @@
+"""A model's files on this machine, in any role: the candidate, its original, or the base of a comparison."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePosixPath
+
+from normcheck import formats
+from normcheck.errors import InputError, suggest
+from normcheck.formats.base import Format, ModelInfo
+from normcheck.runtimes.base import Setup
+from normcheck.schema.spec import File, JobSpec, Locate
+from normcheck.schema.targets import Target
+from normcheck.signature import COMPARABLE, TensorInfo, Tensors
+
+
+@dataclass(frozen=True)
+class Model:
+    """One model: where its files lie, what they say, and which of its tensors are read."""
+
+    filename: str
+    # The SHA-256 of every file that decides what it computes.
+    hashes: tuple[str, ...]
+    format: Format
+    info: ModelInfo
+    path: Path
+    # The second file of a two-file format.
+    config: Path | None
+    # By the relative path under which the model looks for each.
+    external_data: dict[str, Path]
+    # The files that targets name, by that name.
+    attachments: dict[str, Path]
+    custom_ops: dict[str, Path]
+    # The tensors that a call returns.
+    outputs: dict[str, TensorInfo] = field(default_factory=dict)
+    # Whether the files are known to lie as a runtime needs them.
+    staged: bool = False
+
+    def returning(self, names: Sequence[str]) -> "Model":
+        """The model with these tensors as its outputs or, with no name, with those of its file."""
+        final = {info.name: info for info in self.info.signature.outputs}
+        known = final | {name: info for name, info in self.info.inner.items() if name not in final}
+        for name in names:
+            if name not in known:
+                raise InputError(f"--output: the model has no tensor {name!r}: {suggest(name, known)}")
+        outputs = {name: known[name] for name in names} or final
+        for info in (*self.info.signature.inputs, *outputs.values()):
+            if info.dtype and info.dtype not in COMPARABLE:
+                raise InputError(
+                    f"{info.name!r} is of type {info.dtype}, and normcheck handles tensors of numpy's own types only. "
+                    + ("Choose other tensors with --output." if info.name in outputs else "Export it as one of those.")
+                )
+        return replace(self, outputs=outputs)
+
+    def in_file_order(self, inputs: Tensors) -> Tensors:
+        return {name: inputs[name] for name in self.info.input_names}
+
+    def setup(self, target: Target, inputs: Tensors) -> Setup:
+        """What an adapter is told of this model. `inputs` are those of the first call."""
+        return Setup(
+            device=target.device,
+            format=self.format.name,
+            model=str(self.path),
+            config=str(self.config) if self.config else None,
+            shapes={name: list(array.shape) for name, array in inputs.items()},
+            outputs=list(self.outputs),
+            external_data=list(self.external_data),
+            index=target.index,
+            precision=target.precision,
+            threads=int(target.keys.get("threads", 0)) or None,
+            optimize="optimize" not in target.keys,
+            options=target.own_options | {key: str(self.attachments[name]) for key, name in target.files.items()},
+            custom_ops={name: str(path) for name, path in self.custom_ops.items()},
+            unused_inputs=sorted(self.info.unused_inputs),
+            model_precision=self.info.precision,
+        )
+
+
+@dataclass(frozen=True)
+class ModelReader:
+    """Reads the models of one job, and checks that each has the files that it and the job's targets need."""
+
+    locate: Locate
+    # The libraries of operators that this machine's operator has installed, by name.
+    installed_ops: Mapping[str, Path]
+
+    def read(self, spec: JobSpec, file: File, config: File | None, data: Sequence[File]) -> Model:
+        path, second = self.locate(file), self.locate(config) if config else None
+        model_format, info = formats.read_model(file.filename, path, second, spec.targets)
+        libraries = {
+            op.name: self.locate(op.file) if op.file else self.installed_ops.get(op.name) for op in spec.custom_ops
+        }
+        files = (file, config, *data, *(op.file for op in spec.custom_ops), *spec.attachments)
+        return Model(
+            filename=file.filename,
+            hashes=tuple(one.sha256 for one in files if one),
+            format=model_format,
+            info=info.with_open_shapes(),
+            path=path,
+            config=self._config(file, config, model_format, info),
+            external_data=self._external_data(file, data, info),
+            attachments=self._attachments(spec, model_format, info),
+            custom_ops={name: library for name, library in libraries.items() if library},
+        )
+
+    def _config(self, file: File, config: File | None, model_format: Format, info: ModelInfo) -> Path | None:
+        if config is None:
+            if info.config_bytes:
+                raise InputError(f"{file.filename} needs its {model_format.config_suffix} file. Give it with --config.")
+            return None
+        if model_format.config_suffix is None:
+            raise InputError(f"{model_format.title} models have no second file. Leave --config out.")
+        return self._whole(config, info.config_bytes)
+
+    def _external_data(self, file: File, data: Sequence[File], info: ModelInfo) -> dict[str, Path]:
+        found = {}
+        for location, size in info.external_data.items():
+            sent = _sent_as(location, data, info.external_data)
+            if sent is None:
+                raise InputError(f"{file.filename} keeps weights in {location!r}. Send that file as external_data.")
+            found[location] = self._whole(sent, size)
+        return found
+
+    def _attachments(self, spec: JobSpec, model_format: Format, info: ModelInfo) -> dict[str, Path]:
+        others = (spec.reference, spec.base.target if spec.base else None)
+        targets = [Target.parse(text) for text in (*spec.targets, *filter(None, others))]
+        all_names = {name for target in targets for name in target.files.values()}
+        layers = {*info.inner, *(output.name for output in info.signature.outputs)}
+        found = {}
+        for target in targets:
+            for key, name in target.files.items():
+                file = _sent_as(name, spec.attachments, all_names)
+                if file is None:
+                    raise InputError(f"{target} names the file {name!r}. Send it as an attachment.")
+                found[name], check = self.locate(file), target.adapter.options[key].check_file
+                assert check
+                try:
+                    check(found[name], model_format.name, layers)
+                except InputError as error:
+                    raise InputError(f"{name}: {error}") from None
+        return found
+
+    def _whole(self, file: File, size: int) -> Path:
+        path = self.locate(file)
+        if path.stat().st_size < size:
+            formats.refuse_placeholder(file.filename, path)
+            raise InputError(
+                f"{file.filename} is truncated: it has {path.stat().st_size:,} bytes and the model needs {size:,}. "
+                "Download or export it again."
+            )
+        return path
+
+
+def _sent_as(name: str, files: Sequence[File], all_names: Collection[str]) -> File | None:
+    """The file with this name or, since curl sends only that, with its last part if no other name ends so."""
+    last = PurePosixPath(name).name
+    unique = all(other == name or PurePosixPath(other).name != last for other in all_names)
+    by_name = {file.filename: file for file in files}
+    return by_name.get(name) or (by_name.get(last) if unique else None)

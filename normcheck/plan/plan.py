@@ -1,0 +1,123 @@
+"""The plan: a job's models and samples, read and checked."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+
+from normcheck.errors import InputError, suggest
+from normcheck.plan.model import Model
+from normcheck.plan.samples import InputSets, Sample, Samples
+from normcheck.plan.staging import stage
+from normcheck.schema.spec import JobSpec, Locate
+from normcheck.schema.targets import Target
+from normcheck.signature import Signature
+from normcheck.tensors.generate import check_generation
+from normcheck.tensors.given import given_inputs, stored_outputs
+from normcheck.tensors.shapes import bind_shapes
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is to be run and compared. Where only a runtime can read the signature, it has no samples until then."""
+
+    spec: JobSpec
+    locate: Locate
+    model: Model
+    # The model of `--reference-model`. Its outputs pair with those of `model` in order.
+    original: Model | None = None
+    # The target that gives expected outputs. Whoever knows which ones are at hand sets it: see `choose_reference`.
+    reference: Target | None = None
+    samples: Samples = ()
+    # Of the first sample's inputs.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # The number of sets of stored outputs, and whether each has every output.
+    stored_sets: int = 0
+    all_stored: bool = False
+    # The number of elements that were read from the job's tensor files.
+    elements_read: int = 0
+    warnings: list[str] = field(default_factory=list)
+    # The other side of a paired comparison. It only measures.
+    base: "Plan | None" = None
+    # The candidate at the base's shapes, if the base cannot take the job's. It only measures too.
+    at_base_shapes: "Plan | None" = None
+    sweep: list["Plan"] = field(default_factory=list)
+
+    @property
+    def reference_model(self) -> Model:
+        """The model that a reference runs."""
+        return self.original or self.model
+
+    @property
+    def reference_names(self) -> dict[str, str]:
+        """That model's name for each compared output."""
+        return dict(zip(self.model.outputs, self.reference_model.outputs, strict=True))
+
+    @property
+    def needs_reference(self) -> bool:
+        if not set(self.spec.checks) - {"signature"}:
+            return False
+        if self.model.info.opaque:
+            return self.spec.reference is not None or not self.spec.expected
+        changed_input_open = self.stored_sets == 1 and "changed_input" in self.spec.checks
+        return not self.all_stored or (bool(self.spec.reference or self.original) and changed_input_open)
+
+    def choose_reference(self, available: Callable[[Target], bool]) -> Target | None:
+        """The user's reference, or the first of the format's that is available. None if the job needs none."""
+        if not self.needs_reference:
+            return None
+        if self.spec.reference:
+            return Target.parse(self.spec.reference)
+        candidates = [Target.parse(text) for text in self.reference_model.format.references]
+        if not candidates:
+            raise InputError(
+                f"no other runtime reads {self.model.format.title} models, so there is no reference. "
+                "Give --inputs and --expected, or only measure with --checks none."
+            )
+        return next(filter(available, candidates), candidates[0])
+
+    def first_sample(self) -> Sample:
+        return next(iter(self.samples))
+
+    def with_signature(self, signature: Signature) -> "Plan":
+        """The plan with its outputs chosen, and with the job's tensors read and checked against this signature."""
+        spec, info = self.spec, replace(self.model.info, signature=signature, opaque=False)
+        model = replace(self.model, info=info).returning(spec.outputs)
+        for name in spec.rule.outputs:
+            if name not in model.outputs:
+                raise InputError(f"a limit is set for {name!r}, which is not compared: {suggest(name, model.outputs)}")
+        given = given_inputs(spec, model.format, info, self.locate)
+        if given:
+            shapes = {name: array.shape for name, array in given[0].items()}
+        else:
+            shapes = bind_shapes(info, spec.shapes)
+            check_generation(info, shapes, spec.ranges)
+        stored, unshaped = stored_outputs(spec, model.format, info, model.outputs, self.locate)
+        if stored and len(stored) != max(len(given), 1):
+            raise InputError(
+                f"there are {len(given)} sets of inputs and {len(stored)} of expected outputs. Give one for each."
+            )
+        warnings = []
+        if stored and shapes and not given:
+            warnings = [f"--expected came without --inputs, so the inputs were generated from seed {spec.seed}."]
+        return replace(
+            self,
+            model=model,
+            samples=InputSets(info, shapes, spec, given, stored, unshaped),
+            shapes=shapes,
+            stored_sets=len(stored),
+            all_stored=bool(stored) and all(model.outputs.keys() <= tensors.keys() for tensors in stored),
+            elements_read=sum(array.size for tensors in (*given, *stored) for array in tensors.values()),
+            warnings=warnings,
+        )
+
+    @contextmanager
+    def staged(self) -> Iterator["Plan"]:
+        """The plan with its model and its original staged, so that the steps of its runs need not each do that."""
+        with stage(self.model) as model, stage(self.original) if self.original else nullcontext() as original:
+            yield replace(
+                self,
+                model=model,
+                original=original,
+                at_base_shapes=self.at_base_shapes and replace(self.at_base_shapes, model=model),
+                sweep=[replace(point, model=model, original=original) for point in self.sweep],
+            )

@@ -1,0 +1,69 @@
+"""The expectation: what a right answer to a plan looks like."""
+
+from dataclasses import dataclass, field
+
+from normcheck.records.floor import Floor, Jumps
+from normcheck.records.folder import Record, RecordedArray
+from normcheck.records.placement import TargetFacts
+from normcheck.schema.spec import CHECKS, CheckName, Declared, Rule
+from normcheck.signature import Array, Signature, TensorInfo
+from normcheck.tensors.sets import Unshaped
+
+
+@dataclass(frozen=True)
+class Expected:
+    """The right answer for one sample, and how far rounding may move it."""
+
+    label: str
+    # Empty where nothing says what the answer is.
+    outputs: dict[str, RecordedArray]
+    # The outputs that came from the user and not from a reference, and those of them whose file had no shape.
+    stored: frozenset[str] = frozenset()
+    unshaped: dict[str, Unshaped] = field(default_factory=dict)
+    derived: bool = False
+    floors: dict[str, Floor] = field(default_factory=dict)
+    # Measured only for outputs that failed. None where nothing can jump, or where that cannot be measured.
+    jumps: dict[str, Jumps | None] = field(default_factory=dict)
+
+    def output_like(self, name: str, got: Array | None) -> Array:
+        """An expected output, in the shape of the target's if its file had none."""
+        if name in self.unshaped and got is not None:
+            return self.unshaped[name].shaped_like(self.outputs[name], got)
+        return self.outputs[name]
+
+
+@dataclass(frozen=True)
+class Expectation(Record):
+    """All that judging needs beside a trace. It serves any target of one precision."""
+
+    samples: list[Expected]
+    # The model's signature by its file, and the tensors that are compared.
+    signature: Signature
+    outputs: dict[str, TensorInfo]
+    # The precision of its targets, and the rule's: the coarsest of that, the model's and the reference's.
+    target_precision: str = "f32"
+    precision: str = "f32"
+    checks: list[CheckName] = field(default_factory=lambda: list(CHECKS))
+    rule: Rule = field(default_factory=Rule)
+    declared: Declared = field(default_factory=Declared)
+    allow_fallback: bool = True
+    # Inputs that a runtime may drop, and outputs that depend on random numbers.
+    unused_inputs: frozenset[str] = frozenset()
+    random: frozenset[str] = frozenset()
+    # None if the stored outputs say everything.
+    reference: TargetFacts | None = None
+    reference_version: str | None = None
+    # The file name of the model that the reference ran, if that is another one.
+    original: str | None = None
+    # Whether the model has 8-bit products whose pairwise sums overflow 16 bits. Found together with the jumps.
+    may_saturate: bool = False
+    # What the user should know of the inputs, and of the default rule.
+    warnings: list[str] = field(default_factory=list)
+    rule_warnings: list[str] = field(default_factory=list)
+
+    @property
+    def all_stored(self) -> bool:
+        return all(self.outputs.keys() <= sample.stored for sample in self.samples if not sample.derived)
+
+    def has_default_rule(self, output: str) -> bool:
+        return not self.rule.limits_for(output)

@@ -1,0 +1,51 @@
+"""The trace: what one target did with a plan."""
+
+from dataclasses import dataclass, field
+
+from normcheck.records.folder import Record, RecordedArray
+from normcheck.records.placement import TargetFacts
+from normcheck.schema.results import Environment, Latency, Outcome
+from normcheck.schema.spec import CheckName
+from normcheck.signature import Signature
+
+
+@dataclass(frozen=True)
+class Failure:
+    """How a runtime refused, raised, died or was stopped."""
+
+    outcome: Outcome
+    message: str
+    log: str = ""
+    # The label of the sample that it had last.
+    sample: str | None = None
+
+
+@dataclass(frozen=True)
+class Call:
+    """One inference, made for one check."""
+
+    check: CheckName
+    sample: str
+    outputs: dict[str, RecordedArray] = field(default_factory=dict)
+    # Set if the runtime raised on a derived sample. Only an expectation can tell whether those inputs were valid.
+    failure: Failure | None = None
+
+
+@dataclass(frozen=True)
+class Trace(Record):
+    """Everything that was seen of one target. It holds no verdict."""
+
+    target: TargetFacts
+    environment: Environment
+    # In the order in which they were made. The first is the cold call, which is made whatever the checks.
+    calls: list[Call] = field(default_factory=list)
+    # The checks for which every call was made.
+    finished: list[CheckName] = field(default_factory=list)
+    # The runtime's view of the model.
+    signature: Signature | None = None
+    latency: Latency | None = None
+    # What ended it early.
+    failure: Failure | None = None
+    log: str = ""
+    # It ran on a processor whose 8-bit kernels add pairs of products in 16 bits, and so can saturate.
+    saturating_kernels: bool = False

@@ -1,0 +1,241 @@
+"""The parent's side: start a child, hold it to its limits, and turn every way that it can end into an outcome."""
+
+import json
+import os
+import re
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from queue import Empty, SimpleQueue
+from typing import IO, Any, Self
+
+from normcheck.sandbox.host import usable_memory
+from normcheck.sandbox.launch import Launch
+from normcheck.sandbox.local import LocalTransport
+from normcheck.sandbox.transport import Start, Transport
+from normcheck.sandbox.turns import Turns
+from normcheck.sandbox.wire import MARK
+from normcheck.schema.results import Outcome
+from normcheck.schema.spec import Options
+from normcheck.schema.targets import Target
+
+_POLL_SECONDS = 0.1
+# A step that has taken this long is stopped midway for another worker's timing. Shorter ones may end first.
+_PATIENCE_SECONDS = 2
+_LOG_TAIL_BYTES = 4000
+_MESSAGE_CHARACTERS = 700
+
+
+class RunError(Exception):
+    """What ends a run early, with the outcome that it gives."""
+
+    def __init__(self, outcome: Outcome, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.outcome, self.message, self.log = outcome, message, log
+
+
+class RuntimeRaisedError(RunError):
+    """An exception that the runtime raised. Its process lives on."""
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """How a run's children are started, limited, watched and stopped."""
+
+    transport: Transport = field(default_factory=LocalTransport)
+    timeout: float = 600
+    memory_mb: int | None = None
+    cancel: threading.Event = field(default_factory=threading.Event)
+    # Told each step as it begins.
+    progress: Callable[[str], None] = lambda step: None
+    # Open files that every child holds too, such as the device's lock.
+    inherit: tuple[int, ...] = ()
+    # If set, a child that ends its session in good health serves the next one.
+    reuse: "ReusedChildren | None" = None
+    turns: Turns = field(default_factory=Turns)
+
+    def within(self, options: Options) -> "Supervision":
+        """The same with a job's limits on time and memory."""
+        return replace(self, timeout=options.timeout, memory_mb=options.memory_mb)
+
+    @contextmanager
+    def reusing(self) -> Iterator["Supervision"]:
+        """The same with children that are reused, at least until the block ends."""
+        with ReusedChildren() as reuse:
+            yield replace(self, reuse=self.reuse or reuse)
+
+
+class Child:
+    """A child under supervision. Use it as a context manager, and from one thread: Linux ends it with that thread."""
+
+    def __init__(self, target: Target, supervision: Supervision, *, timed: bool = False) -> None:
+        self._target, self._timed = target, timed
+        self._replies: SimpleQueue[bytes | None] = SimpleQueue()
+        self._log: IO[bytes] | None = None
+        self._asked = self._paused = False
+        self.begin(target, supervision)
+
+    def begin(self, target: Target, supervision: Supervision) -> None:
+        """Start the limits and the log afresh."""
+        self._label, self._supervision = str(target), supervision
+        self.renew_time_limit()
+        self._memory_mb = min(filter(None, (supervision.memory_mb, int(usable_memory() * 0.8 / 2**20))))
+        self.peak_mb = 0.0
+        if self._log:
+            self._log.truncate(0)
+
+    def renew_time_limit(self) -> None:
+        self._seconds_left = self._supervision.timeout
+
+    def pause(self) -> None:
+        self._paused = True
+        self.process.suspend()
+
+    def _resume(self) -> None:
+        if self._paused:
+            self._paused = False
+            self.process.resume()
+
+    def is_ready(self) -> bool:
+        """Whether it lives and can take a request. One that was abandoned still owes a reply."""
+        return self.process.exit_code() is None and not self._asked
+
+    def __enter__(self) -> Self:
+        supervision = self._supervision
+        with ExitStack() as stack:
+            self._log = stack.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
+            if sys.platform != "win32":
+                import fcntl
+
+                # The mode "a" does not reach the descriptor of an unnamed file, and parent and child share its offset.
+                fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
+            how = Start(self._target, self._log.fileno(), supervision.inherit, self._timed, supervision.cancel)
+            self.process = stack.enter_context(supervision.transport.start(how))
+            supervision.turns.brakes.append(self.pause)
+            stack.callback(supervision.turns.brakes.remove, self.pause)
+            threading.Thread(target=self._read_replies, daemon=True).start()
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stack.close()
+
+    def ask(self, do: str, step: str, *, timed_for: float = 0, **arguments: object) -> dict[str, Any]:
+        """Send one request and wait for its reply. `step` ends the sentence "it crashed while ...".
+
+        The `timed_for` seconds of a measurement do not count against the time limit.
+        """
+        self._supervision.progress(f"{self._label}: {step}")
+        self._supervision.turns.give_way()
+        self._stop_if_cancelled()
+        self._resume()
+        if timed_for:
+            self.process.leave_alone(timed_for)
+        with suppress(OSError):  # a dead child is found below
+            self.process.requests.write(json.dumps({"do": do, **arguments}).encode() + b"\n")
+            self.process.requests.flush()
+        deadline = time.monotonic() + self._seconds_left + timed_for
+        self._asked = True
+        line, stood_still = self._await_reply(step, deadline)
+        self._asked = False
+        self._seconds_left = min(self._seconds_left, deadline + stood_still - time.monotonic())
+        reply: dict[str, Any] = json.loads(line)
+        if stood_still and reply.get("ms", 0) > stood_still * 1000:
+            reply["ms"] -= stood_still * 1000
+        self._note_memory(reply["peak_mb"] or self.process.resident_mb(), step)
+        if failure := reply.get("failure"):
+            message = " ".join(reply["message"].encode(errors="replace").decode().split())
+            if len(message) > _MESSAGE_CHARACTERS and self._log:
+                self._log.write(reply["message"].encode(errors="replace") + b"\n")
+                message = f"{message[: _MESSAGE_CHARACTERS // 2]} [...] {message[-_MESSAGE_CHARACTERS // 2 :]}"
+            if failure == "unavailable":
+                raise RunError("unavailable", f"{self._label} is not available: {message}", self.log_tail())
+            if failure == "input":
+                raise RunError("error", f"{self._label}: {message}", self.log_tail())
+            kind = RuntimeRaisedError if failure == "raised" else RunError
+            raise kind("crash", f"{self._label} failed while {step}: {message}", self.log_tail())
+        return reply
+
+    def log_tail(self) -> str:
+        assert self._log
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+        return re.sub(r"\x1b\[[0-9;]*m|\x00", "", self._log.read().decode(errors="replace")).strip()
+
+    def _await_reply(self, step: str, deadline: float) -> tuple[bytes, float]:
+        """The reply, and the seconds for which the child was stopped meanwhile."""
+        started, stood_still = time.monotonic(), 0.0
+        while True:
+            # Read before the queue, so that a reply written just before the end is not missed.
+            ended = self.process.exit_code() is not None
+            with suppress(Empty):
+                if line := self._replies.get(timeout=_POLL_SECONDS):
+                    return line, stood_still
+                self.process.exit_code(wait=1)
+                ended = True
+            if ended:
+                raise self._stop("crash", f"{self._how_it_ended()} while {step}")
+            self._stop_if_cancelled()
+            self._note_memory(self.process.resident_mb(), step)
+            if time.monotonic() - started > _PATIENCE_SECONDS:
+                stood_still += self._supervision.turns.give_way()
+                self._resume()
+            if time.monotonic() > deadline + stood_still:
+                limit = self._supervision.timeout
+                raise self._stop("timeout", f"was still {step} at its time limit of {limit:g} s (--timeout)")
+
+    def _read_replies(self) -> None:
+        with self.process.replies as lines:
+            for line in lines:
+                if MARK in line and line.endswith(b"\n"):
+                    self._replies.put(line.partition(MARK)[2])
+        self._replies.put(None)
+
+    def _how_it_ended(self) -> str:
+        code = self.process.exit_code()
+        if code is None:
+            return "closed its channel"
+        if code >= 0:
+            return f"exited with code {code}"
+        name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+        return f"was killed by {name}" + (", perhaps for lack of memory," if name == "SIGKILL" else "")
+
+    def _note_memory(self, megabytes: float, step: str) -> None:
+        self.peak_mb = max(self.peak_mb, megabytes)
+        if megabytes > self._memory_mb:
+            raise self._stop("crash", f"went over its memory limit of {self._memory_mb} MiB (--memory) while {step}")
+
+    def _stop_if_cancelled(self) -> None:
+        if self._supervision.cancel.is_set():
+            raise RunError("cancelled", "The run was cancelled.")
+
+    def _stop(self, outcome: Outcome, what: str) -> RunError:
+        self.process.kill()
+        return RunError(outcome, f"{self._label} {what}.", self.log_tail())
+
+
+class ReusedChildren(ExitStack):
+    """Children that each serve many short sessions, to spare those a process's start. They end with it. One thread."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._children: dict[str, Child] = {}
+        self.callback(self.dismiss)
+
+    def child(self, target: Target, supervision: Supervision, *, timed: bool = False) -> Child:
+        key = Launch(target).key()
+        if key in self._children and not self._children[key].is_ready():
+            self._children.pop(key).__exit__()
+        if key not in self._children:
+            self._children[key] = Child(target, supervision, timed=timed).__enter__()
+        self._children[key].begin(target, supervision)
+        return self._children[key]
+
+    def dismiss(self) -> None:
+        """End all children, so that the next session gets a fresh one."""
+        while self._children:
+            self._children.popitem()[1].__exit__()

@@ -1,1 +1,0 @@
-"""Latency: sampling in the child, statistics in the parent."""
