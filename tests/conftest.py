@@ -21,6 +21,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PYTHONPATH"] = str(Path(__file__).parent / "plugins")
 forget_settings()
 
+_SLOW_FOLDERS = ("api", "cli", "compatibility", "conformance", "dashboard", "deploy", "docs", "service", "workers")
 pytest_plugins = ["support.servers", "support.postgres", "support.s3", "support.web"]
 
 
@@ -35,7 +36,7 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(items):
     """The folders with the longest files go first, so that no process is left with one at the end."""
-    items.sort(key=lambda item: item.path.parent.name not in ("cli", "conformance", "dashboard", "deploy", "service"))
+    items.sort(key=lambda item: item.path.parent.name not in _SLOW_FOLDERS)
     gc.freeze()  # or each full collection walks every library that was imported
 
 
@@ -66,6 +67,14 @@ def _import_each_runtime_once(request, monkeypatch, forks):
         inherited = launch.without_secrets
         monkeypatch.setattr(local, "ForkServers", lambda: nullcontext(forks))
         monkeypatch.setattr(launch, "without_secrets", lambda found: inherited(found) | {"PYTEST_CURRENT_TEST": ""})
+
+
+@pytest.fixture
+def supervision(forks):
+    from normcheck.sandbox.local import LocalTransport
+    from normcheck.sandbox.supervision import Supervision
+
+    return Supervision(LocalTransport(forks))
 
 
 @pytest.fixture

@@ -14,19 +14,38 @@ from normcheck.diagnosis.reproducer import write_reproducer
 from normcheck.diagnosis.search import Search
 from normcheck.diagnosis.trust import EVALUATOR, FindingError
 from normcheck.formats import onnx
+from normcheck.plan import Plan
 from normcheck.plan.staging import stage_unwritten
+from normcheck.records.expectation import Expectation
+from normcheck.records.trace import Trace
 from normcheck.sandbox.supervision import ReusedChildren, RunError, Supervision
-from normcheck.schema.results import Diagnosis
+from normcheck.schema.results import Diagnosis, RunResult
+from normcheck.schema.targets import Target
 
 # Of the budget, for naming the cause and writing the reproducer.
 _KEPT_BACK = 0.2
 
 
-def diagnose(incident: Incident, supervision: Supervision, reproducers: Path | None = None) -> tuple[Diagnosis, bool]:
-    """The diagnosis, and whether it clears the target because the live reference is what is wrong.
+def add_diagnosis(
+    result: RunResult,
+    plan: Plan,
+    target: Target,
+    expectation: Expectation,
+    trace: Trace,
+    supervision: Supervision,
+    reproducers: Path | None = None,
+) -> None:
+    """Diagnose a failed run. If the live reference turns out to be what is wrong, the run has no verdict.
 
     The reproducer goes into a folder under `reproducers`, or else under the user's cache.
     """
+    if incident := Incident.of(plan, target, expectation, trace):
+        result.diagnosis, reference_at_fault = _diagnose(incident, supervision, reproducers)
+        if reference_at_fault:
+            result.outcome, result.message = "inconclusive", result.diagnosis.message
+
+
+def _diagnose(incident: Incident, supervision: Supervision, reproducers: Path | None) -> tuple[Diagnosis, bool]:
     with ExitStack() as stack:
         reuse = stack.enter_context(ReusedChildren())
         budget = Budget(incident.plan, replace(supervision, reuse=reuse))

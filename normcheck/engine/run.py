@@ -9,8 +9,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from normcheck.diagnosis import diagnose
-from normcheck.diagnosis.incident import Incident
 from normcheck.engine.comparison import add_comparison
 from normcheck.engine.sweep import add_sweep
 from normcheck.execute import execute, readable_by
@@ -86,11 +84,10 @@ def _check(
             result = judge(expectation, trace)
     except RunError as cancellation:
         result.outcome, result.message = cancellation.outcome, cancellation.message
-    wanted = plan.spec.diagnose and plan.model.format is onnx.FORMAT and result.outcome in ("mismatch", "crash")
-    if wanted and (incident := Incident.of(plan, target, expectation, trace)):
-        result.diagnosis, reference_at_fault = diagnose(incident, supervision, reproducers)
-        if reference_at_fault:
-            result.outcome, result.message = "inconclusive", result.diagnosis.message
+    if plan.spec.diagnose and plan.model.format is onnx.FORMAT and result.outcome in ("mismatch", "crash"):
+        from normcheck.diagnosis import add_diagnosis  # with onnx-ir and SymPy, which a run that passes can do without
+
+        add_diagnosis(result, plan, target, expectation, trace, supervision, reproducers)
     return result
 
 

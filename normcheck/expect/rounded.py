@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from normcheck.expect.cache import CacheEntry
 from normcheck.formats import onnx
-from normcheck.formats.onnx.rounding import Rounding, TooOldError, Traits, write_rounded
 from normcheck.plan import Plan
 from normcheck.plan.model import Model
 from normcheck.plan.staging import stage, stage_unwritten
@@ -17,6 +17,10 @@ from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.targets import Target
 from normcheck.signature import TensorInfo, Tensors
+
+# That module is imported only when a floor is not cached: onnx-ir brings SymPy, which doubles a small run's time.
+if TYPE_CHECKING:
+    from normcheck.formats.onnx.rounding import Traits
 
 _MOST_SECONDS = 180
 _PRECISIONS = {"float16": "f16", "bfloat16": "bf16"}
@@ -58,7 +62,7 @@ class RoundedModel:
         self.is_open = False
 
     @property
-    def traits(self) -> Traits:
+    def traits(self) -> "Traits":
         return self._written[1]
 
     def cache_entry(self, what: str, inputs: Tensors) -> CacheEntry:
@@ -73,6 +77,8 @@ class RoundedModel:
 
     def rounded(self, inputs: Tensors, bits: int, gain: float) -> Tensors:
         """The outputs when every tensor is off by `gain` times the error of dropping that many bits."""
+        from normcheck.formats.onnx.rounding import Rounding
+
         inputs = Rounding(bits, gain).feed(inputs)
         if not self.is_open:
             self._session.open(self._written[0].setup(self._session.target, inputs))
@@ -81,7 +87,9 @@ class RoundedModel:
         return {ours: outputs[theirs] for ours, theirs in self._names.items()}
 
     @cached_property
-    def _written(self) -> tuple[Model, Traits]:
+    def _written(self) -> tuple[Model, "Traits"]:
+        from normcheck.formats.onnx.rounding import TooOldError, write_rounded
+
         session, written = self._session, self._stack.enter_context(stage_unwritten(self._model))
 
         def ask_types(names: list[str]) -> dict[str, str]:

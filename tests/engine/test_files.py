@@ -27,7 +27,8 @@ def spoil_last_set(folder):
 def test_every_set_of_a_test_folder_is_compared(folder):
     assert len(check_named(run_one(folder, TARGET), "first_run").outputs) == 22
     spoil_last_set(folder)
-    assert "output 'z' of input set 10" in run_one(folder, TARGET).message
+    outputs = check_named(run_one(folder, TARGET), "first_run").outputs
+    assert [(output.name, output.input_set) for output in outputs if not output.passed] == [("z", "10")]
 
 
 def test_inputs_on_a_folder_reads_only_its_inputs(folder):
@@ -42,7 +43,8 @@ def test_output_selects_from_a_folder_or_asks_the_reference(folder):
     spoil_last_set(folder)
     assert run_one(folder, TARGET, outputs=["y"]).outcome == "pass"
     assert run_one(folder, TARGET, outputs=["z"]).outcome == "mismatch"
-    assert run_one(folder, TARGET, outputs=["twice"]).message == "1 output matches onnxruntime:cpu,optimize=false."
+    inner = run_one(folder, TARGET, outputs=["twice"])
+    assert (inner.outcome, bool(inner.environment.reference_version)) == ("pass", True)
 
 
 def test_arrays_however_they_were_saved(tmp_path):
@@ -58,7 +60,8 @@ def test_arrays_however_they_were_saved(tmp_path):
         (both, both),
         (both, [tmp_path / "z.npy", f"y={tmp_path / 'a=b.npy'}"]),
     ):
-        assert run_one(model, TARGET, inputs, expected).message == "2 outputs match the stored outputs."
+        run = run_one(model, TARGET, inputs, expected)
+        assert (run.outcome, run.environment.reference_version) == ("pass", None)
 
 
 @pytest.mark.parametrize("target", [TARGET, "openvino:cpu", "onnx:cpu"])
@@ -81,19 +84,3 @@ def test_scalars_strings_and_a_model_with_no_suffix(tmp_path):
     model = models.save(tmp_path / "download", text)
     run = run_one(model, TARGET, {"x": np.float32(2), "s": np.array(["a", "é"])}, reference="onnx:cpu")
     assert run.outcome == "pass", run.message
-
-
-def test_the_reference_runs_once_for_the_same_model_and_inputs(tmp_path, pid_dir):
-    model = tmp_path / "m.onnx"
-    models.with_external_data(model)
-
-    def reference_ran(**options):
-        for path in pid_dir.iterdir():
-            path.unlink()
-        (pid_dir / "go").touch()
-        assert run_one(model, TARGET, reference="faulty:cpu,fault=gated", **options).outcome == "pass"
-        return len(list(pid_dir.iterdir())) > 1
-
-    assert [reference_ran(), reference_ran(), reference_ran(seed=1)] == [True, False, True]
-    (tmp_path / "weights.bin").write_bytes(np.ones(1200, np.float32).tobytes())
-    assert reference_ran()

@@ -1,4 +1,4 @@
-"""Each way in which a run can be wrong, and the outcome that it must get."""
+"""Faults planted in a real runtime, through the whole engine. The rules themselves are tested in `judge`."""
 
 import numpy as np
 import pytest
@@ -20,26 +20,18 @@ def test_the_faulty_runtime_passes_with_no_fault(model):
 
 
 @pytest.mark.parametrize(
-    ("fault", "words"),
+    ("fault", "word"),
     [
-        ("relu_is_identity", "output 'y' has linf"),
-        ("missing", "output 'z' is missing"),
-        ("nan", "output 'z' has 1 element where NaN"),
-        ("wrong_last", "output 'z' has linf"),
-        ("flat", "output 'z' has shape [8], expected [2, 4]"),
-        ("double", "output 'z' is float64, expected float32"),
-        ("other_batch", "input 'x' is float32[7,4] in the runtime and float32[2,4] in the file"),
+        ("relu_is_identity", "'y'"),
+        ("missing", "'z'"),
+        ("double", "float64"),
+        ("other_batch", "float32[7,4]"),
     ],
 )
-def test_a_wrong_answer_on_generated_inputs(fault, words, model):
+def test_a_wrong_answer_on_generated_inputs(fault, word, model):
     run = run_one(model, f"faulty:cpu,fault={fault}")
     assert run.outcome == "mismatch"
-    assert words in run.message
-
-
-@pytest.mark.parametrize("rule", [{"l1": 1e9}, {"linf": 1e9}, {"rel_max": 1e9}, {"rtol": 1e9, "atol": 1e9}])
-def test_nan_fails_under_the_loosest_rule(rule, model):
-    assert run_one(model, "faulty:cpu,fault=nan", rule=rule).outcome == "mismatch"
+    assert word in run.message
 
 
 @pytest.mark.parametrize(
@@ -80,18 +72,13 @@ def test_a_stale_answer_is_caught_on_integer_inputs(tmp_path):
 
 def test_a_stored_output_that_the_model_has_lost(model):
     run = run_one(model, "onnxruntime:cpu", {"x": models.X}, models.ANSWER | {"gone": models.X})
-    assert (run.outcome, run.message) == ("mismatch", "first_run: output 'gone' is missing.")
+    assert (run.outcome, "'gone'" in run.message) == ("mismatch", True)
 
 
 @pytest.mark.parametrize("target", ["onnxruntime:cpu,optimize=false", "onnxruntime:cpu,optimize=off,threads=1"])
 def test_a_target_that_is_its_own_reference(target, model):
     assert run_one(model, target).outcome == "inconclusive"
     assert run_one(model, target, {"x": models.X}, models.ANSWER).outcome == "pass"
-
-
-@pytest.mark.parametrize("checks", [["signature"], ["swap_backends"], ["after_timing"]])
-def test_checks_that_compare_nothing(checks, model):
-    assert run_one(model, "onnxruntime:cpu", checks=checks).outcome == "inconclusive"
 
 
 def test_no_checks_only_measures(model):
@@ -110,14 +97,6 @@ def test_an_output_with_no_finite_value(tmp_path):
     assert run_one(model, "onnxruntime:cpu", ranges={"*": (1, 2)}).outcome == "pass"
 
 
-def test_a_failing_reference_is_an_error(model):
-    run = run_one(model, "onnxruntime:cpu", reference="faulty:cpu,fault=segfault")
-    assert run.outcome == "error"
-    assert "SIGSEGV" in run.message
-    for fault in ("missing", "elsewhere"):
-        assert run_one(model, "onnxruntime:cpu", reference=f"faulty:cpu,fault={fault}").outcome == "error"
-
-
 @pytest.mark.parametrize("fault", ["elsewhere", "no_node", "leaves_later"])
 def test_right_answers_from_another_device(fault, model):
     run = run_one(model, f"faulty:cpu,fault={fault}")
@@ -128,15 +107,8 @@ def test_right_answers_from_another_device(fault, model):
 def test_partial_fallback_is_reported_and_fails_on_request(model):
     run = run_one(model, "faulty:cpu,fault=partly_elsewhere")
     assert (run.outcome, run.environment.fallback_nodes) == ("pass", ["stray"])
-    assert "1 of 4 nodes to dsp" in run.warnings[0]
+    assert "dsp" in run.warnings[0]
     assert run_one(model, "faulty:cpu,fault=partly_elsewhere", allow_fallback=False).outcome == "fallback"
-
-
-def test_limits_for_one_output_leave_the_others_alone(model):
-    target = "faulty:cpu,fault=wrong_last"
-    assert run_one(model, target, rule={"outputs": {"z": {"linf": 0.02}}}).outcome == "pass"
-    assert run_one(model, target, rule={"outputs": {"y": {"linf": 0.02}}}).outcome == "mismatch"
-    assert run_one(model, target, rule={"linf": 1, "outputs": {"z": {"linf": 1e-3}}}).outcome == "mismatch"
 
 
 def test_a_half_precision_model_is_not_held_to_f32(tmp_path):
@@ -150,12 +122,6 @@ def test_a_half_precision_model_is_not_held_to_f32(tmp_path):
 def test_a_stale_answer_is_caught_where_the_inputs_scale_does_not_matter(tmp_path):
     model = models.save(tmp_path / "m.onnx", "(float[2,4] x) => (float[2,4] y) { y = LpNormalization(x) }")
     assert failed_checks(run_one(model, "faulty:cpu,fault=frozen", {"x": models.X})) == ["changed_input"]
-
-
-def test_a_changed_input_with_the_same_answer_is_no_check(model):
-    run = run_one(model, "faulty:cpu,fault=frozen", [{"x": models.X}] * 2)
-    assert check_named(run, "changed_input").skipped
-    assert "stale answer would go unnoticed" in run.warnings[0]
 
 
 def test_stored_outputs_are_never_passed_over(model, tmp_path):

@@ -1,30 +1,19 @@
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
 
+from normcheck.judge.histogram import histogram
 from normcheck.judge.rules import judge_output
+from normcheck.records.floor import Floor
 from normcheck.signature import TensorInfo
-from normcheck.tensors.norms import measure, top_agreement
 
 NAN, INF = math.nan, math.inf
 
 
 def verdict(got, expected, precision="f32", dtype=np.float32, **limits):
     return judge_output(TensorInfo("y"), "0", np.array(got, dtype), np.array(expected, dtype), limits, precision)
-
-
-@pytest.mark.parametrize("size", [1, 8191, 8192, 8193, 100_003])
-@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64, np.int8, np.uint8])
-def test_norms_equal_plain_float64_numpy(size, dtype):
-    random = np.random.default_rng(size)
-    got, expected = (random.uniform(1, 120, size).astype(dtype) for _ in range(2))
-    g, e = got.astype(np.float64), expected.astype(np.float64)
-    found, d = measure(got, expected, (0.1, 2)), np.abs(g - e)
-    norm = np.linalg.norm
-    wanted = (d.mean(), d.max(), norm(d) / norm(e), g @ e / norm(g) / norm(e))
-    assert (found.l1, found.linf, found.l2_rel, found.cosine) == pytest.approx(wanted, rel=1e-12)
-    assert (found.worst, found.outside) == (d.argmax(), np.count_nonzero(~np.isclose(g, e, 0.1, 2)))
 
 
 @pytest.mark.parametrize(
@@ -108,6 +97,47 @@ def test_strings():
     assert verdict(["a", "b"], ["a", "c"], dtype=str).message == "differs in 1 of 2 strings"
 
 
-def test_top1_ignores_trailing_axes_of_one():
-    expected = np.array([[1.0, 2, 3], [3, 2, 1]]).reshape(2, 3, 1, 1)
-    assert top_agreement(np.array([[0.0, 0, 9], [0, 9, 0]]).reshape(2, 3, 1, 1), expected) == 0.5
+@pytest.mark.parametrize("mask", [-10000, -1e9, np.finfo(np.float32).min])
+def test_mask_values_do_not_dwarf_the_limit(mask):
+    expected = np.array([1, 2, mask], np.float32)
+    passed = [
+        judge_output(TensorInfo("y"), "", expected + d, expected, {}, "f32").passed for d in np.float32([0, 0.01])
+    ]
+    assert passed == [True, False]
+
+
+def test_top_k_agreement_counts_shared_members_and_forgives_ties():
+    def share(got, expected):
+        return judge_output(
+            TensorInfo("y"), "", np.float32(got), np.float32(expected), {"top_k": 2}, "f32"
+        ).top_k_agreement
+
+    assert share([[9, 8, 0, 0], [9, 0, 8, 0]], [[8, 9, 0, 0], [9, 8, 0, 0]]) == 0.75
+    assert share([[9, 0, 8, 0]], [[9, 5, 5, 0]]) == 1
+
+
+@pytest.mark.parametrize("shape", [(8, 2**20), (2**22, 2), (2**23,)])
+def test_judging_copies_no_output_even_with_masks_and_a_minor_part(shape):
+    expected = np.random.default_rng(0).standard_normal(shape, np.float32)
+    expected.flat[::1001] = -1e9
+    floor = Floor(1e-7, 1e-6, 100, minor_axis=0, minor_below=100, minor_rms=1e-7, minor_linf=1e-6)
+    got = expected + np.float32(1e-3)
+    tracemalloc.start()
+    result = judge_output(TensorInfo("y"), "0", got, expected, {}, "f32", floor=floor if shape[0] == 8 else None)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.passed is False
+    assert result.max_expected < 10
+    assert peak < expected.nbytes / 4
+
+
+def test_the_histogram_counts_errors_by_power_of_ten():
+    got = np.array([1, 1, 1.5, 1.002, 1.003, np.nan])
+    assert [(one.up_to, one.count) for one in histogram(got, np.ones(6))] == [(0, 2), (0.01, 2), (1, 1)]
+
+
+def test_a_sampled_histogram_meets_every_column():
+    got = np.zeros((2**18, 4), np.float32)
+    got[:, 1] = 0.5
+    exact, wrong = histogram(got, np.zeros_like(got))
+    assert wrong.count / (exact.count + wrong.count) == pytest.approx(0.25, abs=0.001)

@@ -9,6 +9,8 @@ import time
 import psutil
 
 from normcheck import Options, verify
+from normcheck.engine.local import plan_here
+from normcheck.plan.request import make_request
 
 NORMCHECK = [sys.executable, "-m", "normcheck_cli"]
 
@@ -18,6 +20,10 @@ def run_one(model, target, inputs=(), expected=(), config=None, custom_ops=None,
     options.setdefault("diagnose", False)
     files = {"inputs": inputs, "expected": expected, "config": config, "custom_ops": custom_ops}
     return verify(model, target, **files, options=Options(**options)).runs[0]
+
+
+def plan_of(model, target, files=None, **options):
+    return plan_here(make_request(model, [str(target)], Options(**{"time": 0} | options), **files or {}))
 
 
 def failed_checks(run):

@@ -1,0 +1,66 @@
+"""Which failures a jump excuses, and which jumps are worth measuring."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from normcheck.judge import judge
+from normcheck.judge.jumps import jumps_to_measure
+from normcheck.records.floor import Jumps
+from support.records import Y, changing, expected, expecting, tracing
+
+CLASSES = np.int64([3, 1, 4, 1])
+FIRST_CAN_TIP = Jumps(np.array([True, False, False, False]), limit=0, rms=0.5, linf=1)
+
+
+def judged(error, jumps=FIRST_CAN_TIP, **changes):
+    expectation = expecting(expected("0", CLASSES, jumps={"y": jumps}), **changes)
+    return judge(expectation, tracing(expectation, changing(lambda y: y + error)))
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome"), [([1, 0, 0, 0], "inconclusive"), ([0, 1, 0, 0], "mismatch"), ([5, 0, 0, 0], "mismatch")]
+)
+def test_a_jump_excuses_only_the_elements_that_it_moved_and_about_as_far(error, outcome):
+    assert judged(error).outcome == outcome
+
+
+def test_nothing_is_excused_where_nothing_can_jump_or_the_user_set_the_limit():
+    assert judged([1, 0, 0, 0], jumps=None).outcome == "mismatch"
+    assert judged([1, 0, 0, 0], rule={"linf": 0}).outcome == "mismatch"
+
+
+@pytest.mark.parametrize(("reshaped", "outcome"), [(True, "inconclusive"), (False, "mismatch")])
+def test_a_count_of_elements_may_jump(reshaped, outcome):
+    expectation = expecting(expected("0", CLASSES, jumps={"y": replace(FIRST_CAN_TIP, reshaped=reshaped)}))
+    assert judge(expectation, tracing(expectation, changing(lambda y: y[:3]))).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("kernels", "model", "factor", "outcome"),
+    [
+        (True, True, 1.05, "inconclusive"),
+        (False, True, 1.05, "mismatch"),
+        (True, False, 1.05, "mismatch"),
+        (True, True, 1.5, "mismatch"),
+    ],
+)
+def test_saturation_needs_such_kernels_such_a_model_and_a_small_error(kernels, model, factor, outcome):
+    still = Jumps(np.zeros(Y.shape, bool), 0, 0, 0)
+    expectation = expecting(expected("0", Y, jumps={"y": still}), may_saturate=model)
+    trace = tracing(expectation, changing(lambda y: y * np.float32(factor)), saturating_kernels=kernels)
+    assert judge(expectation, trace).outcome == outcome
+
+
+def test_the_other_samples_are_measured_only_once_the_first_is_excused():
+    def wanted(*jumps, error=(1, 0, 0, 0), **changes):
+        samples = [expected(str(n), CLASSES * (n + 1), jumps={"y": jumps[n]} if jumps[n:] else {}) for n in range(3)]
+        expectation = expecting(*samples, **changes)
+        result = judge(expectation, tracing(expectation, changing(lambda y: y + error)))
+        return list(jumps_to_measure(expectation, result))
+
+    assert wanted() == ["0"]
+    assert wanted(FIRST_CAN_TIP) == ["1", "2"]
+    assert wanted(None) == wanted(FIRST_CAN_TIP, None, None) == wanted(FIRST_CAN_TIP, error=(0, 1, 0, 0)) == []
+    assert wanted(error=0) == wanted(rule={"linf": 0}) == []
