@@ -1,6 +1,7 @@
 """The errors that users see, and help for wording them."""
 
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 
@@ -21,8 +22,6 @@ def quoted(names: Iterable[str], most: int = 8) -> str:
 
 def suggest(wrong: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest known one, and the choice."""
-    from difflib import get_close_matches
-
     known = list(known)
     by_lower = {name.lower(): name for name in known}
     nearest = get_close_matches(wrong.lower(), by_lower, n=1, cutoff=0.5)

@@ -1,6 +1,5 @@
 """The FastAPI application."""
 
-import gc
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -48,8 +47,6 @@ class _Api(FastAPI):
 def create_app(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        # Or every few large pages, the collector stalls one request to look through all that was imported.
-        gc.freeze()
         with reconciling(service), pruning(service):
             yield
 

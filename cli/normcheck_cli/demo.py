@@ -7,11 +7,13 @@ from typing import Annotated, Any
 
 import typer
 
+from normcheck.client import Client
 from normcheck.errors import InputError, ServiceError
 from normcheck.plan.request import JobRequest, make_request
 from normcheck.schema.spec import Options
-from normcheck_cli import head_start
+from normcheck_cli.demo_models import attention, classifier, upscaler
 from normcheck_cli.logs import log_to_stderr
+from normcheck_cli.remote import send_and_wait
 from normcheck_cli.report import show_job
 from normcheck_cli.serve import DEFAULT_PORT, DataDir, read_settings
 from normcheck_cli.terminal import progress, say
@@ -19,14 +21,13 @@ from normcheck_cli.terminal import progress, say
 
 def demo(
     exit: Annotated[bool, typer.Option("--exit", help="Stop after printing the results.")] = False,
-    port: Annotated[int | None, typer.Option(min=0, max=65535, help="Default: 8000, or a free one.")] = None,
+    port: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=65535, help="Default: 8000, or a free one.")
+    ] = None,
     data_dir: DataDir = None,
 ) -> None:
     """Start the embedded service and fill its dashboard with real runs: a history, a fault and a comparison."""
-    with head_start.importing():
-        from normcheck.client import Client
-        from normcheck_cli.remote import send_and_wait
-        from normcheck_cli.server import listen, serving
+    from normcheck_cli.server import listen, serving
 
     log_to_stderr(logging.WARNING)
     try:
@@ -61,7 +62,6 @@ def demo(
 
 def _jobs(folder: Path, targets: list[str]) -> tuple[list[JobRequest], JobRequest, JobRequest]:
     """A team's versions of three models; the one that a runtime gets wrong; and a branch against its baseline."""
-    from normcheck_cli.demo_models import attention, classifier, upscaler
 
     def job(model: Path, version: int, on: list[str] = targets, **more: Any) -> JobRequest:
         usual = {"time": 0.2, "branch": "main", "commit": f"v{version}", "labels": {"team": "vision"}}

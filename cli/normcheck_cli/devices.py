@@ -1,13 +1,19 @@
-"""`devices`."""
+"""The devices of this machine: the `devices` command, and those on which `run` checks a model by default."""
 
+from functools import cache
+
+from normcheck.errors import InputError
+from normcheck.execute.devices import probe_devices, real_targets
+from normcheck.plan import make_plan
+from normcheck.plan.request import JobRequest
+from normcheck.sandbox.installed import is_installed
+from normcheck.schema.fleet import DeviceList
 from normcheck_cli.flags import JsonFile
-from normcheck_cli.terminal import check_writable, progress, say, table, write_json
+from normcheck_cli.terminal import check_writable, note, progress, say, table, write_json
 
 
 def devices(json: JsonFile = None) -> None:
     """List the targets that open on this machine, and say why the others do not."""
-    from normcheck.execute.devices import probe_devices
-    from normcheck.schema.fleet import DeviceList
 
     check_writable(json)
     with progress() as report:
@@ -30,3 +36,26 @@ def devices(json: JsonFile = None) -> None:
     if absent := [(device.target, device.reason or "") for device in found if not device.available]:
         say()
         table(("not available", "why"), absent, ["dim"] * len(absent))
+
+
+# A job file asks for each of its models, and a probe starts every runtime.
+_real_targets = cache(real_targets)
+
+
+def default_targets(job: JobRequest) -> list[str]:
+    """Choose the targets of a job that names none, and say which: the real devices here that can run its model."""
+    plan = make_plan(job.spec, job.locate)
+    base = plan.base if job.spec.base and not job.spec.base.target else None
+    targets = _real_targets(frozenset(one.model.format.name for one in (plan, base) if one))
+    if not targets:
+        raise InputError(
+            f"no real device that runs {plan.model.format.title} models opens here. "
+            "`normcheck devices` says why, and lists any software devices, which --target can name."
+        )
+    reference = plan.choose_reference(is_installed)
+    if reference and not (plan.all_stored or plan.original):
+        # The reference agrees with itself, which proves nothing. If it is alone, its run says what to do about that.
+        targets = [target for target in targets if target.kernels != reference.kernels] or targets
+    chosen = list(map(str, targets))
+    note(f"No target is given, so {job.spec.model_name} runs on: {' '.join(chosen)}")
+    return chosen

@@ -1,39 +1,67 @@
-"""Give a command the flags of a job, so that `run`, `submit` and a job file cannot drift apart."""
+"""The flags that commands share, and how `--help` lays flags out."""
 
 import inspect
-from collections.abc import Callable, Collection, Sequence
-from functools import cache, wraps
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias, get_args, get_origin
+from typing import Annotated, Any, TypeAlias
 
 import typer
+from typer.core import TyperArgument, TyperCommand, TyperGroup
 
-from normcheck.plan.flags import JobFlags
+from normcheck.schema.spec import TYPED_FLAGS
 
-JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write JSON there; - for stdout.")]
-Command: TypeAlias = Callable[..., None]
-# The flags that were typed, by the names of JobFlags' fields.
-Typed: TypeAlias = dict[str, Any]
+REPORTS = "Reports"
+JsonFile = Annotated[
+    Path | None, typer.Option("--json", metavar="FILE", help="Write JSON there; - for stdout.", rich_help_panel=REPORTS)
+]
+_Function: TypeAlias = Callable[..., None]
 
 
-def job_flags(*only: str, without: Collection[str] = ()) -> Callable[[Command], Command]:
-    """Replace a command's first parameter, a `Typed`, with all the flags of a job or with some."""
-    names = ["model", *(only or (name for name in JobFlags.model_fields if name != "model"))]
-    names = [name for name in names if name not in without]
+class Command(TyperCommand):
+    """A command with plain help. Typer's own shows Python's types, and has headings only when Rich draws it."""
 
-    def decorate(command: Command) -> Command:
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _write_help(self, ctx, formatter)
+
+
+class CommandGroup(TyperGroup):
+    """A group of commands with the same plain help."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _write_help(self, ctx, formatter)
+        self.format_commands(ctx, formatter)
+
+
+def _write_help(command: TyperCommand | TyperGroup, context: Any, formatter: Any) -> None:
+    command.format_usage(context, formatter)
+    command.format_help_text(context, formatter)
+    sections = defaultdict(list)
+    for parameter in sorted(command.get_params(context), key=lambda one: not isinstance(one, TyperArgument)):
+        if record := parameter.get_help_record(context):
+            if isinstance(parameter, TyperArgument):
+                sections["Arguments"].append((parameter.metavar or "", record[1]))
+            else:
+                sections[getattr(parameter, "rich_help_panel", None) or "Options"].append(record)
+    for heading, rows in sections.items():
+        with formatter.section(heading):
+            formatter.write_dl(rows)
+
+
+def job_flags(*only: str, without: Collection[str] = ()) -> Callable[[_Function], _Function]:
+    """Give a command all the flags of a job, or some. Its first parameter gets those that were typed, by key."""
+    keys = [key for key in TYPED_FLAGS if (not only or key in ("model", *only)) and key not in without]
+
+    def decorate(command: _Function) -> _Function:
         own = list(inspect.signature(command).parameters.values())[1:]
 
         @wraps(command)
         def wrapper(**values: Any) -> None:
-            given = {name: values.pop(name, None) for name in names}
-            command(
-                {name: value for name, value in given.items() if value is not None and value is not False}, **values
-            )
+            given = {key: values.pop(key) for key in keys}
+            command({key: value for key, value in given.items() if value is not None and value is not False}, **values)
 
-        parameters = [
-            parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY) for parameter in (*map(_parameter, names), *own)
-        ]
+        parameters = [one.replace(kind=inspect.Parameter.KEYWORD_ONLY) for one in (*map(_parameter, keys), *own)]
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return wrapper
@@ -41,36 +69,13 @@ def job_flags(*only: str, without: Collection[str] = ()) -> Callable[[Command], 
     return decorate
 
 
-def keep_typed_flags(command: Command, words: Sequence[str]) -> None:
-    """Typer builds a validator for every flag. Only --help and a misspelt flag need those that were not typed."""
-    signature = inspect.signature(command)
-    typed = {word.partition("=")[0].removeprefix("--").replace("-", "_") for word in words if word.startswith("-")}
-    arguments = {
-        name
-        for name, parameter in signature.parameters.items()
-        if any(isinstance(part, typer.models.ArgumentInfo) for part in get_args(parameter.annotation))
-    }
-    if typed <= signature.parameters.keys() - arguments:
-        spare = JobFlags.model_fields.keys() - typed - arguments
-        kept = [parameter for name, parameter in signature.parameters.items() if name not in spare]
-        command.__signature__ = signature.replace(parameters=kept)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in kept}
-
-
-@cache
-def _parameter(name: str) -> inspect.Parameter:
-    field = JobFlags.model_fields[name]
-    extra: Any = field.json_schema_extra
-    if name == "model":
-        how = typer.Argument(metavar=extra["x-form"], help=field.description)
-    else:
-        flag = f"--{name.replace('_', '-')}"
-        how = typer.Option(
-            flag, metavar=extra["x-form"] or None, help=field.description, rich_help_panel=extra["x-group"]
+def _parameter(key: str) -> inspect.Parameter:
+    flag = TYPED_FLAGS[key]
+    if key == "model":
+        how = typer.Argument(
+            metavar="MODEL", help="A file, a test folder, an nnpackage, a URL or hf://owner/repo/path."
         )
-    many = get_origin(field.annotation) is list
-    kind: Any = list[str] | None if many else field.annotation
-    default = None if many else field.default
-    return inspect.Parameter(
-        name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default, annotation=Annotated[kind, how]
-    )
+    else:
+        how = typer.Option(flag.spelt, metavar=flag.metavar or None, help=flag.full_help, rich_help_panel=flag.group)
+    kind, default = (bool, False) if flag.typed is bool else (flag.typed | None, None)
+    return inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, how])

@@ -2,21 +2,20 @@
 
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from normcheck.client import Client
 from normcheck.errors import InputError, suggest
-from normcheck_cli.flags import JsonFile
+from normcheck.schema.fleet import Worker
+from normcheck_cli.flags import Command, CommandGroup, JsonFile
+from normcheck_cli.remote import connect
 from normcheck_cli.terminal import check_writable, say, table, write_json
 
-if TYPE_CHECKING:
-    from normcheck.client import Client
-    from normcheck.schema.fleet import Worker
-
-app = typer.Typer()
+app = typer.Typer(cls=CommandGroup)
 Which = Annotated[
-    list[str], typer.Argument(metavar="WORKER...", help="A worker's name or id, or a host for all of its workers.")
+    list[str], typer.Argument(metavar="WORKER", help="A worker's name or id, or a host for all of its workers.")
 ]
 _STYLES = {"quarantined": "red", "offline": "dim", "drained": "yellow", "draining": "yellow"}
 _ID_CHARACTERS = 8
@@ -25,7 +24,6 @@ _ID_CHARACTERS = 8
 @app.callback(invoke_without_command=True)
 def workers(context: typer.Context, json: JsonFile = None) -> None:
     """List the workers and queues of the service at NORMCHECK_URL, or drain and resume workers."""
-    from normcheck_cli.remote import connect
 
     if context.invoked_subcommand:
         return
@@ -48,12 +46,11 @@ def workers(context: typer.Context, json: JsonFile = None) -> None:
         table(("target", "queued", "oldest"), rows)
 
 
-@app.command()
+@app.command(cls=Command)
 def drain(
     which: Which, wait: Annotated[bool, typer.Option("--wait", help="Return only when their runs have ended.")] = False
 ) -> None:
     """Let workers finish their runs and take no others, even after a restart."""
-    from normcheck_cli.remote import connect
 
     with connect(admin=True) as client:
         ids = {one.id for one in _order(client, which, "drain")}
@@ -61,10 +58,9 @@ def drain(
             time.sleep(0.5)
 
 
-@app.command()
+@app.command(cls=Command)
 def resume(which: Which) -> None:
     """End a drain. A quarantined worker runs its canary now, and returns if that passes."""
-    from normcheck_cli.remote import connect
 
     with connect(admin=True) as client:
         for one in _order(client, which, "resume"):
@@ -72,8 +68,7 @@ def resume(which: Which) -> None:
                 say(f"{one.name} returns if the canary that it now runs passes.")
 
 
-def _order(client: "Client", which: Sequence[str], verb: str) -> list["Worker"]:
-    from normcheck.schema.fleet import Worker
+def _order(client: Client, which: Sequence[str], verb: str) -> list[Worker]:
 
     fleet = client.workers().workers
     chosen: dict[str, None] = {}
@@ -88,7 +83,7 @@ def _order(client: "Client", which: Sequence[str], verb: str) -> list["Worker"]:
     return changed
 
 
-def _row(worker: "Worker") -> tuple[str, ...]:
+def _row(worker: Worker) -> tuple[str, ...]:
     canary = {True: "passed", False: "failed", None: "not run"}[worker.canary.passed] if worker.canary else "-"
     device = worker.devices[0]
     return (
@@ -105,7 +100,7 @@ def _row(worker: "Worker") -> tuple[str, ...]:
     )
 
 
-def _short_id(worker: "Worker") -> str:
+def _short_id(worker: Worker) -> str:
     return worker.id[:_ID_CHARACTERS]
 
 

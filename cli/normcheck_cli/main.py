@@ -1,23 +1,24 @@
 """The list of commands, and how each kind of error ends the process."""
 
-import gc
+import io
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Iterable
-from contextlib import nullcontext
 from importlib import import_module
 from types import FrameType
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import Annotated, NoReturn
+
+import typer
 
 import normcheck
 from normcheck.errors import InputError, ServiceError
-from normcheck_cli import head_start
+from normcheck_cli.flags import Command, CommandGroup
+from normcheck_cli.terminal import note
 
-if TYPE_CHECKING:
-    import typer
-
-# Each command's module. It has a function of that name or, for a group of commands, an `app`.
+# Each command's module, which has a function of that name or, for a group of commands, an `app`. Only the module
+# of the command that was named is imported, so that a local run does without the service and its client.
 _COMMANDS = {
     "run": "jobs",
     "submit": "jobs",
@@ -35,9 +36,7 @@ _COMMANDS = {
 }
 
 
-def make_app(commands: Iterable[str] = _COMMANDS) -> "typer.Typer":
-    import typer
-
+def make_app(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
     def print_version(asked: bool) -> None:
         if asked:
             print(f"normcheck {normcheck.__version__}")
@@ -51,35 +50,37 @@ def make_app(commands: Iterable[str] = _COMMANDS) -> "typer.Typer":
         Exit codes: 0 passed, 1 failed, 2 bad usage or input, 3 no verdict.
         """
 
-    app = typer.Typer(callback=root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app = typer.Typer(
+        cls=CommandGroup, callback=root, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+    )
     for name in commands:
         module = import_module(f"normcheck_cli.{_COMMANDS[name]}")
         if hasattr(module, "app"):
             app.add_typer(module.app, name=name)
         else:
-            app.command()(getattr(module, name))
+            app.command(cls=Command)(getattr(module, name))
     return app
 
 
 def program() -> None:
-    """For a process that does nothing but this one command."""
+    """Run the command as a process of its own: settle its encodings and streams, then call `main`."""
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        # Python fixes the encoding of paths and arguments as it starts. UTF-8 extends ASCII, so nothing is lost.
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"PYTHONUTF8": "1"})
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
-    main(alone=True)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    main()
 
 
-def main(*, alone: bool = False) -> None:
+def main() -> None:
+    """Run the command in `sys.argv`, and end with its exit code."""
     signal.signal(signal.SIGTERM, _interrupt)
-    named = [word for word in sys.argv[1:2] if word in _COMMANDS]
-    hurried = alone and named in (["run"], ["compare"])
     try:
-        with head_start.ending_at_once() if hurried else nullcontext():
-            with head_start.importing():
-                if hurried:
-                    head_start.begin(named[0], sys.argv[2:])
-                app = make_app(named or _COMMANDS)
-            app(prog_name="normcheck")
+        named = [word for word in sys.argv[1:2] if word in _COMMANDS]
+        make_app(named or _COMMANDS)(prog_name="normcheck")
     except KeyboardInterrupt:
         sys.exit(130)
     except InputError as error:
@@ -91,12 +92,8 @@ def main(*, alone: bool = False) -> None:
     except Exception as error:
         # Python's own exit code, 1, would blame the model.
         if os.environ.get("NORMCHECK_DEBUG"):
-            import traceback
-
             traceback.print_exc()
         _fail(f"internal error: {error!r}. NORMCHECK_DEBUG=1 shows where.", 3)
-    finally:
-        gc.freeze()  # or the interpreter looks through every object once more as it ends
 
 
 def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
@@ -104,7 +101,6 @@ def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
 
 
 def _fail(message: str, code: int) -> NoReturn:
-    from normcheck_cli.terminal import note
 
     note(f"normcheck: {message}")
     sys.exit(code)

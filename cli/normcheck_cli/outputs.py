@@ -7,18 +7,28 @@ from typing import Annotated, NoReturn
 import typer
 
 from normcheck.errors import InputError
+from normcheck.reports.csv import as_csv
+from normcheck.reports.junit import as_junit
+from normcheck.reports.markdown import as_markdown
+from normcheck.schema.flags import Typed
 from normcheck.schema.results import Batch, Job, verdict_of
-from normcheck_cli.flags import Typed
+from normcheck_cli.flags import REPORTS
 from normcheck_cli.report import EXIT_CODES, show_batch, show_job
 from normcheck_cli.terminal import check_writable, write_json
 
-JunitFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML there.")]
-MarkdownFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a summary for a pull request there.")]
-CsvFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write one row for each run there.")]
+JunitFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML there.", rich_help_panel=REPORTS)]
+MarkdownFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write a summary for a pull request there.", rich_help_panel=REPORTS)
+]
+CsvFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Write one row for each run there.", rich_help_panel=REPORTS)
+]
 
 
 @dataclass(frozen=True)
 class Outputs:
+    """The report files that a command was asked for."""
+
     json: Path | None
     junit: Path | None
     markdown: Path | None
@@ -34,19 +44,13 @@ class Outputs:
 
     def conclude(self, jobs: list[Job], typed: Typed, file: Path | None, service: str | None = None) -> NoReturn:
         batch = Batch(verdict=verdict_of(job.verdict for job in jobs), jobs=jobs)
-        typed = {"file": file} | typed if file else typed
+        typed = {"file": file, **typed} if file else typed
         documents = {self.json: (batch if file else jobs[0]).model_dump_json(indent=1)} if self.json else {}
         if self.junit:
-            from normcheck.reports.junit import as_junit
-
             documents[self.junit] = as_junit(jobs, typed)
         if self.markdown:
-            from normcheck.reports.markdown import as_markdown
-
             documents[self.markdown] = as_markdown(jobs, typed, service)
         if self.csv:
-            from normcheck.reports.csv import as_csv
-
             documents[self.csv] = as_csv(jobs).removesuffix("\n")
         stdout_is_free = [write_json(path, document) for path, document in documents.items()]
         if all(stdout_is_free):

@@ -1,14 +1,12 @@
 """The flags with which an operator says what native code a machine's workers may load."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from normcheck.errors import InputError
-
-if TYPE_CHECKING:
-    from normcheck_workers.offers import NativeCode
+from normcheck_workers.offers import NativeCode
 
 InstalledOps = Annotated[
     list[str] | None,
@@ -20,8 +18,7 @@ AllowUploadedCode = Annotated[
 ]
 
 
-def native_code(installed: list[str] | None, allow_uploaded: bool) -> "NativeCode":
-    from normcheck_workers.offers import NativeCode
+def native_code(installed: list[str] | None, allow_uploaded: bool) -> NativeCode:
 
     libraries = {}
     for text in installed or ():

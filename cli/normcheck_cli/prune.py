@@ -1,16 +1,17 @@
 """`prune`."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
+import httpx
 import typer
 from pydantic import ValidationError
+from rich.filesize import decimal
 
 from normcheck.errors import InputError, explain
+from normcheck.schema.service import Amount, PruneReport, PruneRequest
 from normcheck_cli.flags import JsonFile
+from normcheck_cli.remote import connect
 from normcheck_cli.terminal import check_writable, say, write_json
-
-if TYPE_CHECKING:
-    from normcheck.schema.service import Amount
 
 
 def prune(
@@ -22,10 +23,6 @@ def prune(
     json: JsonFile = None,
 ) -> None:
     """Cut the old jobs of the service at NORMCHECK_URL down to summaries, and free their files. For admins."""
-    import httpx
-
-    from normcheck.schema.service import PruneReport, PruneRequest
-    from normcheck_cli.remote import connect
 
     check_writable(json)
     try:
@@ -51,7 +48,6 @@ def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def _in_words(amount: "Amount") -> str:
-    from rich.filesize import decimal
+def _in_words(amount: Amount) -> str:
 
     return f"{_counted(amount.blobs, 'blob')} ({decimal(amount.bytes)})"

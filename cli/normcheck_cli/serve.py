@@ -8,7 +8,6 @@ import typer
 from pydantic import ValidationError
 
 from normcheck.errors import InputError
-from normcheck_cli import head_start
 from normcheck_cli.logs import log_to_stderr
 from normcheck_cli.policy import AllowUploadedCode, InstalledOps, native_code
 from normcheck_cli.terminal import say
@@ -21,15 +20,16 @@ DataDir = Annotated[Path | None, typer.Option(metavar="DIR", help="Where blobs a
 
 
 def serve(
-    host: Annotated[str, typer.Option(help="Any but a loopback address needs tokens.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = DEFAULT_PORT,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but a loopback address needs tokens.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes a free one.")] = DEFAULT_PORT,
     data_dir: DataDir = None,
     custom_op: InstalledOps = None,
     allow_uploaded_code: AllowUploadedCode = False,
 ) -> None:
     """Run the service: on SQLite with local workers, or on NORMCHECK_DATABASE_URL and NORMCHECK_BROKER_URL."""
-    with head_start.importing():
-        from normcheck_cli.server import listen, serving
+    from normcheck_cli.server import listen, serving
 
     log_to_stderr()
     settings = read_settings(**({"data_dir": data_dir} if data_dir else {}))
@@ -44,8 +44,7 @@ def serve(
 
 def migrate(data_dir: DataDir = None) -> None:
     """Bring the database up to this version, as `serve` does when it starts."""
-    with head_start.importing():
-        from normcheck_api.store.database import Database
+    from normcheck_api.store.database import Database
 
     settings = read_settings(**({"data_dir": data_dir} if data_dir else {}))
     if not settings.database_url:

@@ -1,6 +1,5 @@
 """The API under uvicorn, in a thread, with local workers when it has no broker."""
 
-import gc
 import socket
 import threading
 import time
@@ -64,8 +63,6 @@ def serving(settings: Settings, listener: socket.socket, code: NativeCode | None
         server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, timeout_graceful_shutdown=3))
         thread = threading.Thread(target=server.run, args=([listener],), name="api", daemon=True)
         running = Running(f"http://{f'[{host}]' if ':' in host else host}:{port}", [thread.is_alive])
-        # Each full collection would walk every imported module while all requests wait.
-        gc.freeze()
         thread.start()
         stack.callback(thread.join, 10)
         stack.callback(setattr, server, "should_exit", True)

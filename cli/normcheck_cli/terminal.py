@@ -1,5 +1,6 @@
 """Tables and progress: styled on a terminal, plain and unwrapped in a pipe. Users' text is never markup."""
 
+import io
 import os
 import sys
 import time
@@ -7,6 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
+
+from rich.console import Console
+from rich.text import Text
 
 from normcheck.errors import InputError
 from normcheck.reports.wording import printable
@@ -16,9 +20,6 @@ _QUIET_SECONDS = 5
 
 def say(text: str = "", style: str = "") -> None:
     if style and sys.stdout.isatty():
-        from rich.console import Console
-        from rich.text import Text
-
         Console().print(Text(printable(text), style), soft_wrap=True)
     else:
         _print(printable(text))
@@ -50,9 +51,6 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], styles: Sequence
 def progress() -> Iterator[Callable[[str], None]]:
     """A spinner on a terminal. In a CI log, a line now and then, and none for quick work."""
     if sys.stderr.isatty():
-        from rich.console import Console
-        from rich.text import Text
-
         with Console(stderr=True).status("starting") as status:
             yield lambda step: status.update(Text(printable(step)))
         return
@@ -89,8 +87,10 @@ def check_writable(path: Path | None) -> None:
 
 
 def write_json(path: Path | None, document: str) -> bool:
-    """Whether standard output is still free for a person."""
+    """Write a report in UTF-8, whatever the locale. Tell whether standard output is still free for a person."""
     if str(path) == "-":
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")
         _print(document)
         return False
     if path:

@@ -6,19 +6,25 @@ from typing import Annotated, Literal
 import typer
 
 from normcheck.errors import InputError, suggest
+from normcheck.schema.service import NewToken, Token, TokenList
+from normcheck_cli.flags import Command, CommandGroup
+from normcheck_cli.remote import connect
 from normcheck_cli.terminal import note, say, table
 
-app = typer.Typer(no_args_is_help=True, help="Manage the tokens of the service at NORMCHECK_URL, as an admin.")
+app = typer.Typer(
+    cls=CommandGroup, no_args_is_help=True, help="Manage the tokens of the service at NORMCHECK_URL, as an admin."
+)
 
 
-@app.command()
+@app.command(cls=Command)
 def create(
     name: Annotated[str, typer.Argument(metavar="NAME", help="Who or what will hold it.")],
-    role: Annotated[Literal["read", "submit", "worker", "admin"], typer.Option(help="What it may do.")],
+    role: Annotated[
+        Literal["read", "submit", "worker", "admin"],
+        typer.Option(metavar="read|submit|worker|admin", help="What it may do."),
+    ],
 ) -> None:
     """Make a token and print its secret. From the first one on, the service needs a token."""
-    from normcheck.schema.service import NewToken
-    from normcheck_cli.remote import connect
 
     with connect(patience=0, admin=True) as client:
         token = client.ask(
@@ -28,11 +34,9 @@ def create(
     say(token.secret)
 
 
-@app.command("list")
+@app.command("list", cls=Command)
 def list_() -> None:
     """Show every token, without its secret."""
-    from normcheck.schema.service import TokenList
-    from normcheck_cli.remote import connect
 
     with connect(patience=0, admin=True) as client:
         tokens = client.ask(TokenList, "GET", "/tokens").tokens
@@ -47,11 +51,9 @@ def list_() -> None:
     table(["id", "name", "role", "created", "revoked"], rows)
 
 
-@app.command()
-def revoke(token: Annotated[str, typer.Argument(metavar="NAME|ID")]) -> None:
+@app.command(cls=Command)
+def revoke(token: Annotated[str, typer.Argument(metavar="NAME|ID", help="The token.")]) -> None:
     """End a token at once. Its jobs go on."""
-    from normcheck.schema.service import Token, TokenList
-    from normcheck_cli.remote import connect
 
     with connect(patience=0, admin=True) as client:
         tokens = client.ask(TokenList, "GET", "/tokens").tokens

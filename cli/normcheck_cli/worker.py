@@ -9,11 +9,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from normcheck.client import OutageError
 from normcheck.errors import InputError, ServiceError
-from normcheck_cli import head_start
+from normcheck.execute.devices import probe_devices
+from normcheck.schema.broker import IN_MEMORY, celery_settings
 from normcheck_cli.logs import log_to_stderr
 from normcheck_cli.policy import AllowUploadedCode, InstalledOps, native_code
+from normcheck_cli.remote import connect
 from normcheck_cli.terminal import check_writable
+from normcheck_workers.blob_cache import BlobCache
+from normcheck_workers.offers import make_offers
 
 if TYPE_CHECKING:
     from normcheck_workers.crew import Crew
@@ -46,13 +51,7 @@ def worker(
     allow_uploaded_code: AllowUploadedCode = False,
 ) -> None:
     """Take runs from the service at NORMCHECK_URL, woken through NORMCHECK_BROKER_URL."""
-    with head_start.importing():
-        from normcheck.execute.devices import probe_devices
-        from normcheck.schema.broker import IN_MEMORY, celery_settings
-        from normcheck_cli.remote import connect
-        from normcheck_workers.blob_cache import BlobCache
-        from normcheck_workers.crew import Crew
-        from normcheck_workers.offers import make_offers
+    from normcheck_workers.crew import Crew
 
     broker_url = os.environ.get("NORMCHECK_BROKER_URL", IN_MEMORY)
     if broker_url == IN_MEMORY or not os.environ.get("NORMCHECK_URL"):
@@ -85,7 +84,6 @@ def worker(
 
 
 def _supervise(crew: "Crew") -> None:
-    from normcheck.client import OutageError
 
     while crew.is_whole():
         try:

@@ -11,10 +11,10 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
+from filelock import FileLock
 from platformdirs import user_cache_path
 
-from normcheck.cache.blobs import BlobFolder, is_disk_full
-from normcheck.cache.digests import sha256_of
+from normcheck.cache.blobs import BlobFolder, is_disk_full, sha256_of
 from normcheck.errors import InputError
 from normcheck.schema.spec import File, Locate
 
@@ -136,8 +136,6 @@ class Cache(BlobFolder):
         return hashes
 
     def _lock(self, name: str, timeout: float = -1) -> AbstractContextManager[object]:
-        from filelock import FileLock  # slow to import, and a local run seldom needs it
-
         return FileLock(self._home / "pins" / f"{name}.lock", timeout=timeout)
 
     def _is_intact(self, sha256: str) -> bool:

@@ -22,15 +22,36 @@ _PROBE_SECONDS = 120
 
 
 def probe_devices(only: Collection[str] = ()) -> list[Device]:
-    """One entry for each device that opens, and one with the reason for each target that has none.
+    """List each device that opens, and each target that has none with the reason.
 
     `only` holds kinds or families, such as `cpu` or `cuda`. Named environments list only what they have.
     """
+    return _probe_everywhere(
+        [t for t in known_targets() if not only or {t.device_type.kind, t.device_type.family} & set(only)]
+    )
+
+
+def real_targets(formats: frozenset[str]) -> list[Target]:
+    """Give one target for each piece of hardware and each runtime that opens it and reads all these formats.
+
+    Software devices are left out, and so is ONNX's own evaluator, which is a slow statement of the standard.
+    A named environment counts only for a device that does not open without it.
+    """
+    readers = [target for target in known_targets() if formats <= target.adapter.formats and target.runtime != "onnx"]
+    found: dict[tuple[str, str, int], Target] = {}
+    for device in _probe_everywhere(readers):
+        target = Target.parse(device.target)
+        if device.available and not device.software and not target.probed_options:
+            found.setdefault((target.runtime, target.device, device.index), target.at_index(device.index))
+    return list(found.values())
+
+
+def _probe_everywhere(targets: list[Target]) -> list[Device]:
+    """Probe the targets in this Python, and then in each named environment."""
     refuse_two_onnxruntimes()
-    targets = [t for t in known_targets() if not only or {t.device_type.kind, t.device_type.family} & set(only)]
     for name in environment_names():
         python_of(name)
-    targets += [target.having(env=name) for name in environment_names() for target in targets]
+    targets = targets + [target.having(env=name) for name in environment_names() for target in targets]
     # Targets that would start the same child share it.
     groups = groupby(targets, lambda target: Launch(target).key())
     with ThreadPoolExecutor(os.cpu_count()) as pool:

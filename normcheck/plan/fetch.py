@@ -7,17 +7,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 from normcheck.cache import cache_folder
-from normcheck.cache.blobs import CHUNK_BYTES, BlobFolder, BlobWriter
-from normcheck.cache.digests import sha256_of
+from normcheck.cache.blobs import CHUNK_BYTES, BlobFolder, BlobWriter, sha256_of
 from normcheck.errors import InputError, ServiceError
 from normcheck.formats import refuse_placeholder
-
-if TYPE_CHECKING:
-    import httpx
 
 
 class NotThereError(InputError):
@@ -98,7 +93,7 @@ def download(
 
     `allow` sees every redirect too, and `on_chunk` the size of each piece. Either may raise.
     """
-    import httpx
+    import httpx  # with its own command line and Rich, a tenth of a second that local files need not pay
 
     address = url.text
     if url.is_hub:
@@ -126,7 +121,9 @@ def download(
         ):
             if etag and response.status_code == 304:
                 return None
-            _refuse_errors(url, response)
+            if (status := response.status_code) != 200:
+                kind = ServiceError if status >= 500 or status == 429 else NotThereError
+                raise kind(f"cannot download {url}: the server answered {status} {response.reason_phrase}.")
             with BlobWriter(into) as writer:
                 for chunk in response.iter_bytes(CHUNK_BYTES):
                     on_chunk(len(chunk))
@@ -139,13 +136,6 @@ def download(
         raise InputError(f"{url} is not a valid URL, or redirects to one that is not.") from None
     except httpx.HTTPError as error:
         raise ServiceError(f"cannot download {url}: {error or type(error).__name__}") from None
-
-
-def _refuse_errors(url: Url, response: "httpx.Response") -> None:
-    status = response.status_code
-    if status != 200:
-        kind = ServiceError if status >= 500 or status == 429 else NotThereError
-        raise kind(f"cannot download {url}: the server answered {status} {response.reason_phrase}.")
 
 
 def _confirm(url: Url, found: str, promised: str | None) -> None:

@@ -2,26 +2,26 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Any, get_origin
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
 
 from normcheck.errors import InputError, explain, suggest
-from normcheck.plan.flags import JobFlags
+from normcheck.plan.flags import ChooseTargets, JobFlags
 from normcheck.plan.request import JobRequest
-from normcheck.schema.spec import Limits
+from normcheck.schema.spec import TYPED_FLAGS
 from normcheck.schema.targets import Target
 
-_LISTS = {name for name, field in JobFlags.model_fields.items() if get_origin(field.annotation) is list}
-# The lists whose items have names, so that an inner level overrides only the items of the same name.
-_NAMED = {*Limits.model_fields, "shape", "range", "layout", "label", "custom_op"}
-_PLURALS = {f"{name}s": name for name in ("target", "output", "shape", "range", "layout", "label", "custom_op")}
+# A repeatable flag may also go by its field's name, where that is its plural.
+_PLURALS = {f"{key}s": key for key, flag in TYPED_FLAGS.items() if flag.place == (f"{key}s",)}
 Values = dict[str, Any]
 
 
-def read_job_file(path: Path, overrides: Values, only: Sequence[str] = ()) -> list[JobRequest]:
-    """One job for each model and distinct set of values. `overrides` come from the command line, and win."""
+def read_job_file(
+    path: Path, overrides: Values, only: Sequence[str] = (), choose_targets: ChooseTargets | None = None
+) -> list[JobRequest]:
+    """Make a job for each model and distinct set of values. `overrides` come from the command line, and win."""
     try:
         # Composed, not loaded: every value stays text, so that 0:255, no and 0123 mean what they say.
         root = yaml.compose(path.read_text(encoding="utf-8-sig"), yaml.BaseLoader)
@@ -44,7 +44,7 @@ def read_job_file(path: Path, overrides: Values, only: Sequence[str] = ()) -> li
     for (line, values), name in zip(entries, names, strict=True):
         try:
             if not only or name in only:
-                jobs.append(JobFlags.model_validate(_merge(values, overrides)).request(path.parent))
+                jobs.append(JobFlags.model_validate(_merge(values, overrides)).request(path.parent, choose_targets))
         except (ValidationError, InputError) as error:
             reason = explain(error.errors()) if isinstance(error, ValidationError) else error
             raise InputError(f"{path}, line {line}: {reason}") from None
@@ -52,7 +52,7 @@ def read_job_file(path: Path, overrides: Values, only: Sequence[str] = ()) -> li
 
 
 def _entries(root: yaml.Node | None, chosen: list[str] | None) -> Iterator[tuple[int, Values]]:
-    """`chosen` targets replace the file's, and keep the keys that it has for them."""
+    """Give each job's line and values. `chosen` targets replace the file's, and keep the keys that it has for them."""
     if root is None:
         raise InputError("line 1: it is empty; list the models under 'models'.")
     top = _mapping(root, "models")
@@ -91,7 +91,7 @@ def _canonical(targets: Sequence[str]) -> list[str]:
 def _mapping(node: yaml.Node, *more_keys: str) -> dict[str, yaml.Node]:
     if not isinstance(node, yaml.MappingNode):
         raise _at(node, "expected keys with values, such as 'models:'.")
-    known = [*more_keys, *JobFlags.model_fields]
+    known = [*more_keys, *TYPED_FLAGS]
     merged: dict[str, yaml.Node] = {}
     own: dict[str, yaml.Node] = {}
     for key_node, value in node.value:
@@ -111,33 +111,32 @@ def _mapping(node: yaml.Node, *more_keys: str) -> dict[str, yaml.Node]:
 
 
 def _values(nodes: Mapping[str, yaml.Node]) -> Values:
+    """Turn each key's node into what would be typed after its flag."""
     values: Values = {}
     for key, node in nodes.items():
-        if key not in _LISTS:
-            values[key] = _text(node) or ("none" if key == "checks" and isinstance(node, yaml.SequenceNode) else "")
+        codec = TYPED_FLAGS[key].codec
+        if not TYPED_FLAGS[key].many:
+            values[key] = _text(node) or (codec.empty if isinstance(node, yaml.SequenceNode) else "")
         elif isinstance(node, yaml.MappingNode):
-            values[key] = [
-                f"{_text(name)}={_text(value, ':' if key == 'range' else ',')}" for name, value in node.value
-            ]
-        elif key == "range" and len(_items(node)) == 2 and ":" not in _text(node):
-            values[key] = [_text(node, ":")]
+            values[key] = [f"{_text(name)}={_text(value, codec.separator)}" for name, value in node.value]
+        elif codec.separator != "," and len(_items(node)) == 2 and codec.separator not in _text(node):
+            # The two halves of one value, such as a range's ends.
+            values[key] = [_text(node, codec.separator)]
         else:
             values[key] = [_text(item) for item in _items(node)]
     return values
 
 
 def _merge(outer: Values, inner: Values) -> Values:
+    """Let the inner level override the outer: name by name where a flag's items have names, and else whole."""
     merged = outer | inner
-    for key in _NAMED & outer.keys() & inner.keys():
-        overridden = {_item_name(key, item) for item in inner[key]}
-        # An item with no name is for all tensors, so it overrides those with one too.
-        kept = [] if "" in overridden else [item for item in outer[key] if _item_name(key, item) not in overridden]
-        merged[key] = kept + inner[key]
+    for key in outer.keys() & inner.keys():
+        if name_of := TYPED_FLAGS[key].codec.item_name:
+            overridden = set(map(name_of, inner[key]))
+            # An item with no name is for all tensors, so it overrides those with one too.
+            kept = [] if "" in overridden else [item for item in outer[key] if name_of(item) not in overridden]
+            merged[key] = kept + inner[key]
     return merged
-
-
-def _item_name(key: str, item: str) -> str:
-    return item.partition("=")[0] if key in ("label", "custom_op") else item.rpartition("=")[0]
 
 
 def _items(node: yaml.Node | None) -> list[yaml.Node]:
@@ -145,7 +144,7 @@ def _items(node: yaml.Node | None) -> list[yaml.Node]:
 
 
 def _text(node: yaml.Node, separator: str = ",") -> str:
-    """One value. A list of them, as for a shape or a mean, is joined."""
+    """Give a node's value as text. A list of them, as for a shape or a mean, is joined."""
     parts = _items(node)
     if not all(isinstance(part, yaml.ScalarNode) for part in parts):
         raise _at(node, "expected a value, or a list of values.")

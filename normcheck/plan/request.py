@@ -6,17 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from pydantic import ValidationError
 
 from normcheck import formats
-from normcheck.cache.digests import sha256_of
+from normcheck.cache.blobs import sha256_of
 from normcheck.errors import InputError, explain
 from normcheck.formats import nnpackage
 from normcheck.formats.links import stays_with
 from normcheck.plan.fetch import NotThereError, Url, fetch
-from normcheck.schema.spec import Base, CustomOp, File, JobSpec, Options, TensorFile
+from normcheck.schema.spec import FILE_FLAGS, CustomOp, File, JobSpec, Options, TensorFile
 from normcheck.schema.targets import Target
 
 Source: TypeAlias = str | os.PathLike[str]
@@ -25,6 +25,8 @@ _DATA_SET = re.compile(r"test_data_set_\d+", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class JobRequest:
+    """A job, with the path on this machine of each of its files, by SHA-256."""
+
     spec: JobSpec
     paths: dict[str, Path]
 
@@ -47,8 +49,12 @@ def make_request(
     base_target: str | None = None,
     sha256: str | None = None,
     folder: Path = Path(),
+    **more_files: Source | Sequence[Source] | None,
 ) -> JobRequest:
-    """Relative paths start at `folder`. `sha256` is the one that the model must have."""
+    """Make a job of paths and URLs. Relative paths start at `folder`, and `sha256` is the one that the model must have.
+
+    `more_files` takes any other option that names files, by its key.
+    """
     files = _Files(folder)
     try:
         every_target = [Target.parse(text) for text in (*targets, *filter(None, [options.reference, base_target]))]
@@ -60,28 +66,30 @@ def make_request(
             if not inputs:
                 inputs = [tests] if _numbered(tests, "input") else []
                 expected = expected or ([tests] if _numbered(tests, "output") else [])
-        second = files.add_config(place, config)
+        named = files.add_named({"config": config, "base_config": base_config, **more_files})
+        second = named.get("config") or files.add_config_beside(place)
         main, external_data = files.add_model(place, second, targets, sha256)
         original, its_data = files.add_model(files.place(reference_model)) if reference_model else (None, [])
         attached = dict.fromkeys(file for target in every_target for file in target.files.values())
-        spec = JobSpec(
-            **options.model_dump(exclude={"name"}),
-            name=name,
-            model=main,
-            targets=list(targets),
-            config=second,
-            external_data=external_data,
-            reference_model=original,
-            reference_data=its_data,
-            attachments=[files.add(files.place(file), file) for file in attached],
-            custom_ops=[
+        found = {
+            "name": name,
+            "model": main,
+            "target": list(targets),
+            "config": second,
+            "external_data": external_data,
+            "reference_model": original,
+            "reference_data": its_data,
+            "attachment": [files.add(files.place(file), file) for file in attached],
+            "custom_op": [
                 CustomOp(name=op, file=files.add(files.place(library)) if library else None)
                 for op, library in (custom_ops or {}).items()
             ],
-            base=files.add_base(base_model, base_config, base_target, targets),
-            inputs=[file for source in inputs for file in files.add_tensors(source, "input")],
-            expected=[file for source in expected for file in files.add_tensors(source, "output")],
-        )
+            "base_target": base_target,
+            **files.add_base(base_model, named.get("base_config"), [base_target] if base_target else targets),
+            "inputs": [file for source in inputs for file in files.add_tensors(source, "input")],
+            "expected": [file for source in expected for file in files.add_tensors(source, "output")],
+        }
+        spec = JobSpec.of(options, named | found)
     except ValidationError as error:
         raise InputError(explain(error.errors())) from None
     except OSError as error:
@@ -91,6 +99,8 @@ def make_request(
 
 @dataclass
 class _Files:
+    """The files that a job has been given so far."""
+
     folder: Path
     paths: dict[str, Path] = field(default_factory=dict)
 
@@ -118,7 +128,7 @@ class _Files:
     def add_model(
         self, place: Path | Url, config: File | None = None, targets: Sequence[str] = (), sha256: str | None = None
     ) -> tuple[File, list[File]]:
-        """The model and its external data."""
+        """Add a model and its external data."""
 
         def read(path: Path) -> list[str]:
             second = self.paths[config.sha256] if config else None
@@ -127,23 +137,28 @@ class _Files:
         model, why = self.add(place, sha256=sha256, check=read), f", which {place.name} needs beside it,"
         return model, [self.add(_beside(place, name), name, why=why) for name in read(self.paths[model.sha256])]
 
-    def add_base(
-        self, model: Source | None, config: Source | None, target: str | None, targets: Sequence[str]
-    ) -> Base | None:
+    def add_named(self, sources: Mapping[str, Any]) -> dict[str, Any]:
+        """Add the files of options that take them just as they are named. Both sides go by the options' keys."""
+        return {
+            key: [self.add(self.place(one)) for one in source] if FILE_FLAGS[key].many else self.add(self.place(source))
+            for key, source in sources.items()
+            if source
+        }
+
+    def add_base(self, model: Source | None, config: File | None, targets: Sequence[str]) -> dict[str, Any]:
+        """Add the base model with its companions, and give them by their options' keys."""
         if model is None:
             if config:
                 raise InputError("--base-config is the second file of a base model, and none is given.")
-            return Base(target=target) if target else None
+            return {}
         place = self.place(model)
         place = _model_in(place) if isinstance(place, Path) and place.is_dir() else place
-        second = self.add_config(place, config)
-        main, external_data = self.add_model(place, second, [target] if target else targets)
-        return Base(model=main, config=second, external_data=external_data, target=target)
+        second = config or self.add_config_beside(place)
+        main, external_data = self.add_model(place, second, targets)
+        return {"base_model": main, "base_config": second, "base_data": external_data}
 
-    def add_config(self, model: Path | Url, config: Source | None) -> File | None:
-        """The one that was named, or else the one beside the model."""
-        if config:
-            return self.add(self.place(config))
+    def add_config_beside(self, model: Path | Url) -> File | None:
+        """Add the second file of a two-file model, if it lies beside the first."""
         named = formats.format_by_suffix(model.name)
         if named and named.config_suffix:
             place = _beside(model, PurePosixPath(model.name).with_suffix(named.config_suffix).name)
@@ -152,7 +167,7 @@ class _Files:
         return None
 
     def add_tensors(self, source: Source, side: str) -> list[TensorFile]:
-        """`FILE`, `NAME=FILE`, or a folder in ONNX's test layout."""
+        """Add `FILE`, `NAME=FILE`, or a folder in ONNX's test layout."""
         place, name = self.place(source), None
         if isinstance(source, str) and "=" in source and isinstance(place, Path) and not place.exists():
             # Both a name and a path may hold "=".
@@ -186,7 +201,7 @@ def _model_in(folder: Path) -> Path:
 
 
 def _numbered(folder: Path, side: str) -> list[Path]:
-    """The `input_N.pb` or `output_N.pb` files of each data set, all in numeric order."""
+    """List the `input_N.pb` or `output_N.pb` files of each data set, all in numeric order."""
 
     def matching(parent: Path, pattern: re.Pattern[str]) -> list[Path]:
         found = (path for path in parent.iterdir() if pattern.fullmatch(path.name))

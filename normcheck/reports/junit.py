@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
-from normcheck.reports.command import Typed, reproduce
+from normcheck.reports.command import reproduce
 from normcheck.reports.wording import details, figures, is_good, job_notes, printable, reason, standing
+from normcheck.schema.flags import Typed
 from normcheck.schema.results import Job, Run
 
 

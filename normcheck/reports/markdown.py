@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
-from normcheck.reports.command import Typed, reproduce
+from normcheck.reports.command import reproduce
 from normcheck.reports.wording import details, figures, is_good, job_notes, printable, standing, tables, worst_first
+from normcheck.schema.flags import Typed
 from normcheck.schema.results import Job, Run, verdict_of
 
 _SIGNS = {"fail": "❌", "inconclusive": "⚠️", "measured": "⏱️", "pass": "✅"}

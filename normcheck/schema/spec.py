@@ -1,17 +1,25 @@
-"""What is asked: the files, the targets and the options of a job."""
+"""What is asked: the files, the targets and the options of a job.
 
-from collections.abc import Callable
+This is also the table of options. A field made by `option`, `file_option` or `limit` is at once a flag, a key of job
+files, a field of the API's JSON and of its form, and a part of the command that repeats a run.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Literal, Self, TypeAlias, get_args
+from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from normcheck.schema import codecs
+from normcheck.schema.codecs import Codec
+from normcheck.schema.flags import FileFlag, Flag, Group, file_option, flags_of, limit, nested, option, value_at
 from normcheck.schema.targets import Target
 from normcheck.signature import TensorInfo
 
 CheckName: TypeAlias = Literal["signature", "first_run", "changed_input", "repeat", "swap_backends", "after_timing"]
 CHECKS: tuple[CheckName, ...] = get_args(CheckName)
-SHA256 = r"^[0-9a-f]{64}$"
+JOB, FILES, GIVEN, GENERATED, SIGNATURE, RULE, LATENCY, LIMITS, LABELS = Group
+_TARGET, _DECLARATION, _DERIVED = "RUNTIME:DEVICE", "NAME=float32[1,8]", "from the rounding floor"
 
 # Databases and terminals cannot be trusted with control characters.
 _PRINTABLE = r"^[^\x00-\x1f\x7f]*$"
@@ -20,26 +28,29 @@ LabelValue: TypeAlias = Annotated[str, Field(max_length=255, pattern=_PRINTABLE)
 TargetText: TypeAlias = Annotated[str, AfterValidator(lambda text: str(Target.parse(text)))]
 Side: TypeAlias = Annotated[int, Field(ge=1, le=16384)]
 Limit: TypeAlias = Annotated[float, Field(ge=0)]
+Seconds: TypeAlias = Annotated[float, Field(gt=0, le=86400)]
 Shapes: TypeAlias = dict[str, list[Annotated[int, Field(ge=1, le=2**31)]]]
 
 
 class Request(BaseModel):
-    """A misspelt key must not be ignored: it could be the limit that would have failed the run."""
+    """A document that a user sends. Unknown keys are refused: one could be the limit that would have failed a run."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class Limits(Request):
-    """Every limit that is set must hold. With d = target - expected:"""
+    """Limits on an output's error, which is target - expected. Every limit that is set must hold."""
 
-    l1: Limit | None = Field(default=None, description="mean |d| <= l1")
-    linf: Limit | None = Field(default=None, description="max |d| <= linf")
-    rel_max: Limit | None = Field(default=None, description="max |d| <= rel_max * max |expected|")
-    rtol: Limit | None = Field(default=None, description="each |d| <= atol + rtol * |expected|")
-    atol: Limit | None = Field(default=None, description="see rtol; the one left out is 0")
-    cosine: float | None = Field(default=None, ge=-1, le=1, description="the cosine with expected >= cosine")
-    top_k: int | None = Field(default=None, ge=1, le=2**31, description="each row's k largest are the expected ones")
-    agreement: float | None = Field(default=None, ge=0, le=1, description="the share of them that must be; else 1")
+    l1: Limit | None = limit("LIMIT", "Limit on the mean absolute error.", ("Limit on the mean error (l1)", _DERIVED))
+    linf: Limit | None = limit(
+        "LIMIT", "Limit on the largest absolute error.", ("Limit on the largest error (linf)", _DERIVED)
+    )
+    rel_max: Limit | None = limit("LIMIT", "Limit on the largest error over the largest expected value.")
+    rtol: Limit | None = limit("LIMIT", "Each error must be within atol + rtol * |expected|.")
+    atol: Limit | None = limit("LIMIT", "See rtol. The one left out is 0.")
+    cosine: float | None = limit("LEAST", "The least cosine with the expected output.", ge=-1, le=1)
+    top_k: int | None = limit("K", "Each row's K largest elements must be the expected ones.", ge=1, le=2**31)
+    agreement: float | None = limit("SHARE", "The share of those that must be. Default: 1.", ge=0, le=1)
 
 
 class Rule(Limits):
@@ -55,58 +66,122 @@ class Rule(Limits):
 
 
 class ImageOptions(Request):
-    """How a picture becomes a tensor: (pixel - mean) * scale, with pixels from 0 to 255."""
+    """How a picture becomes a tensor: (pixel - mean) * scale, with one number for all channels or one for each."""
 
-    size: tuple[Side, Side] | None = Field(default=None, description="Width and height. Default: the model's.")
-    mean: list[float] = Field(default=[0], description="One number, or one for each channel in `order`.")
-    scale: list[float] = [1]
-    order: Literal["rgb", "bgr"] = "rgb"
+    size: tuple[Side, Side] | None = option(
+        None, GIVEN, "WxH", "Resize pictures to this. Default: the model's size.", codecs.SIDES, "image_size"
+    )
+    mean: list[float] = option(
+        [0], GIVEN, "A[,B,C]", "Subtracted from pixels, which run from 0 to 255.", codecs.FRACTIONS, "image_mean"
+    )
+    scale: list[float] = option(
+        [1], GIVEN, "A[,B,C]", "Multiplies them after that. The flag also takes 1/255.", codecs.FRACTIONS, "image_scale"
+    )
+    order: Literal["rgb", "bgr"] = option(
+        "rgb", GIVEN, "rgb|bgr", "The model's order of channels. Default: rgb.", codecs.LOWER_CASE, "image_order"
+    )
 
 
 class Declared(Request):
     """The signature that the model must have. An empty side is not declared."""
 
-    inputs: list[TensorInfo] = []
-    outputs: list[TensorInfo] = []
+    inputs: list[TensorInfo] = option(
+        [], SIGNATURE, _DECLARATION, "An input that the model must have. Name all.", codecs.TENSORS, "declare_input"
+    )
+    outputs: list[TensorInfo] = option(
+        [], SIGNATURE, _DECLARATION, "An output that the model must have. Name all.", codecs.TENSORS, "declare_output"
+    )
 
 
 class Options(Request):
     """Everything about a job but its files and targets."""
 
-    reference: TargetText | None = Field(default=None, description="The target that gives expected outputs.")
-    rule: Rule = Field(default_factory=Rule)
-    outputs: list[str] = Field(default=[], description="The tensors to compare. Default: the model's outputs.")
-    checks: list[CheckName] = Field(default=list(CHECKS), description="An empty list only measures.")
-    shapes: Shapes = Field(default={}, description="An input's shape, or the one size of a symbolic dimension.")
-    sweep: list[Shapes] = Field(default=[], max_length=64, description="More shapes to check and time, one by one.")
-    ranges: dict[str, tuple[float, float]] = Field(
-        default={}, description="Lowest and highest generated value by input; '*' is every float input."
+    reference: TargetText | None = option(
+        None, JOB, _TARGET, "The target that gives the expected outputs.", page=("Reference", "the default")
     )
-    zero_missing: bool = Field(default=False, description="Fill the inputs that are not given with zeros.")
-    layouts: dict[str, Literal["NCHW", "NHWC"]] = Field(
-        default={}, description="How the four-dimensional tensors lie in the job's files, by name; '*' is all."
+    rule: Rule = Field(default_factory=Rule)
+    outputs: list[str] = option([], JOB, "NAME", "Compare only these tensors, which may be inner ones.", key="output")
+    checks: list[CheckName] = option(
+        list(CHECKS), JOB, "LIST", f"Some of {', '.join(CHECKS)}; or none.", codecs.some_of("check", CHECKS)
+    )
+    shapes: Shapes = option(
+        {},
+        GENERATED,
+        "NAME=1x3x224x224",
+        "An input's shape, or a dimension's size.",
+        codecs.SHAPES,
+        "shape",
+        page=("Input shape", "image=1x3x224x224"),
+    )
+    sweep: list[Shapes] = option(
+        [],
+        LATENCY,
+        "NAME=1,2,4",
+        "More shapes, or sizes of a dimension, to check and time.",
+        codecs.SWEEP,
+        max_length=64,
+    )
+    ranges: dict[str, tuple[float, float]] = option(
+        {}, GENERATED, "[NAME=]LOW:HIGH", "The values of one input; * or no name is all floats.", codecs.RANGES, "range"
+    )
+    zero_missing: bool = option(False, GIVEN, "", "Fill the inputs that are not given with zeros.")
+    layouts: dict[str, Literal["NCHW", "NHWC"]] = option(
+        {}, GIVEN, "[NAME=]NHWC|NCHW", "How files hold a 4-D tensor; * or no name is all.", codecs.LAYOUTS, "layout"
     )
     image: ImageOptions = Field(default_factory=ImageOptions)
     declared: Declared = Field(default_factory=Declared)
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    time: float = Field(default=1, ge=0, le=86400, description="Seconds of timing per target.")
-    profile: bool = Field(default=False, description="Also time each node, in a separate pass.")
-    margin: float = Field(default=0.05, ge=0, le=100, description="The share by which it may be slower than a base.")
-    compare_time: float = Field(default=45, gt=0, le=86400, description="Seconds after which no pair is added to five.")
-    timeout: float = Field(default=600, gt=0, le=86400, description="Seconds per runtime, beside timing.")
-    memory_mb: int | None = Field(default=None, ge=1, le=2**31, description="Default and most: 80% of the machine's.")
-    allow_fallback: bool = Field(default=True, description="Whether some nodes may run on another device.")
-    diagnose: bool = True
-    diagnose_time: float = Field(default=60, gt=0, le=86400, description="Seconds for each diagnosis.")
-    queue_timeout: float | None = Field(
-        default=None, ge=0, le=604800, description="Seconds that a run waits while no worker can take it."
+    seed: int = option(0, GENERATED, "N", "The seed of generated inputs.", ge=0, lt=2**63)
+    time: float = option(
+        1,
+        LATENCY,
+        "SECONDS",
+        "Budget per target; 0 checks accuracy only.",
+        page=("Seconds of timing per target", "1"),
+        ge=0,
+        le=86400,
     )
-    priority: int = Field(default=0, ge=-100, le=100, description="On the service, higher runs start first.")
-    baseline: Text | None = Field(default=None, description="A branch, commit or job whose model is to be the base.")
-    name: Text | None = Field(default=None, description="The model's name. Default: its file name.")
-    branch: Text | None = None
-    commit: Text | None = None
-    labels: dict[Text, LabelValue] = {}
+    profile: bool = option(
+        False, LATENCY, "", "Also time each node, with the runtime's own profiler.", page=("Also time each node", "")
+    )
+    margin: float = option(
+        0.05, LATENCY, "SHARE", "How much slower than the base is allowed.", codecs.SHARE, ge=0, le=100
+    )
+    compare_time: Seconds = option(45, LATENCY, "SECONDS", "Seconds for each comparison.")
+    timeout: Seconds = option(600, LIMITS, "SECONDS", "Seconds for each runtime, beside timing.")
+    memory_mb: int | None = option(
+        None, LIMITS, "MIB", "For each runtime. Default and most: 80% of the machine's.", key="memory", ge=1, le=2**31
+    )
+    allow_fallback: bool = option(
+        True, JOB, "", "Fail if any node runs on another device.", codecs.NEGATED, "no_fallback"
+    )
+    diagnose: bool = option(True, JOB, "", "Do not look for the node at fault.", codecs.NEGATED, "no_diagnose")
+    diagnose_time: Seconds = option(60, JOB, "SECONDS", "Seconds for each diagnosis.")
+    queue_timeout: float | None = option(
+        None, LIMITS, "SECONDS", "How long a run waits while no worker can take it.", repeat=False, ge=0, le=604800
+    )
+    priority: int = option(
+        0, LIMITS, "N", "From -100 to 100. On the service, higher runs start first.", repeat=False, ge=-100, le=100
+    )
+    baseline: Text | None = option(
+        None, LATENCY, "BRANCH|COMMIT|JOB", "On the service: compare with that job's model.", codecs.UNLESS_EMPTY
+    )
+    name: Text | None = option(
+        None,
+        LABELS,
+        "NAME",
+        "The model's name. Default: its file name.",
+        codecs.UNLESS_EMPTY,
+        page=("Name", "the file's name"),
+    )
+    branch: Text | None = option(
+        None, LABELS, "NAME", "The model's branch.", codecs.UNLESS_EMPTY, page=("Branch", ""), repeat=False
+    )
+    commit: Text | None = option(
+        None, LABELS, "HASH", "The model's commit.", codecs.UNLESS_EMPTY, page=("Commit", ""), repeat=False
+    )
+    labels: dict[Text, LabelValue] = option(
+        {}, LABELS, "KEY=VALUE", "Free labels.", codecs.LABELS, "label", page=("Label", "key=value"), repeat=False
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -122,7 +197,7 @@ class File(Request):
     """A file by its content. `filename` tells its format and is shown, but is never used as a path."""
 
     filename: Text
-    sha256: str = Field(pattern=SHA256)
+    sha256: str = Field(pattern=codecs.SHA256)
 
     @property
     def suffix(self) -> str:
@@ -142,13 +217,37 @@ class CustomOp(Request):
     file: File | None = Field(default=None, description="Null for a library that the worker's operator installed.")
 
 
+def _tensor_sources(files: Iterable[TensorFile]) -> list[str]:
+    """Write tensor files as they are typed. Those of a test folder are one set only when their folder is named."""
+    sources, last_folder = [], None
+    for file in files:
+        folder = str(PurePosixPath(file.filename).parent)
+        if file.name or folder == "." or file.suffix != ".pb":
+            sources.append(f"{file.name}={file.filename}" if file.name else file.filename)
+        elif folder != last_folder:
+            sources.append(folder)
+        last_folder = folder
+    return sources
+
+
+_TENSOR_FILES = Codec(write=_tensor_sources)
+_LIBRARIES = Codec(
+    write=lambda ops: [f"{op.name}={op.file.filename}" if op.file else op.name for op in ops],
+    item_name=codecs.before_first_equals,
+)
+
+
 class Base(Request):
     """The other side of a paired comparison of latency. What it leaves out is the job's own."""
 
-    model: File | None = None
-    config: File | None = None
-    external_data: list[File] = []
-    target: TargetText | None = None
+    model: File | None = file_option(
+        None, "MODEL", "Compare latency with this model.", "base_model", page="A base model, to compare latency with"
+    )
+    config: File | None = file_option(None, "FILE", "The base's second file.", "base_config")
+    external_data: list[File] = file_option([], None, "The files that the base refers to.", "base_data")
+    target: TargetText | None = option(
+        None, LATENCY, _TARGET, "Compare latency with the base on this target.", codecs.UNLESS_EMPTY, "base_target"
+    )
     job: Text | None = Field(default=None, description="The job that `baseline` led to.")
 
     def files(self) -> list[File]:
@@ -156,16 +255,51 @@ class Base(Request):
 
 
 class JobSpec(Options):
-    model: File
-    targets: list[TargetText] = Field(min_length=1)
-    config: File | None = Field(default=None, description="The second file of a two-file format.")
-    external_data: list[File] = Field(default=[], description="The files that an ONNX model refers to.")
-    reference_model: File | None = Field(default=None, description="The model that the reference runs instead.")
-    reference_data: list[File] = Field(default=[], description="The files that it refers to.")
-    attachments: list[File] = Field(default=[], description="The files that targets name, such as a schedule.")
-    custom_ops: list[CustomOp] = []
-    inputs: list[TensorFile] = []
-    expected: list[TensorFile] = []
+    """A whole job: its options, its targets, and its files by their content."""
+
+    model: Annotated[File, file_option(..., "MODEL", "The model.", or_text="a URL")]
+    targets: Annotated[
+        list[TargetText],
+        option(
+            ...,
+            JOB,
+            _TARGET,
+            "Where to run, such as openvino:cpu. Repeat for more.",
+            key="target",
+            page=("Another target", "openvino:cpu,precision=f16"),
+        ),
+    ] = Field(min_length=1)
+    config: File | None = file_option(
+        None, "FILE", "The second file of a two-file model.", page="Second file of a two-file model"
+    )
+    external_data: list[File] = file_option(
+        [], None, "The files that an ONNX model refers to.", page="External data of an ONNX model"
+    )
+    reference_model: File | None = file_option(None, "MODEL", "The original that the reference runs instead.")
+    reference_data: list[File] = file_option([], None, "The files that the original refers to.")
+    attachments: list[File] = file_option([], None, "The files that targets name, such as a schedule.", "attachment")
+    custom_ops: list[CustomOp] = file_option(
+        [],
+        "NAME[=FILE]",
+        "A library of operators, or one that workers have.",
+        "custom_op",
+        _LIBRARIES,
+        or_text="the name of a library that workers have",
+    )
+    inputs: list[TensorFile] = file_option(
+        [],
+        "[NAME=]PATH",
+        "Tensor files or a test folder. Default: generated.",
+        codec=_TENSOR_FILES,
+        page="Inputs (else generated)",
+    )
+    expected: list[TensorFile] = file_option(
+        [],
+        "[NAME=]PATH",
+        "Their right outputs. Default: the reference's.",
+        codec=_TENSOR_FILES,
+        page="Expected outputs (else the reference's)",
+    )
     base: Base | None = Field(default=None, description="With a base, each run is also a paired comparison.")
 
     @field_validator("targets")
@@ -173,15 +307,32 @@ class JobSpec(Options):
     def _one_run_per_target(cls, targets: list[str]) -> list[str]:
         return list(dict.fromkeys(targets))
 
+    @classmethod
+    def of(cls, options: Options, rest: Mapping[str, Any]) -> Self:
+        """Make a job of its options and of the other fields' values, which go by the keys of their flags."""
+        given = nested((FLAGS[key].place, value) for key, value in rest.items() if value or key in ("target", "name"))
+        return cls.model_validate(options.model_dump() | given)
+
     @property
     def model_name(self) -> str:
         return self.name or self.model.filename
 
     def model_files(self) -> list[File]:
-        """Everything that decides what the model computes."""
+        """List every file that decides what the model computes."""
         optional = (self.config, *(op.file for op in self.custom_ops))
         return [self.model, *filter(None, optional), *self.external_data, *self.attachments]
 
     def files(self) -> list[File]:
-        original = [self.reference_model, *self.reference_data] if self.reference_model else []
-        return [*self.model_files(), *original, *self.inputs, *self.expected, *(self.base or Base()).files()]
+        """List every file that the job names."""
+        values = (value_at(self, flag.place) for flag in FILE_FLAGS.values())
+        items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+        return [file for item in items if (file := item.file if isinstance(item, CustomOp) else item)]
+
+
+# Every option by its key, and those of them that name files.
+FLAGS = flags_of(JobSpec) | {
+    "sha256": Flag(FILES, "HEX", "The SHA-256 that the model must have.", codecs.CHECKSUM, "sha256", place=("model",))
+}
+FILE_FLAGS = {key: flag for key, flag in FLAGS.items() if isinstance(flag, FileFlag)}
+# Those that can be typed on a command line or in a job file.
+TYPED_FLAGS = {key: flag for key, flag in FLAGS.items() if flag.metavar is not None}

@@ -13,7 +13,7 @@ from fastapi.routing import iter_route_contexts
 from fastapi.testclient import TestClient
 
 import normcheck
-from normcheck.plan.flags import Flags
+from normcheck.schema.spec import FLAGS
 from normcheck_api.app import create_app
 from normcheck_api.service import Service
 from normcheck_api.settings import Settings
@@ -132,7 +132,7 @@ def test_odd_jobs(api):
                 api.ask("POST", "/jobs", api.job | {name: part})
     for job in changed(api.job):
         api.ask("POST", "/jobs", job)
-    for name in Flags.model_fields:
+    for name in FLAGS:
         for text in ("a\0b", "nan", "9" * 5000, "x=" + "9" * 5000, "x=1e308", f"x=[{'9' * 5000}]", "x=-1e308:1e308"):
             fields = {"target": "openvino:cpu", name: text}
             api.ask("POST", "/jobs", data=fields, files={"model": ("m.onnx", api.model)})

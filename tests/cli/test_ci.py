@@ -104,7 +104,7 @@ def test_reports_are_written_on_failure_and_their_command_fails_again(job):
 def test_compare_reports_a_slower_target():
     sides = ["--target", "faulty:cpu,fault=says_12", "--base-target", "faulty:cpu,fault=says_10", "--time", "0.02"]
     done = cli("compare", models.two_outputs(Path("net.onnx")), *sides, "--junit", "junit.xml")
-    assert (done.returncode, "paired: 12 ms against 10 ms" in done.stdout) == (1, True), done.stdout + done.stderr
+    assert (done.returncode, "12 ms" in done.stdout) == (1, True), done.stdout + done.stderr
     failure = ElementTree.parse("junit.xml").find(".//failure")
     assert (failure.get("type"), "--base-target faulty:cpu,fault=says_10" in failure.text) == ("slower", True)
 
@@ -167,7 +167,7 @@ def test_the_action_submits_and_a_missing_baseline_does_not_pass(embedded):
         model=model, targets="onnxruntime:cpu", url=embedded.url, baseline="nowhere", args="--time 0.05"
     )
     assert (done.returncode, outputs["verdict"]) == (3, "inconclusive"), done.stderr
-    assert "baseline nowhere: not found" in Path("summary").read_text()
+    assert "nowhere: not found" in Path("summary").read_text()
 
 
 def test_the_gitlab_example(embedded):

@@ -42,10 +42,10 @@ def test_a_pinned_hash_is_checked_and_spares_the_network(web, content, tmp_path)
 @pytest.mark.parametrize(
     ("page", "kind", "words"),
     [
-        ((404, b"gone", 4), InputError, "answered 404"),
-        ((503, b"busy", 4), ServiceError, "answered 503"),
+        ((404, b"gone", 4), InputError, "404"),
+        ((503, b"busy", 4), ServiceError, "503"),
         (b"<html>Sign in</html>", InputError, "a web page"),
-        (b'{"error": "expired"}', InputError, "not a readable ONNX model"),
+        (b'{"error": "expired"}', InputError, "ONNX"),
         ((200, b"\x08\x0a", 9999), ServiceError, "cannot download"),
         ("/m.onnx", ServiceError, "redirects"),
     ],

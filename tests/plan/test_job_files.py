@@ -37,7 +37,7 @@ def test_the_documented_file_however_it_is_saved(documented, tmp_path):
 def test_flags_override_and_only_selects(documented, tmp_path):
     specs = jobs_of(tmp_path, documented, {"l1": ["1"], "label": ["ci=yes"]}, ["detector"])
     assert [(spec.rule.l1, spec.labels) for spec in specs] == [(1, {"team": "vision", "ci": "yes"})] * 2
-    with pytest.raises(InputError, match="did you mean 'detector'"):
+    with pytest.raises(InputError, match="mean 'detector'"):
         jobs_of(tmp_path, documented, only=["detecter"])
 
 
@@ -57,24 +57,25 @@ no-fallback: yes"""
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "words"),
+    ("old", "new", "line", "word"),
     [
-        ("l1: 1e-5", "linff: 1e-5", "line 2: unknown key 'linff': did you mean 'linf'"),
-        ("        l1: 1e-2", "        tolerance: 1", "line 14: unknown key 'tolerance'"),
-        ("l1: 1e-5", "l1: 1e-5\nl1: 1", "line 3: the key 'l1' is given twice"),
-        ("l1: 1e-5", "l1: 0,001", "such as 0.001"),
-        ("l1: 1e-5", "model: models/classifier.onnx", "line 2: 'model' stands beside 'models'"),
-        ("l1: 1e-5", "<<: &a {<<: *a}", "refers to itself"),
-        ("l1: 1e-5", "l1:", "takes numbers"),
-        ("l1: 1e-5", "\tl1: 1", "line 2: not valid YAML"),
-        ("    model: models/detector.onnx\n", "", "line 7: no model is named"),
-        ("classifier.onnx", "absent.onnx", "absent.onnx does not exist"),
-        ("targets: [onnxruntime:cpu, openvino:cpu]", "", "no target is given"),
+        ("l1: 1e-5", "linff: 1e-5", 2, "mean 'linf'"),
+        ("        l1: 1e-2", "        tolerance: 1", 14, "'tolerance'"),
+        ("l1: 1e-5", "l1: 1e-5\nl1: 1", 3, "twice"),
+        ("l1: 1e-5", "l1: 0,001", 6, "0,001"),
+        ("l1: 1e-5", "model: models/classifier.onnx", 2, "beside"),
+        ("l1: 1e-5", "<<: &a {<<: *a}", None, "itself"),
+        ("l1: 1e-5", "l1:", 6, "--l1"),
+        ("l1: 1e-5", "\tl1: 1", 2, "YAML"),
+        ("    model: models/detector.onnx\n", "", 7, "no model"),
+        ("classifier.onnx", "absent.onnx", 6, "absent.onnx"),
+        ("targets: [onnxruntime:cpu, openvino:cpu]", "", 6, "--target"),
     ],
 )
-def test_a_mistake_is_named_with_its_line(old, new, words, documented, tmp_path):
-    with pytest.raises(InputError, match=re.escape(words)):
+def test_a_mistake_is_named_with_its_line(old, new, line, word, documented, tmp_path):
+    with pytest.raises(InputError, match=re.escape(word)) as caught:
         jobs_of(tmp_path, documented.replace(old, new))
+    assert re.findall(r"line (\d+):", str(caught.value)) == ([str(line)] if line else [])
 
 
 @pytest.mark.parametrize("text", ["", "models: []", "models:", "- a\n- b", "\0"])

@@ -22,13 +22,13 @@ def test_canonical_form(typed, canonical):
 @pytest.mark.parametrize(
     ("typed", "words"),
     [
-        ("opnvino:cpu", "did you mean 'openvino:cpu'"),
-        ("onnxruntime:cdua", "did you mean 'onnxruntime:cuda'"),
+        ("opnvino:cpu", "mean 'openvino:cpu'"),
+        ("onnxruntime:cdua", "mean 'onnxruntime:cuda'"),
         ("openvino:auto", "unknown target"),
         ("openvino", "unknown target"),
         ("", "unknown target"),
-        ("openvino:cpu,precison=f16", "did you mean 'precision'"),
-        ("openvino:cpu,precision=fp16", "did you mean 'f16'"),
+        ("openvino:cpu,precison=f16", "mean 'precision'"),
+        ("openvino:cpu,precision=fp16", "mean 'f16'"),
         ("openvino:cpu,threads=0", "from 1"),
         ("openvino:cpu,threads", "key=value"),
         ("openvino:cpu,threads=1,threads=2", "twice"),

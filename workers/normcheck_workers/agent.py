@@ -12,8 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
-from normcheck.cache.blobs import Lend
-from normcheck.cache.digests import sha256_of
+from normcheck.cache.blobs import Lend, sha256_of
 from normcheck.client import Client, NotFoundError, OutageError
 from normcheck.errors import InputError, ServiceError
 from normcheck.schema.fleet import Claim, Finish, Heartbeat, Lease, Standing

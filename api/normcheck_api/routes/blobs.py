@@ -10,7 +10,7 @@ from starlette.types import Send
 
 from normcheck.cache.blobs import BlobWriter, WrongContentError
 from normcheck.errors import ServiceError
-from normcheck.schema.spec import SHA256
+from normcheck.schema.codecs import SHA256
 from normcheck_api.routes import TheService, problems
 from normcheck_api.store import retention
 

@@ -4,53 +4,37 @@ from collections import defaultdict
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from pathlib import PurePosixPath
-from typing import Any, get_origin
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 from starlette.datastructures import FormData, UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
+from normcheck import formats
 from normcheck.cache.blobs import CHUNK_BYTES, BlobFolder
 from normcheck.errors import InputError, suggest
 from normcheck.plan.fetch import Url
-from normcheck.plan.flags import Flags
-from normcheck.schema.spec import Base, CustomOp, File, JobSpec
+from normcheck.plan.flags import JobFlags
+from normcheck.schema.spec import FILE_FLAGS, FLAGS, CustomOp, File, JobSpec, TensorFile
+from normcheck.tensors.extent import least_elements
+from normcheck.tensors.read import read_tensors
 from normcheck_api.access.body import MIB
 from normcheck_api.access.limits import check_targets
 from normcheck_api.downloads import fetch_model
-from normcheck_api.routes.tensor_names import tensor_file
 from normcheck_api.service import Service
 
-# Each file field, and whether it may be repeated.
-_FILES = {
-    "model": False,
-    "config": False,
-    "external_data": True,
-    "reference_model": False,
-    "reference_data": True,
-    "base_model": False,
-    "base_config": False,
-    "base_data": True,
-    "attachment": True,
-    "custom_op": True,
-    "inputs": True,
-    "expected": True,
-}
-# The file fields that may be text instead, and what it then is.
-_OR_TEXT = {"model": "a URL", "custom_op": "the name of a library that workers have"}
 _MOST_PARTS, _MOST_FIELD_KIB = 1000, 64
-Flags.model_rebuild()  # here, and not in two requests at once
-_LISTS = {name for name, field in Flags.model_fields.items() if get_origin(field.annotation) is list}
-_SWITCHES = {name for name, field in Flags.model_fields.items() if field.annotation is bool}
 
 
 def form_schema() -> dict[str, Any]:
+    """Describe the form for the OpenAPI document."""
+    schema = JobFlags.model_json_schema()
     file = {"type": "string", "format": "binary", "contentMediaType": "application/octet-stream"}
-    files: dict[str, Any] = {name: {"type": "array", "items": file} if many else file for name, many in _FILES.items()}
-    files |= {name: files[name] | {"description": f"A file, or {text}."} for name, text in _OR_TEXT.items()}
-    schema = Flags.model_json_schema()
-    return {**schema, "title": "JobForm", "properties": files | schema["properties"], "required": ["model", "target"]}
+    for key, flag in FILE_FLAGS.items():
+        description = {"description": f"A file, or {flag.or_text}." if flag.or_text else flag.help}
+        schema["properties"][key] = ({"type": "array", "items": file} if flag.many else file) | description
+    return schema | {"title": "JobForm", "required": ["model", "target"]}
 
 
 @asynccontextmanager
@@ -77,33 +61,20 @@ def spec_from_form(form: FormData, service: Service) -> JobSpec:
     url, installed = texts.pop("model", [""])[0], texts.pop("custom_op", [])
     if "model" not in uploads and not Url.matches(url):
         raise InputError("the field 'model' must be a file or a URL: with curl, -F model=@FILE.")
-    flags = Flags.model_validate({name: values if name in _LISTS else values[0] for name, values in texts.items()})
-    options, targets, sha256 = flags.options(), flags.targets(), flags.model_sha256()
-    files = {name: [_store(name, upload, service.blobs) for upload in uploads[name]] for name in _FILES}
-    config = next(iter(files["config"]), None)
-    model, fetched = fetch_model(service, Url(url), sha256, config, targets) if url else (files["model"][0], [])
-    if sha256 and sha256 != model.sha256:
+    flags = JobFlags.model_validate({key: values if FLAGS[key].many else values[0] for key, values in texts.items()})
+    options, targets, sha256 = flags.options(), flags.targets(), flags.value("sha256")
+    files = {key: [_store(key, upload, service.blobs) for upload in uploads[key]] for key in FILE_FLAGS}
+    given: dict[str, Any] = {key: own if FLAGS[key].many else next(iter(own), None) for key, own in files.items()}
+    if url:
+        given["model"], fetched = fetch_model(service, Url(url), sha256, given["config"], targets)
+        given["external_data"] += fetched
+    if sha256 and sha256 != (model := given["model"]).sha256:
         raise InputError(f"{model.filename} has SHA-256 {model.sha256}, not {sha256}.")
-    libraries = (CustomOp(name=_operator(file), file=file) for file in files["custom_op"])
-    base = Base(
-        model=next(iter(files["base_model"]), None),
-        config=next(iter(files["base_config"]), None),
-        external_data=files["base_data"],
-        target=flags.base_target or None,
-    )
-    spec = JobSpec(
-        **options.model_dump(),
-        targets=targets,
-        model=model,
-        config=config,
-        external_data=files["external_data"] + fetched,
-        reference_model=next(iter(files["reference_model"]), None),
-        reference_data=files["reference_data"],
-        base=base if base != Base() else None,
-        attachments=files["attachment"],
-        custom_ops=[*libraries, *(CustomOp(name=name) for name in installed)],
-    )
-    tensors = {side: [tensor_file(file, spec, service) for file in files[side]] for side in ("inputs", "expected")}
+    given["custom_op"] = [CustomOp(name=_operator(file), file=file) for file in files["custom_op"]]
+    given["custom_op"] += [CustomOp(name=name) for name in installed]
+    given |= {"target": targets, "base_target": flags.value("base_target"), "inputs": None, "expected": None}
+    spec = JobSpec.of(options, given)
+    tensors = {side: [_tensor_file(file, spec, service) for file in files[side]] for side in ("inputs", "expected")}
     return spec.model_copy(update=tensors)
 
 
@@ -114,15 +85,16 @@ def _sort(form: FormData) -> tuple[dict[str, list[str]], dict[str, list[UploadFi
         if isinstance(value, UploadFile) and not (value.filename or value.size):
             continue  # a browser sends this where no file was chosen
         name = key.removeprefix("--").replace("-", "_")
-        if name not in _FILES and name not in Flags.model_fields:
-            raise InputError(f"unknown field {key!r}: {suggest(name, [*_FILES, *Flags.model_fields])}")
-        if isinstance(value, str) == (name in _FILES) and name not in _OR_TEXT:
-            fix = f"a file: with curl, -F {key}=@FILE" if name in _FILES else "text, not a file"
+        if (flag := FLAGS.get(name)) is None:
+            raise InputError(f"unknown field {key!r}: {suggest(name, FLAGS)}")
+        file_flag = FILE_FLAGS.get(name)
+        if isinstance(value, str) == bool(file_flag) and not (file_flag and file_flag.or_text):
+            fix = f"a file: with curl, -F {key}=@FILE" if file_flag else "text, not a file"
             raise InputError(f"the field {key!r} must be {fix}.")
-        if (name in texts or name in uploads) and name not in _LISTS and not _FILES.get(name):
+        if (name in texts or name in uploads) and not flag.many:
             raise InputError(f"the field {key!r} is given twice. Keep one.")
         if isinstance(value, str):
-            texts[name].append(value or ("true" if name in _SWITCHES else ""))
+            texts[name].append(value or ("true" if flag.typed is bool else ""))
         else:
             uploads[name].append(value)
     return texts, uploads
@@ -136,3 +108,39 @@ def _operator(library: File) -> str:
 def _store(field: str, upload: UploadFile, blobs: BlobFolder) -> File:
     sha256 = blobs.add(iter(partial(upload.file.read, CHUNK_BYTES), b""))
     return File(filename=upload.filename or field, sha256=sha256)
+
+
+def _tensor_file(file: File, spec: JobSpec, service: Service) -> TensorFile:
+    """Find the tensor's name, if any, in an upload's file name: -F 'inputs=@a.txt;filename=ids=a.txt'.
+
+    A form has one value a field, so NAME=FILE travels there. In `lr=0.1.npy`, `lr` is a name only if the model has
+    such a tensor.
+    """
+    text, whole = file.filename, TensorFile(**dict(file))
+    readings = [
+        TensorFile(name=text[:at], filename=text[at + 1 :], sha256=file.sha256)
+        for at in range(len(text) - 2, 0, -1)
+        if text[at] == "="
+    ]
+    if not readings:
+        return whole
+    with service.blobs.lend_files([file, spec.model, *filter(None, [spec.config])]) as locate:
+        config = locate(spec.config) if spec.config else None
+        _, model = formats.read_model(spec.model.filename, locate(spec.model), config, spec.targets)
+        names = {*model.input_names, *(info.name for info in model.signature.outputs), *model.inner}
+        for reading in readings:
+            # In Polygraphy's files the name is a runner's.
+            possible = model.opaque or reading.name in names or reading.suffix == ".json"
+            if possible and _takes_name(reading, locate(file), service.settings.max_tensor_elements):
+                return reading
+    return whole
+
+
+def _takes_name(file: TensorFile, path: Path, most_elements: int) -> bool:
+    """Tell whether a file can be given a tensor's name. One that holds several tensors cannot."""
+    if file.suffix not in (".npz", ".safetensors", ".json"):
+        return True
+    try:
+        return least_elements(file, path) <= most_elements and bool(read_tensors(file, path))
+    except InputError:
+        return False

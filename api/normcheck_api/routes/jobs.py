@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from pydantic_core import from_json
 
 from normcheck.errors import InputError, explain, suggest
-from normcheck.plan.flags import split_label
+from normcheck.schema.codecs import split_label
 from normcheck.schema.results import Job, Outcome, State, Verdict
 from normcheck.schema.service import JobPage
 from normcheck.schema.spec import JobSpec

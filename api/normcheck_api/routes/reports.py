@@ -8,10 +8,10 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from normcheck.plan.flags import split_label
 from normcheck.reports.csv import RUN_COLUMNS, as_csv, csv_chunks
 from normcheck.reports.junit import as_junit
 from normcheck.reports.markdown import as_markdown
+from normcheck.schema.codecs import split_label
 from normcheck.schema.results import Job, Outcome
 from normcheck.schema.targets import Target
 from normcheck_api.history import History, Point

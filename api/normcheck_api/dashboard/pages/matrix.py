@@ -9,8 +9,8 @@ from typing import Annotated, Literal, get_args
 from fastapi import APIRouter, Query, Request, Response
 from markupsafe import Markup
 
-from normcheck.plan.flags import split_label
 from normcheck.reports.wording import SEVERITY
+from normcheck.schema.codecs import split_label
 from normcheck.schema.results import State, Verdict, verdict_of
 from normcheck_api.dashboard import wording
 from normcheck_api.dashboard.rendering import PageRoute, render, unless_unchanged

@@ -5,6 +5,7 @@ from collections import defaultdict
 from fastapi import APIRouter, Request, Response
 
 from normcheck.schema.fleet import Device
+from normcheck.schema.spec import FILE_FLAGS, FLAGS
 from normcheck_api.dashboard.rendering import PageRoute, render
 from normcheck_api.routes import TheService
 from normcheck_api.store import workers
@@ -19,4 +20,6 @@ def submit_page(request: Request, service: TheService) -> Response:
         if worker.state in ("idle", "busy"):
             for device in worker.devices:
                 offered[device.target].append(device)
-    return render(request, "submit.html", offered=dict(sorted(offered.items())))
+    files = [flag for flag in FILE_FLAGS.values() if flag.page]
+    others = [flag for flag in FLAGS.values() if flag.page and flag not in files]
+    return render(request, "submit.html", offered=dict(sorted(offered.items())), files=files, others=others)
