@@ -3,14 +3,16 @@
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from functools import cache
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import httpx
 from pydantic import BaseModel, ValidationError
+from tenacity import RetryCallState, RetryError, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from normcheck.cache.blobs import CHUNK_BYTES, BlobFolder, WrongContentError
 from normcheck.errors import InputError, ServiceError
@@ -33,6 +35,7 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 _TIMEOUT = httpx.Timeout(120, connect=5)
 # The service answers an upload only once the file is in its store, which may be a distant bucket.
 _SLOWEST_STORE_BYTES_A_SECOND = 5e6
+_BACK_OFF = wait_exponential(multiplier=0.1, max=2)
 _Model = TypeVar("_Model", bound=BaseModel)
 _Result = TypeVar("_Result")
 
@@ -101,10 +104,12 @@ class Client:
             with self._response("GET", f"/blobs/{sha256}") as response:
                 into.add(response.iter_bytes(CHUNK_BYTES), sha256)
 
-        for _ in range(3):
-            with suppress(WrongContentError):
-                return self._retry(attempt)
-        raise ServiceError(f"blob {sha256} came damaged three times from {self.url}. Check any proxy on the way.")
+        try:
+            Retrying(retry=retry_if_exception_type(WrongContentError), stop=stop_after_attempt(3))(self._retry, attempt)
+        except RetryError:
+            raise ServiceError(
+                f"blob {sha256} came damaged three times from {self.url}. Check any proxy on the way."
+            ) from None
 
     def save_reproducer(self, run_id: str, path: Path) -> None:
         partial = path.with_name(f"{path.name}.partial")
@@ -203,26 +208,34 @@ class Client:
         return NotFoundError(message) if status in (404, 410) else ServiceError(message)
 
     def _retry(self, attempt: Callable[[], _Result]) -> _Result:
-        pause, give_up_at, told = 0.1, None, set()
-        while True:
-            try:
-                return attempt()
-            except OutageError as error:
-                give_up_at = give_up_at or time.monotonic() + self.patience
-                wait = max(pause, error.retry_after)
-                if time.monotonic() + wait > give_up_at:
-                    raise
-                if wait >= 1 and str(error) not in told:
-                    told.add(str(error))
-                    self.on_wait(f"{error} Trying again for up to {give_up_at - time.monotonic():.0f} s.")
-            time.sleep(wait)
-            pause = min(pause * 2, 2)
+        """Call `attempt`, and again through an outage. Patience counts from the first failure, not from the call."""
+        give_up_at = cache(lambda: time.monotonic() + self.patience)
+        told: set[str] = set()
+
+        def tell(state: RetryCallState) -> None:
+            if state.upcoming_sleep >= 1 and (reason := str(_outage(state))) not in told:
+                told.add(reason)
+                self.on_wait(f"{reason} Trying again for up to {give_up_at() - time.monotonic():.0f} s.")
+
+        return Retrying(
+            retry=retry_if_exception_type(OutageError),
+            wait=lambda state: max(_BACK_OFF(state), _outage(state).retry_after),
+            stop=lambda state: time.monotonic() + state.upcoming_sleep > give_up_at(),
+            before_sleep=tell,
+            reraise=True,
+        )(attempt)
 
     def _read(self, kind: type[_Model], response: httpx.Response) -> _Model:
         try:
             return kind.model_validate_json(response.content, extra="ignore")
         except ValidationError:
             raise ServiceError(f"{self.url} does not answer like this version of normcheck.") from None
+
+
+def _outage(state: RetryCallState) -> OutageError:
+    error = state.outcome and state.outcome.exception()
+    assert isinstance(error, OutageError)
+    return error
 
 
 def _seconds_until(retry_after: str) -> float:

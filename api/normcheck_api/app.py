@@ -17,8 +17,7 @@ from normcheck.errors import InputError, explain
 from normcheck.schema.spec import JobSpec
 from normcheck_api import dashboard
 from normcheck_api.access.body import BoundedBody
-from normcheck_api.access.guard import Guard
-from normcheck_api.access.rules import need_of
+from normcheck_api.access.guard import Guard, need_of
 from normcheck_api.endings import Endings
 from normcheck_api.reconciler import reconciling
 from normcheck_api.routes import blobs, health, history, jobs, problems, reports, retention, tokens, workers

@@ -13,8 +13,8 @@ from normcheck.schema.results import Job
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
 from normcheck_api.access import limits
+from normcheck_api.access.authenticator import Authenticator
 from normcheck_api.access.caller import Caller
-from normcheck_api.access.gate import Gate
 from normcheck_api.dispatch import Dispatcher
 from normcheck_api.settings import Settings
 from normcheck_api.storage import open_blob_store
@@ -33,7 +33,7 @@ class Service:
     database: Database
     blobs: BlobStore
     dispatcher: Dispatcher
-    gate: Gate
+    authenticator: Authenticator
     quota: Quota
     roster: Roster
 
@@ -43,10 +43,12 @@ class Service:
         dispatcher = Dispatcher(settings.broker_url or IN_MEMORY)
         database = Database(settings.database_url or settings.data_dir / "normcheck.db")
         database.migrate()
-        gate = Gate(database)
-        gate.adopt(settings)
+        authenticator = Authenticator(database)
+        authenticator.adopt(settings)
         blobs = open_blob_store(settings, database)
-        return cls(settings, database, blobs, dispatcher, gate, Quota(settings.max_queued_jobs), Roster(database))
+        return cls(
+            settings, database, blobs, dispatcher, authenticator, Quota(settings.max_queued_jobs), Roster(database)
+        )
 
     def close(self) -> None:
         self.dispatcher.close()

@@ -17,8 +17,8 @@ from normcheck_api.access.origin import is_loopback
 from normcheck_api.app import create_app
 from normcheck_api.service import Service
 from normcheck_api.settings import Settings
-from normcheck_workers.crew import Crew
 from normcheck_workers.offers import NativeCode, make_offers
+from normcheck_workers.worker_group import WorkerGroup
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def serving(settings: Settings, listener: socket.socket, code: NativeCode | None
     with ExitStack() as stack:
         stack.enter_context(listener)
         service = stack.enter_context(closing(Service.open(settings)))
-        if not (service.gate.is_closed() or is_loopback(host)):
+        if not (service.authenticator.needs_token() or is_loopback(host)):
             raise InputError(
                 f"the service has no token, so it binds only loopback, not {host}. Set NORMCHECK_ADMIN_TOKEN to "
                 "a secret, such as one from `openssl rand -hex 24`, or use --host 127.0.0.1."
@@ -67,9 +67,9 @@ def serving(settings: Settings, listener: socket.socket, code: NativeCode | None
         stack.callback(thread.join, 10)
         stack.callback(setattr, server, "should_exit", True)
         if offers:
-            client = stack.enter_context(Client(running.url, service.gate.local_secret()))
-            crew = Crew(offers, client, service.blobs.lend, code, IN_MEMORY)
-            stack.callback(crew.stop, finish_runs=False)
-            crew.start()
-            running.checks.append(crew.is_whole)
+            client = stack.enter_context(Client(running.url, service.authenticator.local_secret()))
+            workers = WorkerGroup(offers, client, service.blobs.lend, code, IN_MEMORY)
+            stack.callback(workers.stop, finish_runs=False)
+            workers.start()
+            running.checks.append(workers.is_whole)
         yield running

@@ -21,7 +21,7 @@ from normcheck_workers.blob_cache import BlobCache
 from normcheck_workers.offers import make_offers
 
 if TYPE_CHECKING:
-    from normcheck_workers.crew import Crew
+    from normcheck_workers.worker_group import WorkerGroup
 
 logger = logging.getLogger("normcheck_workers")
 
@@ -51,7 +51,7 @@ def worker(
     allow_uploaded_code: AllowUploadedCode = False,
 ) -> None:
     """Take runs from the service at NORMCHECK_URL, woken through NORMCHECK_BROKER_URL."""
-    from normcheck_workers.crew import Crew
+    from normcheck_workers.worker_group import WorkerGroup
 
     broker_url = os.environ.get("NORMCHECK_BROKER_URL", IN_MEMORY)
     if broker_url == IN_MEMORY or not os.environ.get("NORMCHECK_URL"):
@@ -67,27 +67,27 @@ def worker(
         # The CPU is always probed, for references.
         found = probe_devices({"cpu", *(name.lower().partition(".")[0] for name in device)} if device else ())
         offers = make_offers(found, code, device or (), pool, host_name)
-        crew = Crew(offers, client, BlobCache(client).lend, code, broker_url, canary or ())
+        workers = WorkerGroup(offers, client, BlobCache(client).lend, code, broker_url, canary or ())
         if health_file:
             # The process ends when any part of it does, so its being awake is its health.
             threading.Thread(target=_keep_touching, args=(health_file,), daemon=True).start()
         try:
-            _supervise(crew)
+            _supervise(workers)
         except KeyboardInterrupt:
             logger.info("finishing the current runs; a second signal drops them")
-            crew.stop(finish_runs=True)
+            workers.stop(finish_runs=True)
         except InputError:
-            crew.stop(finish_runs=True)
+            workers.stop(finish_runs=True)
             raise
         finally:
-            crew.stop(finish_runs=False)
+            workers.stop(finish_runs=False)
 
 
-def _supervise(crew: "Crew") -> None:
+def _supervise(workers: "WorkerGroup") -> None:
 
-    while crew.is_whole():
+    while workers.is_whole():
         try:
-            crew.start()
+            workers.start()
             time.sleep(0.5)
         except OutageError as error:  # the service may simply start later than its workers
             logger.warning("%s Trying again.", error)

@@ -13,6 +13,7 @@ from typing import TypeVar
 
 from filelock import FileLock
 from platformdirs import user_cache_path
+from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
 from normcheck.cache.blobs import BlobFolder, is_disk_full, sha256_of
 from normcheck.errors import InputError
@@ -149,15 +150,19 @@ class Cache(BlobFolder):
         return False
 
     def _with_room(self, action: Callable[[], _Result]) -> _Result:
-        for _ in range(2):
-            try:
-                return action()
-            except OSError as error:
-                if not is_disk_full(error):
-                    raise
-                full = error
-                self.make_room()
-        raise OSError(full.errno, f"the disk of {self._home} is full, even with the cache emptied")
+        """Do something that writes to the cache. On a full disk, empty the cache and try once more."""
+        retrying = Retrying(
+            retry=retry_if_exception(is_disk_full),
+            stop=stop_after_attempt(2),
+            after=lambda _: self.make_room(),
+            reraise=True,
+        )
+        try:
+            return retrying(action)
+        except OSError as error:
+            if is_disk_full(error):
+                raise OSError(error.errno, f"the disk of {self._home} is full, even with the cache emptied") from None
+            raise
 
 
 def _remove_pin(pin: Path) -> None:

@@ -43,7 +43,7 @@ def client(service, secret=None, app=None):
 
 
 def holder(service, role):
-    return client(service, service.gate.issue(role, role).secret)
+    return client(service, service.authenticator.issue(role, role).secret)
 
 
 def post_job(http, path):
@@ -71,7 +71,9 @@ def test_every_route_by_every_role(tmp_path):
     with opened(tmp_path, admin_token=ADMIN) as service:
         app = create_app(service)
         app.add_api_route("/added-later", lambda: None, methods=["GET", "POST"], include_in_schema=False)
-        secrets = {role: service.gate.issue(role, role).secret for role in ("read", "submit", "worker", "admin")}
+        secrets = {
+            role: service.authenticator.issue(role, role).secret for role in ("read", "submit", "worker", "admin")
+        }
         routes = {(method, route.path) for route in iter_route_contexts(app.routes) for method in route.methods or ()}
         assert {("POST", "/jobs"), ("DELETE", "/tokens/{token_id}"), ("GET", "/")} <= routes
         http = client(service, app=app)
@@ -124,7 +126,7 @@ def test_a_worker_under_an_admins_token_cannot_be_taken_over(service):
 
 
 def test_revoking_holds_at_once_in_another_process(service):
-    token = service.gate.issue("ci", "read")
+    token = service.authenticator.issue("ci", "read")
     with closing(Service.open(service.settings)) as second:
         http = client(second, token.secret)
         assert http.get("/jobs").status_code == 200
@@ -136,11 +138,14 @@ def test_revoking_holds_at_once_in_another_process(service):
 
 def test_tokens_from_settings_are_replaced_and_stay_revoked(tmp_path):
     with opened(tmp_path, admin_token=ADMIN + "\n", worker_token=WORKER) as service:
-        assert (service.gate.caller(ADMIN).role, service.gate.caller(WORKER).role) == ("admin", "worker")
-        service.gate.revoke(service.gate.caller(WORKER).token_id)
+        assert (service.authenticator.caller(ADMIN).role, service.authenticator.caller(WORKER).role) == (
+            "admin",
+            "worker",
+        )
+        service.authenticator.revoke(service.authenticator.caller(WORKER).token_id)
     with opened(tmp_path, admin_token=ADMIN + "2", worker_token=WORKER) as service:
-        assert service.gate.caller(ADMIN) is service.gate.caller(WORKER) is None
-        assert service.gate.caller(ADMIN + "2").role == "admin"
+        assert service.authenticator.caller(ADMIN) is service.authenticator.caller(WORKER) is None
+        assert service.authenticator.caller(ADMIN + "2").role == "admin"
 
 
 def test_a_cookie_serves_only_the_services_own_pages(tmp_path):
@@ -186,7 +191,7 @@ def test_from_open_to_closed_with_the_command_line(tmp_path, pid_dir, monkeypatc
         assert token("revoke", "boss", secret=admin).returncode == 0
         assert lab.http.get("/jobs").status_code == 401
     with opened(tmp_path / "data") as restarted:
-        assert restarted.gate.caller(None) is None
+        assert restarted.authenticator.caller(None) is None
 
 
 @pytest.mark.parametrize(("secret", "words"), [("", "NORMCHECK_ADMIN_TOKEN"), ("hunter2", "16")])

@@ -7,10 +7,13 @@ import threading
 import time
 import uuid
 from collections.abc import Callable
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeAlias, TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, retry_if_not_exception_type, wait_fixed
 
 from normcheck.cache.blobs import Lend, sha256_of
 from normcheck.client import Client, NotFoundError, OutageError
@@ -181,17 +184,12 @@ class Agent:
             return
         log.log(logging.INFO if result.passed else logging.ERROR, "canary: %s", result.message)
         # No run is claimed until the service knows, or a broken device would carry on.
-        while True:
-            try:
-                self._heed(self._client.report_canary(self._id, result))
-                return
-            except InputError as error:
-                self.refusal = error
-                self.stop()
-                return
-            except ServiceError:
-                if cancel.wait(_RETRY_SECONDS):
-                    return
+        try:
+            with suppress(CancelledError):
+                self._heed(_retrying(ServiceError, cancel)(self._client.report_canary, self._id, result))
+        except InputError as error:
+            self.refusal = error
+            self.stop()
 
     def _beat(self) -> None:
         trouble = False
@@ -231,14 +229,25 @@ class Agent:
 
 
 def _insist(attempt: Callable[[], _Result], cancel: threading.Event, log: _Log) -> _Result | None:
-    """Through an outage of any length. The lease is renewed as soon as it can be, so no finished work is lost."""
-    said = False
-    while not cancel.is_set():
-        try:
-            return attempt()
-        except OutageError as error:
-            if not said:
-                log.warning("%s", error)
-            said = True
-            cancel.wait(_RETRY_SECONDS)
+    """Repeat a call through an outage of any length, so that no finished work is lost. Gives None if cancelled."""
+
+    def warn_once(state: RetryCallState) -> None:
+        if state.attempt_number == 1 and state.outcome:
+            log.warning("%s", state.outcome.exception())
+
+    with suppress(CancelledError):
+        if not cancel.is_set():
+            return _retrying(OutageError, cancel).copy(before_sleep=warn_once)(attempt)
     return None
+
+
+def _retrying(on: type[ServiceError], cancel: threading.Event) -> Retrying:
+    """Make a caller that tries again after each such error, and raises `CancelledError` once `cancel` is set."""
+
+    def sleep(seconds: float) -> None:
+        if cancel.wait(seconds):
+            raise CancelledError
+
+    # A refused token is a `ServiceError` too, but asking again would not help.
+    retry = retry_if_exception_type(on) & retry_if_not_exception_type(InputError)
+    return Retrying(sleep, retry=retry, wait=wait_fixed(_RETRY_SECONDS))

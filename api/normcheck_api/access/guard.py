@@ -1,16 +1,18 @@
 """The one check that every request passes, before any route sees it or any of its body is read."""
 
+from typing import Literal, TypeAlias
 from urllib.parse import urlencode
 
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from normcheck.schema.service import Role
 from normcheck_api.access import origin
 from normcheck_api.access.caller import ANYONE, Caller
-from normcheck_api.access.rules import need_of
 from normcheck_api.service import Service
 from normcheck_api.store import ownership
 from normcheck_api.store.database import DatabaseDownError
@@ -21,10 +23,55 @@ _MOST_REMEMBERED = 10_000
 # Most clients read no answer until they have sent their whole body, or cannot.
 _WORTH_CUTTING_OFF = 2**24
 
+Need: TypeAlias = Role | Literal["nothing"]
+
+# The role that each route needs. One that is not listed needs `read` to get, and `admin` for anything else.
+_LISTED: dict[Need, list[str]] = {
+    "nothing": [
+        "GET /healthz",
+        "GET /readyz",
+        "GET /openapi.json",
+        "GET /sign-in",
+        "POST /sign-in",
+        "POST /sign-out",
+        "GET /static/{path:path}",
+    ],
+    "submit": [
+        "POST /jobs",
+        "POST /jobs/{job_id}/cancel",
+        "POST /ui/jobs/{job_id}/rerun",
+        # A worker may get and put blobs too, but only for the runs that it holds.
+        "PUT /blobs/{sha256}",
+    ],
+    # Only under an id that the same token registered.
+    "worker": [
+        "PUT /workers/{worker_id}",
+        "DELETE /workers/{worker_id}",
+        "POST /workers/{worker_id}/heartbeat",
+        "POST /workers/{worker_id}/claim",
+        "POST /workers/{worker_id}/finish",
+        "POST /workers/{worker_id}/canary",
+    ],
+    "admin": ["GET /tokens"],
+}
+_PATTERNS = [
+    (method, compile_path(path)[0], need) for need, routes in _LISTED.items() for method, path in map(str.split, routes)
+]
+
+
+def need_of(method: str, path: str) -> Need:
+    method = "GET" if method == "HEAD" else method
+    for listed, pattern, need in _PATTERNS:
+        if listed == method and pattern.match(path):
+            return need
+    return "read" if method == "GET" else "admin"
+
 
 class Guard:
+    """Middleware that finds out who is asking, and refuses what that caller may not do."""
+
     def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._gate, self._database = app, service.gate, service.database
+        self._app, self._authenticator, self._database = app, service.authenticator, service.database
         # Confirmed owners by worker. That never changes, and every heartbeat asks.
         self._owners: dict[str, str] = {}
 
@@ -45,7 +92,7 @@ class Guard:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         bearer = bearer.strip() if scheme.lower() == "bearer" else ""
         secret = bearer or request.cookies.get(COOKIE)
-        if not origin.is_local(headers) and not await run_in_threadpool(self._gate.is_closed):
+        if not origin.is_local(headers) and not await run_in_threadpool(self._authenticator.needs_token):
             raise HTTPException(
                 403,
                 "until it has tokens, this service answers only to 127.0.0.1 or localhost, and no other site's pages.",
@@ -57,7 +104,9 @@ class Guard:
         need = need_of(method, path)
         if need == "nothing":
             return None
-        caller = self._gate.recent_caller(secret) or await run_in_threadpool(self._gate.caller, secret)
+        caller = self._authenticator.recent_caller(secret) or await run_in_threadpool(
+            self._authenticator.caller, secret
+        )
         if caller is None:
             cause = "this token is unknown or revoked" if secret else "this service needs a token"
             fix = "Set a valid one as NORMCHECK_TOKEN, or send it as 'Authorization: Bearer TOKEN'."

@@ -16,7 +16,7 @@ _COOKIE_SECONDS = 365 * 86400  # a screen on a wall has no keyboard; revoking th
 
 @router.get("/sign-in")
 def sign_in_page(request: Request, service: TheService, then: Annotated[str, Query(alias="next")] = "/") -> Response:
-    if not service.gate.is_closed():
+    if not service.authenticator.needs_token():
         return RedirectResponse(_own_page(then), 303)
     return render(request, "sign_in.html", then=_own_page(then), refusal=None)
 
@@ -28,7 +28,7 @@ def sign_in(
     token: Annotated[str, Form()] = "",
     then: Annotated[str, Form(alias="next")] = "/",
 ) -> Response:
-    caller = service.gate.caller(token.strip())
+    caller = service.authenticator.caller(token.strip())
     if caller is None or not caller.may("read"):
         refusal = "A worker's token cannot read results." if caller else "This token is unknown or revoked."
         return render(request, "sign_in.html", then=_own_page(then), refusal=refusal)

@@ -17,7 +17,9 @@ logger = logging.getLogger(__name__)
 _FRESH_SECONDS = 0.5
 
 
-class Gate:
+class Authenticator:
+    """Makes and revokes tokens, and tells whose a secret is. It remembers the database's answers briefly."""
+
     def __init__(self, database: Database) -> None:
         self._database = database
         self._closed = False
@@ -32,7 +34,7 @@ class Gate:
             if not tokens.adopt(self._database, variable, role, _hashed(secret)):
                 logger.warning("%s is revoked or has another role. Set a new value to replace it.", variable)
 
-    def is_closed(self) -> bool:
+    def needs_token(self) -> bool:
         """Whether a token is needed: from the first one on, even when all are revoked."""
         if not self._closed and (asked_at := time.monotonic()) >= self._open_until:
             if tokens.ever_made(self._database):
@@ -44,7 +46,7 @@ class Gate:
         """None if the service needs a token, and this is no valid one."""
         if known := self.recent_caller(secret):
             return known
-        if not self.is_closed():
+        if not self.needs_token():
             return ANYONE
         if not secret:
             return None
@@ -67,7 +69,7 @@ class Gate:
         return caller if moment < until else None
 
     def issue(self, name: str, role: Role) -> NewToken:
-        secret, closes = _new_secret(), not self.is_closed()
+        secret, closes = _new_secret(), not self.needs_token()
         token = tokens.create(self._database, name, role, _hashed(secret))
         if closes:
             time.sleep(_FRESH_SECONDS)
