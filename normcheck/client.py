@@ -41,7 +41,7 @@ _Result = TypeVar("_Result")
 
 
 class OutageError(ServiceError):
-    """It could not be reached, or could not answer just now. Trying again may help."""
+    """The service could not be reached, or could not answer just now. Trying again may help."""
 
     retry_after: float = 0
 
@@ -55,7 +55,10 @@ class NotFoundError(ServiceError):
 
 
 class Client:
-    """Every call is safe to repeat, and is repeated for `patience` seconds of an outage."""
+    """A connection to the service.
+
+    Every call is safe to repeat, and is repeated for `patience` seconds of an outage.
+    """
 
     def __init__(self, url: str, token: str | None = None, patience: float = 0) -> None:
         token = token and token.strip()
@@ -157,12 +160,15 @@ class Client:
         return None if response.status_code == 204 else self._read(Claim, response)
 
     def finish(self, worker_id: str, finish: Finish) -> bool:
-        """False if the lease was no longer the worker's, so that the result was dropped."""
+        """Report a run's result.
+
+        Gives False if the lease was no longer the worker's, so that the result was dropped.
+        """
         response = self._send("POST", f"/workers/{worker_id}/finish", json=finish.model_dump(mode="json"))
         return self._read(LeaseReply, response).held
 
     def ask(self, kind: type[_Model], method: str, path: str, **arguments: Any) -> _Model:
-        """Any other route that answers with a document. `arguments` are httpx's."""
+        """Call any other route that answers with a document. `arguments` are httpx's."""
         return self._read(kind, self._send(method, path, **arguments))
 
     def _send(self, method: str, path: str, **arguments: Any) -> httpx.Response:
@@ -239,7 +245,7 @@ def _outage(state: RetryCallState) -> OutageError:
 
 
 def _seconds_until(retry_after: str) -> float:
-    """The header holds seconds or a date."""
+    """Read a Retry-After header, which holds seconds or a date."""
     try:
         if retry_after.isdigit():
             return float(retry_after)

@@ -14,7 +14,7 @@ class ServiceError(Exception):
 
 
 def quoted(names: Iterable[str], most: int = 8) -> str:
-    """`'a', 'b' and 3 more`."""
+    """List names for a message, as in `'a', 'b' and 3 more`."""
     names = list(names)
     shown = ", ".join(repr(name) for name in names[:most]) or "none"
     return f"{shown} and {len(names) - most} more" if len(names) > most else shown

@@ -48,7 +48,7 @@ class TensorInfo:
         return self.dtype is None or other.dtype is None or self.dtype == other.dtype
 
     def fits(self, other: "TensorInfo", *, loose: bool = False) -> bool:
-        """`loose` forgives another dtype, and axes of size 1."""
+        """Tell whether two views can be of the same tensor. `loose` forgives another dtype, and axes of size 1."""
         if self.layout and other.layout and self.layout != other.layout:
             return False
         if not loose or self.shape is None or other.shape is None:

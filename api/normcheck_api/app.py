@@ -30,7 +30,10 @@ logger = logging.getLogger(__name__)
 
 class _Api(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """`POST /jobs` reads its own body, so FastAPI does not know that it uses JobSpec's schema."""
+        """Make the OpenAPI document.
+
+        `POST /jobs` reads its own body, so FastAPI does not know that it uses JobSpec's schema.
+        """
         document = super().openapi()
         schema = JobSpec.model_json_schema(ref_template="#/components/schemas/{model}")
         for name, part in {**schema.pop("$defs"), "JobSpec": schema}.items():

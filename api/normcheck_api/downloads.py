@@ -18,7 +18,7 @@ from normcheck_api.service import Service
 def fetch_model(
     service: Service, url: Url, sha256: str | None, config: File | None, targets: list[str]
 ) -> tuple[File, list[File]]:
-    """The model and its external data."""
+    """Download a model and its external data into the service's store."""
 
     def read(path: Path) -> list[str]:
         with service.blobs.lend_files([config] if config else []) as locate:

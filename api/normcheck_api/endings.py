@@ -15,7 +15,10 @@ _RESTRAINT = 20
 
 
 class Endings:
-    """The database is asked, because another API process may be the one that ends a job."""
+    """The clients that wait for jobs to end.
+
+    The database is asked, because another API process may be the one that ends a job.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -23,7 +26,7 @@ class Endings:
         self._watcher: asyncio.Task[None] | None = None
 
     async def wait(self, job_id: str, seconds: float, has_left: Callable[[], Awaitable[bool]]) -> None:
-        """Until the job has ended or is unknown, the time is up, the client has left, or the database is down."""
+        """Wait until the job has ended or is unknown, the time is up, the client has left, or the database is down."""
         ended, deadline = asyncio.Event(), time.monotonic() + seconds
         # One that has ended already must not wait for the watcher's next look.
         if not await run_in_threadpool(queue.open_jobs, self._database, [job_id]):

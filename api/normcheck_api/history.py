@@ -109,7 +109,10 @@ def series_target(target: Target) -> str:
 
 
 def _inputs(spec: JobSpec) -> object:
-    """Defaults are left out, so that a new option does not split the histories that exist."""
+    """Describe a job's inputs, for the key of its series.
+
+    Defaults are left out, so that a new option does not split the histories that exist.
+    """
     making = {"zero_missing", "layouts", "image"} if spec.inputs else {"seed", "ranges"}
     # The order of files matters only among those for the same tensor, or for none by name.
     files = sorted(((file.name or "", file.sha256) for file in spec.inputs), key=lambda pair: pair[0])

@@ -55,7 +55,7 @@ class Service:
         self.database.close()
 
     def submit(self, spec: JobSpec, idempotency_key: str | None, caller: Caller) -> Job:
-        """Check, commit, and only then publish."""
+        """Accept a job: check it, commit it, and only then wake the workers."""
         spec = limits.bound_options(spec, self.settings, caller)
         if idempotency_key and caller.token_id:
             # Two teams' CI systems may well count alike.

@@ -61,7 +61,7 @@ class Settings(BaseSettings):
 
     @property
     def embedded(self) -> bool:
-        """With no broker, no other process can join, so the service brings its own workers."""
+        """Whether the service brings its own workers. It does with no broker, since no other process can then join."""
         return self.broker_url is None
 
     @property

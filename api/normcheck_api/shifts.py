@@ -54,7 +54,7 @@ def find_shifts(points: Sequence[Point]) -> list[Shift]:
 
 
 def error_growth(shifts: Sequence[Shift]) -> float | None:
-    """The present level over the lowest earlier one, if that is growth and the runs still pass."""
+    """Give the present level of error over the lowest earlier one, if that is growth and the runs still pass."""
     of_error = [shift for shift in shifts if shift.metric == "error"]
     if not (of_error and of_error[-1].within_tolerance):
         return None
@@ -111,7 +111,7 @@ def _levels(points: list[Point], measure: _Measure) -> list[_Level]:
 
 
 def _changes_of(fact: Fact, points: Sequence[Point]) -> list[bool]:
-    """At which points it changed. Machines of a pool that take turns are no change."""
+    """Tell at which points a fact changed. Machines of a pool that take turns are no change."""
     values, near = list(map(attrgetter(fact), points)), _LASTING
     if len(set(values)) == 1:
         return [False] * len(values)
@@ -154,7 +154,10 @@ def _edges(logs: NDArray[np.float64], changed: NDArray[np.bool_]) -> list[int]:
 
 
 def _noise(logs: NDArray[np.float64]) -> float:
-    """The standard deviation from run to run. Differences of neighbours do not see the levels."""
+    """Estimate the standard deviation from run to run.
+
+    It uses differences of neighbours, which do not see the levels.
+    """
     steps = np.abs(np.diff(logs)) / math.sqrt(2)
     # The median of a normal variable's size is 0.6745 standard deviations. Beyond 4 lie shifts and outliers.
     ordinary = steps[steps <= 4 * max(median(steps.tolist()) / 0.6745, 0.02)]

@@ -1,4 +1,4 @@
-"""`demo`."""
+"""The `demo` command: the embedded service, filled with real runs."""
 
 import logging
 import tempfile
@@ -61,7 +61,9 @@ def demo(
 
 
 def _jobs(folder: Path, targets: list[str]) -> tuple[list[JobRequest], JobRequest, JobRequest]:
-    """A team's versions of three models; the one that a runtime gets wrong; and a branch against its baseline."""
+    """Make the demo's jobs: a team's versions of three models, the one that a runtime gets wrong, and a branch against
+    its baseline.
+    """
 
     def job(model: Path, version: int, on: list[str] = targets, **more: Any) -> JobRequest:
         usual = {"time": 0.2, "branch": "main", "commit": f"v{version}", "labels": {"team": "vision"}}

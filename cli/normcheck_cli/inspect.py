@@ -1,4 +1,4 @@
-"""`inspect`."""
+"""The `inspect` command, which shows a model's inputs and outputs."""
 
 import typer
 

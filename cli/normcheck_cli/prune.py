@@ -1,4 +1,4 @@
-"""`prune`."""
+"""The `prune` command, which asks the service to cut old jobs down."""
 
 from typing import Annotated
 

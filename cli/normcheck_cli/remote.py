@@ -25,7 +25,10 @@ def connect(patience: float = _FIRST_PATIENCE_SECONDS, *, admin: bool = False) -
 def send_and_wait(
     client: Client, jobs: Sequence[JobRequest], report: Callable[[str], None], idempotency_key: str | None = None
 ) -> list[Job]:
-    """An interruption or a refusal cancels those that were sent, so that an aborted CI step frees the lab."""
+    """Submit jobs and wait for them to end.
+
+    An interruption or a refusal cancels those that were sent, so that an aborted CI step frees the lab.
+    """
     if idempotency_key and not (idempotency_key.isascii() and idempotency_key.isprintable()):
         raise InputError("--idempotency-key must be printable ASCII.")
     sent: list[Job] = []
@@ -67,7 +70,7 @@ def _submit(client: Client, job: JobRequest, key: str | None, report: Callable[[
 
 
 def _upload(client: Client, job: JobRequest, report: Callable[[str], None]) -> bool:
-    """Whether the service lacked any file."""
+    """Upload the job's files that the service lacks, and tell whether there were any."""
     lacked = False
     for file in {file.sha256: file for file in job.spec.files()}.values():
         known = client.has_blob(file.sha256)

@@ -17,7 +17,7 @@ class Revision(NamedTuple):
 
 
 def with_revision(jobs: list[JobRequest]) -> list[JobRequest]:
-    """Fill in what neither a flag nor a job file says."""
+    """Give each job the branch and commit of the checkout, where neither a flag nor a job file says them."""
     found = {name: value[:255] for name, value in find_revision()._asdict().items() if value and value.isprintable()}
     stamped = []
     for job in jobs:
@@ -59,7 +59,10 @@ def _gitlab() -> Revision:
 
 
 def _in_fork(branch: str, source: str | None, home: str | None) -> str:
-    """A fork's `main` must not become the baseline of ours. Git allows no colon in a branch's name."""
+    """Put a fork's name and a colon before its branch.
+
+    A fork's `main` must not become the baseline of ours. Git allows no colon in a branch's name.
+    """
     return f"{source}:{branch}" if source and home and source != home else branch
 
 

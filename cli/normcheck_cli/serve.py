@@ -1,4 +1,4 @@
-"""`serve`."""
+"""The `serve` and `migrate` commands."""
 
 from contextlib import closing
 from pathlib import Path

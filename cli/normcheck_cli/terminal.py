@@ -36,7 +36,10 @@ def _print(text: str) -> None:
 
 
 def _discard(stream: TextIO) -> None:
-    """Or Python fails on what is buffered once more as it ends, with exit code 120."""
+    """Send a broken stream nowhere.
+
+    Otherwise Python fails on what is buffered once more as it ends, with exit code 120.
+    """
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
@@ -49,7 +52,7 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]], styles: Sequence
 
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal. In a CI log, a line now and then, and none for quick work."""
+    """Give a function that shows the current step: a spinner on a terminal, and a line now and then in a CI log."""
     if sys.stderr.isatty():
         with Console(stderr=True).status("starting") as status:
             yield lambda step: status.update(Text(printable(step)))
@@ -73,7 +76,7 @@ def note(text: str) -> None:
 
 
 def check_writable(path: Path | None) -> None:
-    """Before the work, so that no result is lost to a typing mistake."""
+    """Refuse a report's path before the work begins, so that no result is lost to a typing mistake."""
     if path is None or str(path) == "-":
         return
     try:

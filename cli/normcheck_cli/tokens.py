@@ -1,4 +1,4 @@
-"""`token`."""
+"""The `token` commands, which make, list and revoke the service's tokens."""
 
 import os
 from typing import Annotated, Literal

@@ -1,4 +1,4 @@
-"""`worker`."""
+"""The `worker` command, which runs the workers of one machine."""
 
 import logging
 import os

@@ -35,7 +35,10 @@ def cache_folder(name: str) -> Path:
 
 
 def trim_cache(*added: Path) -> None:
-    """For whoever adds to the cache. One that cannot be trimmed must not cost a run its verdict."""
+    """Bring the cache back within its bounds after an addition.
+
+    A failure is ignored, since it must not cost a run its verdict.
+    """
     with suppress(OSError, InputError):
         Cache().trim_after(added) if added else Cache().trim()
 
@@ -57,7 +60,10 @@ class Cache(BlobFolder):
 
     @contextmanager
     def lend(self, files: Sequence[File], fetch: Callable[[File], object]) -> Iterator[Locate]:
-        """`fetch` adds a file that is missing or damaged. Each loan hashes its files, since a disk may rot unseen."""
+        """Keep files in the cache until the block ends.
+
+        `fetch` adds a file that is missing or damaged. Each loan hashes its files, since a disk may rot unseen.
+        """
         try:
             with ExitStack() as stack:
                 self._with_room(lambda: stack.enter_context(self.pinned(file.sha256 for file in files)))
@@ -78,7 +84,10 @@ class Cache(BlobFolder):
 
     @contextmanager
     def pinned(self, hashes: Iterable[str]) -> Iterator[None]:
-        """A list of the blobs that no process may evict. It counts while its lock is held, so a kill ends it too."""
+        """Keep every process from evicting these blobs.
+
+        The list counts while its lock is held, so a kill ends it too.
+        """
         pin = self._home / "pins" / f"{uuid.uuid4().hex}.txt"
         try:
             with ExitStack() as stack:
@@ -94,7 +103,9 @@ class Cache(BlobFolder):
             self.trim(everything=True)
 
     def trim_after(self, added: Sequence[Path]) -> None:
-        """Only if these have filled the cache, since a trim of a full one takes longer than a small run."""
+        """Trim the cache, but only if these additions have filled it, since a trim of a full one takes longer than a
+        small run.
+        """
         with suppress(FileNotFoundError, ValueError), self._lock("trimming"), self._tally.open("r+") as tally:
             count, total = map(int, tally.read().split())
             count, total = count + len(added), total + sum(_use_and_size(path)[1] for path in added)

@@ -62,7 +62,7 @@ class BlobFolder:
         self.remove_abandoned()
 
     def remove_abandoned(self) -> None:
-        """A process that is killed in the middle of a transfer leaves its partial file."""
+        """Remove the partial files of processes that were killed in the middle of a transfer."""
         for partial in self.root.glob("*.partial"):
             with suppress(FileNotFoundError):
                 if time.time() - partial.stat().st_mtime > _ABANDONED_AFTER_SECONDS:
@@ -70,7 +70,7 @@ class BlobFolder:
 
 
 class BlobWriter:
-    """Nothing is visible until `commit`, and nothing is left behind without it."""
+    """A blob that is being written. Nothing is visible until `commit`, and nothing is left behind without it."""
 
     def __init__(self, folder: BlobFolder) -> None:
         self._folder, self._digest = folder, hashlib.sha256()

@@ -48,7 +48,7 @@ class Url:
         return f"{parts[0]}/{repository}", parts[2], revision or None
 
     def __str__(self) -> str:
-        """Without the parts that may hold a secret."""
+        """Write the URL without the parts that may hold a secret."""
         scheme, _, rest = self.text.partition("://")
         authority = re.split("[/?#]", rest)[0]
         # What is no port is the start of a password that holds one of those three characters.
@@ -61,7 +61,10 @@ class Url:
 
 
 def fetch(url: Url, sha256: str | None = None, check: Callable[[Path], object] = lambda path: None) -> Path:
-    """`check` raises if a new download is not what it should be, and then it is not kept."""
+    """Give the local path of a URL's content, downloading it if it has changed.
+
+    `check` raises if a new download is not what it should be, and then it is not kept.
+    """
     if url.is_hub:
         return _from_hub(url, sha256)
     downloads = BlobFolder(cache_folder("downloads"))
@@ -89,9 +92,10 @@ def download(
     allow: Callable[[str, int], None] = lambda host, port: None,
     on_chunk: Callable[[int], None] = lambda size: None,
 ) -> tuple[str, str | None] | None:
-    """The content's hash and ETag, or None if `etag` still holds.
+    """Download into a folder of blobs.
 
-    `allow` sees every redirect too, and `on_chunk` the size of each piece. Either may raise.
+    Gives the content's hash and ETag, or None if `etag` still holds. `allow` sees each host, also after a redirect, and
+    `on_chunk` the size of each piece. Either may raise.
     """
     import httpx  # with its own command line and Rich, a tenth of a second that local files need not pay
 
@@ -144,7 +148,7 @@ def _confirm(url: Url, found: str, promised: str | None) -> None:
 
 
 def _from_hub(url: Url, sha256: str | None) -> Path:
-    """The hub's own client knows its tokens and mirrors, and caches by content too."""
+    """Download from Hugging Face with its own client, which knows its tokens and mirrors, and caches by content too."""
     from huggingface_hub import errors, hf_hub_download
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 

@@ -18,7 +18,7 @@ _MOST_LINES, _LONGEST_LINE = 30, 600
 
 
 def as_markdown(jobs: Sequence[Job], typed: Typed | None = None, service: str | None = None) -> str:
-    """With the service's address, each run links to its page."""
+    """Write the jobs' summary. With the service's address, each run links to its page."""
     ranked, verdict = worst_first(jobs), verdict_of(job.verdict for job in jobs)
     counts = Counter(run.outcome or run.state for _, run in ranked)
     columns = ["l1", "linf", "p50 ms", *(["over base"] if any(run.comparison for _, run in ranked) else [])]
@@ -71,7 +71,10 @@ def _line(cells: Iterable[str | None]) -> str:
 
 
 def _text(text: str, *, first: bool = False) -> str:
-    """No markup, and no mention of a person or an issue. `first` is for text at the start of a block."""
+    """Escape text so that it has no markup, and mentions no person or issue.
+
+    `first` is for text at the start of a block.
+    """
     # An underscore inside a word is no emphasis, and most names have one.
     text = re.sub(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", html.escape(printable(text), quote=False))
     text = re.sub(r"[@#]", "\\g<0>&#8203;", text)

@@ -24,7 +24,10 @@ class Table(NamedTuple):
 
 
 def printable(text: str) -> str:
-    """A tensor's name or a runtime's log must not be able to steer a terminal, add a line or break XML."""
+    """Replace the characters that cannot be printed.
+
+    A tensor's name or a runtime's log must not be able to steer a terminal, add a line or break XML.
+    """
     unfit = r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]"
     return re.sub(unfit, lambda found: ascii(found[0])[1:-1], text)
 

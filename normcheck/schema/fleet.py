@@ -45,7 +45,7 @@ class WorkerOffer(Document):
     allows_uploaded_code: bool = False
 
     def capabilities(self) -> frozenset[str]:
-        """It can take a run whose `needs` are all among these."""
+        """List what the worker can do. It can take a run whose `needs` are all among these."""
         found = {f"pool {self.pool}"} if self.pool else set()
         found |= {f"custom op {name}" for name in self.custom_ops}
         found |= {UPLOADED_CODE} if self.allows_uploaded_code else set()
@@ -75,7 +75,10 @@ def can_serve(offers: Iterable[WorkerOffer], wanted: frozenset[str]) -> bool:
 
 
 def are_compatible(one_version: str, other_version: str) -> bool:
-    """A worker of another minor version could pass a job while ignoring an option that it does not know."""
+    """Tell whether a worker's version can work with the service's.
+
+    A worker of another minor version could pass a job while ignoring an option that it does not know.
+    """
     return one_version.split(".")[:2] == other_version.split(".")[:2]
 
 

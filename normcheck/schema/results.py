@@ -33,7 +33,7 @@ _FAILURES = {"fail", "mismatch", "crash", "timeout", "unsupported", "fallback", 
 
 
 def verdict_of(outcomes: Iterable[str | None]) -> Verdict:
-    """Of a job's outcomes, or of several jobs' verdicts."""
+    """Give the one verdict of a job's outcomes, or of several jobs' verdicts."""
     seen = set(outcomes)
     if seen & _FAILURES:
         return "fail"
@@ -123,7 +123,7 @@ class Comparison(Document):
 
 
 class NodeTime(Document):
-    """As the runtime's own profiler names and times it. Fused nodes are one."""
+    """One node's time, as the runtime's own profiler names and measures it. Fused nodes are one."""
 
     node: str
     operator: str

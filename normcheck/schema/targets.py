@@ -118,7 +118,7 @@ class Target:
         return {key: value for key, value in self.own_options.items() if self.adapter.options[key].check_file}
 
     def as_probed(self) -> "Target":
-        """Only what a probe finds out: the device, the environment and the build's back end."""
+        """Keep only what a probe finds out: the device, the environment and the build's back end."""
         return self.without(*(self.keys.keys() - self.probed_options.keys() - {"env"}))
 
     def having(self, **keys: str) -> "Target":

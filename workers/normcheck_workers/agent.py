@@ -38,7 +38,10 @@ class _Work:
 
 
 class Agent:
-    """One thread does the runs and the canaries, one after another. Another sends the heartbeats."""
+    """The worker of one device.
+
+    One thread does the runs and the canaries, one after another. Another sends the heartbeats.
+    """
 
     def __init__(self, runner: Runner, canary: Canary, client: Client, lend: Lend) -> None:
         self.offer = runner.offer
@@ -63,7 +66,10 @@ class Agent:
         return registration.queue
 
     def wake(self) -> None:
-        """The Celery task. It lasts until no run suits this worker, so that further tasks go to other workers."""
+        """Claim runs, as the Celery task.
+
+        It lasts until no run suits this worker, so that further tasks go to other workers.
+        """
         self._free.clear()
         self._bell.set()
         self._free.wait()
@@ -147,7 +153,7 @@ class Agent:
             self._work = None
 
     def _run_and_report(self, claim: Claim, work: _Work, log: _Log) -> str | None:
-        """The outcome, if the service took it."""
+        """Do a run and report its result. Gives the outcome, if the service took it."""
         task = Task(claim.spec, self._lend, claim.target, claim.reference)
         try:
             with tempfile.TemporaryDirectory(prefix="normcheck-", ignore_cleanup_errors=True) as scratch:

@@ -24,7 +24,10 @@ _REFUSALS = ("unsupported", "fallback")
 
 
 class Canary:
-    """Only the known answer judges a device. A user's model can prompt a canary, but never fail one."""
+    """A worker's check of its own device, on a model whose answer is known.
+
+    Only the known answer judges a device. A user's model can prompt a canary, but never fail one.
+    """
 
     def __init__(self, runner: Runner, answers: Sequence[JobRequest]) -> None:
         self._runner = runner
@@ -42,7 +45,7 @@ class Canary:
         self._checked_at = self._all_checked_at = self._active_at = time.monotonic()
 
     def due(self, standing: Standing, period: float, *, work_waits: bool) -> list[str] | None:
-        """The targets to check now, if it is time."""
+        """Give the targets to check now, or None if it is not time."""
         moment = time.monotonic()
         if standing.drained:
             # Someone may be at work on the device. It is checked when it returns, as at a start.

@@ -16,7 +16,10 @@ _OPTIONS = Options(checks=["first_run", "changed_input", "repeat"], time=0, time
 
 
 def built_in(folder: Path, target: str) -> JobRequest:
-    """Relu(x @ w + b) on whole numbers below 256. Every precision holds those exactly, in any order of summing."""
+    """Make the usual canary: Relu(x @ w + b) on whole numbers below 256.
+
+    Every precision holds those exactly, in any order of summing.
+    """
     random = np.random.default_rng(0)
     weights, bias = (random.integers(-1, 2, shape).astype(np.float32) for shape in ((_SIDE, _SIDE), (_SIDE,)))
     first, last = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [_SIDE, _SIDE]) for name in "xy")
@@ -35,7 +38,10 @@ def built_in(folder: Path, target: str) -> JobRequest:
 
 
 def from_file(model: Path, target: str) -> JobRequest:
-    """An operator's own, with its tensors beside it in ONNX's test layout. It is judged by the default rule."""
+    """Read an operator's own canary, with its tensors beside it in ONNX's test layout.
+
+    It is judged by the default rule.
+    """
     folder = model.absolute().parent
     if model.is_file() and any(folder.glob("test_data_set_*/output_*")):
         job = make_request(model, [target], _OPTIONS, inputs=[folder], expected=[folder])

@@ -25,7 +25,10 @@ def make_offers(
     pool: str | None = None,
     host_name: str | None = None,
 ) -> list[WorkerOffer]:
-    """`only` holds device ids such as `cuda.1`, or kinds such as `gpu`."""
+    """Make one worker's offer for each piece of hardware.
+
+    `only` holds device ids such as `cuda.1`, or kinds such as `gpu`.
+    """
     by_id: dict[str, list[Device]] = {}
     for device in devices:
         if device.id:

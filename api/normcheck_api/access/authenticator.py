@@ -35,7 +35,7 @@ class Authenticator:
                 logger.warning("%s is revoked or has another role. Set a new value to replace it.", variable)
 
     def needs_token(self) -> bool:
-        """Whether a token is needed: from the first one on, even when all are revoked."""
+        """Tell whether requests need a token. They do from the first one on, even when all are revoked."""
         if not self._closed and (asked_at := time.monotonic()) >= self._open_until:
             if tokens.ever_made(self._database):
                 self._closed = True
@@ -43,7 +43,7 @@ class Authenticator:
         return self._closed
 
     def caller(self, secret: str | None) -> Caller | None:
-        """None if the service needs a token, and this is no valid one."""
+        """Find out whose secret this is. Gives None if the service needs a token, and this is no valid one."""
         if known := self.recent_caller(secret):
             return known
         if not self.needs_token():
@@ -59,7 +59,7 @@ class Authenticator:
         return caller
 
     def recent_caller(self, secret: str | None) -> Caller | None:
-        """`caller` without the database, so without blocking. None decides nothing."""
+        """Answer as `caller` does, but from memory and so without blocking. None only means that it is not known."""
         sha256, moment = _hashed(secret or ""), time.monotonic()
         if sha256 in self._local:
             return self._local[sha256]
@@ -81,7 +81,7 @@ class Authenticator:
         return token
 
     def local_secret(self) -> str:
-        """For this process's own workers. It is never stored, so it does not close an open service."""
+        """Make a secret for this process's own workers. It is never stored, so it does not close an open service."""
         secret = _new_secret()
         self._local[_hashed(secret)] = Caller("local", "local workers", "worker")
         return secret
@@ -93,5 +93,8 @@ def _new_secret() -> str:
 
 
 def _hashed(secret: str) -> str:
-    """A slow hash protects only secrets that can be guessed."""
+    """Give the hash under which a secret is stored.
+
+    It is a fast one, since a slow hash protects only secrets that can be guessed.
+    """
     return hashlib.sha256(secret.strip().encode(errors="replace")).hexdigest()

@@ -55,7 +55,7 @@ class BoundedBody:
 
 
 def _check_json(document: bytearray) -> None:
-    """Stricter than Python's parser, which lets in NaN and half a surrogate pair. No database takes those."""
+    """Refuse JSON with NaN or half a surrogate pair. Python's parser lets those in, and no database takes them."""
     too_deep = HTTPException(422, f"the JSON is nested deeper than this service's limit of {_DEEPEST} levels.")
     try:
         level = [from_json(document, allow_inf_nan=False)]

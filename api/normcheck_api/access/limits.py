@@ -19,7 +19,7 @@ def check_targets(targets: Sequence[object], settings: Settings) -> None:
 
 
 def bound_options(spec: JobSpec, settings: Settings, caller: Caller) -> JobSpec:
-    """What the job asks for must be within the limits. A default that is not is lowered."""
+    """Refuse a job whose options are over the service's limits. A default that is over them is lowered instead."""
     check_targets(spec.targets, settings)
     lowered: dict[str, float] = {}
     for option in ("timeout", "time", "compare_time", "diagnose_time"):
@@ -73,7 +73,7 @@ def _fixed(shape: Sequence[object] | None) -> int:
 
 
 def _as_input(spec: JobSpec, model: ModelInfo, sides: tuple[int, int]) -> int:
-    """About the most that a picture can become: it is resized, and repeated along a fixed batch."""
+    """Estimate the most elements that a picture can become: it is resized, and repeated along a fixed batch."""
     most = 0
     for info in model.signature.inputs:
         default = model.default_shapes.get(info.name)

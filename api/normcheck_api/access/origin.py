@@ -14,7 +14,10 @@ def is_loopback(host: str) -> bool:
 
 
 def is_local(headers: Headers) -> bool:
-    """A foreign Host is a name that was pointed at this machine; a foreign Origin is another site's page."""
+    """Tell whether a request is addressed to this machine's loopback, and comes from no other site.
+
+    A foreign Host is a name that was pointed at this machine; a foreign Origin is another site's page.
+    """
     try:
         host = urlsplit(f"//{headers.get('host', '')}").hostname
     except ValueError:
@@ -23,7 +26,7 @@ def is_local(headers: Headers) -> bool:
 
 
 def names_a_page(headers: Headers) -> bool:
-    """Browsers do with every post. Other clients do not."""
+    """Tell whether a request names the page that sent it. Browsers do with every post, and other clients do not."""
     return "origin" in headers or "sec-fetch-site" in headers
 
 

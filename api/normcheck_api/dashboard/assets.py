@@ -44,7 +44,10 @@ def version() -> str:
 
 @cache
 def plotly_style_ids() -> list[str]:
-    """Plotly adds an inline style sheet for maps, which the policy forbids, unless an element has that sheet's id."""
+    """List the ids of the style sheets that Plotly would add.
+
+    Plotly adds an inline style sheet for maps, which the policy forbids, unless an element has that sheet's id.
+    """
     return [found.decode() for found in re.findall(rb'getElementById\("([0-9a-f]{64})"\)', _asset(_PLOTLY).content)]
 
 

@@ -59,7 +59,10 @@ _templates.filters.update(wording.FILTERS)
 
 
 def render(request: Request, template: str, *, status: int = 200, tag: str | None = None, **values: object) -> Response:
-    """Without a `tag` from `unless_unchanged`, the page's own text tells whether it has changed."""
+    """Make a page's response from its template.
+
+    Without a `tag` from `unless_unchanged`, the page's own text tells whether it has changed.
+    """
     caller = getattr(request.state, "caller", None)
     text = _templates.get_template(template).render(values, request=request, viewer=caller)
     body = text.encode(errors="replace")
@@ -72,7 +75,10 @@ def render(request: Request, template: str, *, status: int = 200, tag: str | Non
 
 
 def unless_unchanged(request: Request, service: Service) -> str:
-    """For a page that shows only runs: answers 304 before any work is done, or else gives the page's tag."""
+    """Answer 304 before any work is done if no run has changed, or else give the page's tag.
+
+    It is for pages that show only runs.
+    """
     caller = getattr(request.state, "caller", None)
     tag = _tag(f"{normcheck.__version__} {caller} {overview.activity(service.database)}".encode())
     if request.headers.get("if-none-match") == tag:
@@ -85,7 +91,7 @@ def _tag(content: bytes) -> str:
 
 
 class PageRoute(APIRoute):
-    """Its errors are pages too."""
+    """A route of the dashboard, whose errors are pages too."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()

@@ -76,12 +76,12 @@ def change(ratio: float | None) -> str:
 
 
 def short(commit: str | None) -> str:
-    """A hash is cut as git cuts it. A tag or a build's name stays whole."""
+    """Shorten a commit's name. A hash is cut as git cuts it. A tag or a build's name stays whole."""
     return commit[:8] if commit and len(commit) in (32, 40, 64) else commit or ""
 
 
 def moment(when: datetime | None) -> Markup:
-    """The browser shows how long ago that is, so that time alone changes no page."""
+    """Write a point in time as HTML. The browser shows how long ago that is, so that time alone changes no page."""
     if when is None:
         return Markup(MISSING)
     return Markup('<time datetime="{}">{}</time>').format(when.isoformat(timespec="seconds"), f"{when:%F %R} UTC")

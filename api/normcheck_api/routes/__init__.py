@@ -14,7 +14,7 @@ class Problem(BaseModel):
 
 
 def problems(by_status: dict[int, str]) -> dict[int | str, dict[str, Any]]:
-    """Error answers, for the OpenAPI document."""
+    """Describe a route's error answers for the OpenAPI document."""
     return {status: {"model": Problem, "description": text} for status, text in by_status.items()}
 
 

@@ -24,7 +24,10 @@ _NO_SUCH_BLOB = problems({404: "The service does not have it."})
 
 class _Download(StreamingResponse):
     async def stream_response(self, send: Send) -> None:
-        """Once the status is out, the only way to report a fault is to end short of the promised length."""
+        """Send the file.
+
+        Once the status is out, the only way to report a fault is to end short of the promised length.
+        """
         try:
             await super().stream_response(send)
         except (WrongContentError, ServiceError, FileNotFoundError) as error:
@@ -33,7 +36,7 @@ class _Download(StreamingResponse):
 
 @router.put("/blobs/{sha256}", status_code=204, openapi_extra={"requestBody": _CONTENT})
 async def put_blob(sha256: Sha256, request: Request, service: TheService) -> None:
-    """Content that does not have this hash is refused."""
+    """Store a file under its SHA-256. Content that does not have this hash is refused."""
     with BlobWriter(service.blobs) as writer:
         async for chunk in request.stream():
             await run_in_threadpool(writer.write, chunk)

@@ -24,7 +24,7 @@ async def alive() -> Health:
 
 @router.get("/readyz")
 def ready(service: TheService) -> Health:
-    """Both the database and the broker answer. Jobs are accepted even while the broker does not."""
+    """Tell whether both the database and the broker answer. Jobs are accepted even while the broker does not."""
     service.database.ping()
     if not service.dispatcher.is_reachable():
         raise HTTPException(503, "the broker does not answer.")
@@ -33,5 +33,5 @@ def ready(service: TheService) -> Health:
 
 @router.get("/metrics", response_class=PlainTextResponse)
 def metrics(service: TheService) -> Response:
-    """For Prometheus. Read from the database, so every API process gives the same figures."""
+    """Give the metrics for Prometheus. They are read from the database, so every API process gives the same figures."""
     return Response(generate_latest(Metrics(service.database)), media_type=CONTENT_TYPE_LATEST)

@@ -35,13 +35,16 @@ class PointFilter(_Paged):
 
 @router.get("/series")
 def list_series(service: TheService, wanted: Annotated[SeriesFilter, Query()]) -> SeriesPage:
-    """A series is the runs of one model name, with the same inputs, on one target and one kind of hardware."""
+    """List the series.
+
+    A series is the runs of one model name, with the same inputs, on one target and one kind of hardware.
+    """
     return series.page(service.database, after=wanted.cursor, **wanted.model_dump(exclude={"cursor"}))
 
 
 @router.get("/series/{series_id}", responses=_NO_SUCH_SERIES)
 def get_series(series_id: str, service: TheService, wanted: Annotated[PointFilter, Query()]) -> History:
-    """Its newest runs, the lasting shifts among them, and what changed at each."""
+    """Give a series' newest runs, the lasting shifts among them, and what changed at each."""
     found = series.history(service.database, series_id, wanted.branch, wanted.cursor, wanted.limit)
     if found is None:
         raise HTTPException(404, f"there is no series {series_id!r}. GET /series lists them.")

@@ -80,7 +80,7 @@ def list_jobs(
     cursor: Annotated[str | None, Query(pattern="^[0-9]{1,18}$", description="A page's `next_cursor`.")] = None,
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
 ) -> JobPage:
-    """Newest first."""
+    """List the jobs that match, newest first."""
     known = [*(jobs.JobFilter.model_fields.keys() - {"labels"}), "label", "cursor", "limit"]
     for key in request.query_params.keys() - known:
         raise InputError(f"unknown filter {key!r}: {suggest(key, sorted(known))}")

@@ -48,13 +48,16 @@ def _answers(media_type: str, subject: str | None = None) -> dict[int | str, dic
 
 @router.get("/jobs/{job_id}/junit.xml", responses=_answers(_XML, "job"))
 def get_junit(job: TheJob) -> Response:
-    """A failure is the model's and an error the lab's. A run that has not ended is an error."""
+    """Give a job as JUnit XML.
+
+    A failure is the model's and an error the lab's. A run that has not ended is an error.
+    """
     return Response(as_junit([job]), media_type=_XML)
 
 
 @router.get("/jobs/{job_id}/summary.md", responses=_answers(_MARKDOWN, "job"))
 def get_markdown(job: TheJob, request: Request) -> Response:
-    """For a pull request: the worst runs first, each with the command that repeats it."""
+    """Give a job as Markdown for a pull request: the worst runs first, each with the command that repeats it."""
     return Response(as_markdown([job], service=str(request.base_url).rstrip("/")), media_type=_MARKDOWN)
 
 

@@ -39,7 +39,7 @@ def list_workers(service: TheService) -> WorkerList:
 
 @router.post("/workers/{worker_id}/drain", responses=_UNKNOWN)
 def drain_worker(worker_id: WorkerId, service: TheService) -> Worker:
-    """It finishes its run and takes no other until it is resumed, even if it restarts."""
+    """Drain a worker. It finishes its run and takes no other until it is resumed, even if it restarts."""
     workers.drain(service.database, worker_id)
     return _worker(service, worker_id)
 
@@ -52,7 +52,10 @@ def resume_worker(worker_id: WorkerId, service: TheService) -> Worker:
 
 
 async def _version_first(request: Request) -> None:
-    """Before the offer is validated, since another version's may have another shape."""
+    """Refuse a worker of another version.
+
+    This comes before the offer is validated, since that may have another shape.
+    """
     with suppress(ValueError, KeyError, TypeError, RecursionError):
         _require_compatible(str((await request.json())["host"]["normcheck"]))
 
@@ -91,7 +94,10 @@ def heartbeat(worker_id: WorkerId, beat: Heartbeat, service: TheService) -> Hear
     responses={204: {"description": "No queued run suits this worker, or it is paused."}, **_UNKNOWN, **_INCOMPATIBLE},
 )
 def claim_run(worker_id: WorkerId, service: TheService) -> Claim | Response:
-    """A worker that holds a run gets that one again, since the last answer may never have reached it."""
+    """Give a worker its next run.
+
+    A worker that holds a run gets that one again, since the last answer may never have reached it.
+    """
     presence = _heard_from(service, worker_id, Heartbeat())
     _require_compatible(presence.version)
     claim = queue.held_by(service.database, worker_id)
@@ -102,7 +108,7 @@ def claim_run(worker_id: WorkerId, service: TheService) -> Claim | Response:
 
 @router.post("/workers/{worker_id}/finish")
 def finish_run(worker_id: WorkerId, finish: Finish, service: TheService) -> LeaseReply:
-    """A result for a lease that is no longer held changes nothing."""
+    """Take a run's result. A result for a lease that is no longer held changes nothing."""
     if finish.result.outcome is None:
         raise InputError("a result needs an outcome.")
     return LeaseReply(
@@ -112,7 +118,7 @@ def finish_run(worker_id: WorkerId, finish: Finish, service: TheService) -> Leas
 
 @router.post("/workers/{worker_id}/canary", responses=_UNKNOWN)
 def report_canary(worker_id: WorkerId, result: CanaryResult, service: TheService) -> Standing:
-    """A failure quarantines the worker, and flags its runs since the last good canary."""
+    """Take a canary's result. A failure quarantines the worker, and flags its runs since the last good canary."""
     standing = canaries.record(service.database, worker_id, result)
     if standing is None:
         raise _not_registered()

@@ -116,11 +116,14 @@ def _connect(url: str) -> S3Store:
 
 
 def _key(sha256: str) -> str:
-    """As in a folder, so that one can be copied into a bucket."""
+    """Give a blob's key in the bucket. It is the same as in a folder, so that one can be copied into a bucket."""
     return f"{sha256[:2]}/{sha256}"
 
 
 def _reason(error: Exception) -> str:
-    """S3's own answer may repeat the key and the signed request, so only its code is passed on."""
+    """Word a failure of the bucket.
+
+    S3's own answer may repeat the key and the signed request, so only its code is passed on.
+    """
     code = re.search(r"<Code>(\w+)</Code>", str(error))
     return code[1] if code else re.split(r"[<\n]", str(error))[0].rstrip(" :.")

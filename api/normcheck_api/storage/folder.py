@@ -22,7 +22,10 @@ _RESERVE_BYTES = 256 * 2**20
 
 
 class BlobStore(BlobFolder):
-    """A blob that was added or found is safe from retention for the grace time. A damaged one counts as missing."""
+    """The service's store of blobs.
+
+    A blob that was added or found is safe from retention for the grace time. A damaged one counts as missing.
+    """
 
     def __init__(self, root: Path, database: Database, grace_seconds: float) -> None:
         super().__init__(root)
@@ -36,7 +39,7 @@ class BlobStore(BlobFolder):
         return self.size(sha256) is not None
 
     def size(self, sha256: str) -> int | None:
-        """None if the blob is missing."""
+        """Give a blob's size, or None if it is missing."""
         size = self._stored_size(sha256)
         if size is None or self._is_held(sha256, size):
             return size
@@ -54,7 +57,7 @@ class BlobStore(BlobFolder):
             self._hold(sha256, size, size_is_sure=True)
 
     def read(self, sha256: str) -> Generator[bytes]:
-        """The last chunk comes only if the hash is right, so no reader ever gets a whole wrong file."""
+        """Stream a blob. The last chunk comes only if the hash is right, so no reader ever gets a whole wrong file."""
         digest, last = hashlib.sha256(), b""
         for chunk in self._chunks(sha256):
             if last:
@@ -69,7 +72,10 @@ class BlobStore(BlobFolder):
         self.path(sha256).unlink(missing_ok=True)
 
     def lend(self, spec: JobSpec, *, weights: bool = True) -> AbstractContextManager[Locate]:
-        """Without `weights`, the loan is for planning: of external data, only the size is sure to be right."""
+        """Keep a job's files at local paths until the block ends.
+
+        Without `weights`, the loan is for planning: of external data, only the size is sure to be right.
+        """
         if weights:  # a verdict will rest on these files, and a disk can rot without changing a time stamp
             for file in spec.files():
                 self._confirmed.pop(file.sha256, None)
@@ -93,7 +99,7 @@ class BlobStore(BlobFolder):
         return size
 
     def _is_held(self, sha256: str, size: int) -> bool:
-        """Whether a hold from this process is still fresh. That spares most jobs a write to the database."""
+        """Tell whether this process's hold on a blob is still fresh. That spares most jobs a write to the database."""
         moment, held_size = self._holds.get(sha256, (0, None))
         return held_size == size and time.monotonic() - moment < self._grace_seconds / 10
 

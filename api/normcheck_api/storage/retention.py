@@ -16,7 +16,10 @@ _PERIOD_SECONDS = 3600
 
 
 def prune(service: Service, days: float, *, dry_run: bool, stop: threading.Event | None = None) -> PruneReport:
-    """Each step commits by itself, so a pass that is stopped or killed leaves nothing half done."""
+    """Cut old jobs down and remove the blobs that nothing needs.
+
+    Each step commits by itself, so a pass that is stopped or killed leaves nothing half done.
+    """
     database, stop = service.database, stop or threading.Event()
     patterns = service.settings.keep_branches.replace(",", " ").split()
     before = retention.cutoff(database, days)

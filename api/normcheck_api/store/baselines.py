@@ -36,14 +36,14 @@ def resolve(database: Database, spec: JobSpec, is_stored: Callable[[str], bool])
 
 
 def current() -> Select[Any]:
-    """Id and branch of the jobs that a branch can lead to. Retention keeps their models."""
+    """Select the id and branch of the jobs that a branch can lead to. Retention keeps their models."""
     good = select(func.max(jobs.c.number)).where(jobs.c.verdict.in_(["pass", "measured"]))
     newest = good.group_by(jobs.c.name, jobs.c.branch, jobs.c.verdict).correlate(None)
     return select(jobs.c.id, jobs.c.branch).where(jobs.c.number.in_(newest))
 
 
 def _readings(baseline: str, name: str) -> Iterator[ColumnElement[bool]]:
-    """What the text may mean, the most exact first."""
+    """Give a condition for each thing that a baseline's text may mean, the most exact first."""
     yield jobs.c.id == baseline
     same_model = jobs.c.name == name
     for branch in dict.fromkeys([baseline, re.sub("^(refs/heads/|(refs/remotes/)?origin/)", "", baseline)]):

@@ -11,9 +11,9 @@ from normcheck_api.store.schema import blobs
 
 
 def hold(database: Database, sha256: str, size: int, seconds: float, *, size_is_sure: bool) -> int:
-    """Waits for a removal that is under way. So a blob that is found after this call stays for `seconds`.
+    """Keep a blob from removal for `seconds`, and give the size with which it was stored.
 
-    Gives the size with which the blob was stored.
+    It waits for a removal that is under way, so a blob that is found after this call stays.
     """
     with database.write() as connection:
         until = now(connection) + timedelta(seconds=seconds)
@@ -26,7 +26,7 @@ def hold(database: Database, sha256: str, size: int, seconds: float, *, size_is_
 
 
 def remove(database: Database, sha256: str, unheld_at: datetime, remove_content: Callable[[str], None]) -> bool:
-    """False if someone has held it since, or another process has removed it."""
+    """Remove a blob. Gives False if someone has held it since, or another process has removed it."""
     with database.write() as connection:
         unheld = delete(blobs).where(blobs.c.sha256 == sha256, blobs.c.held_until < unheld_at)
         if not connection.execute(unheld).rowcount:

@@ -16,7 +16,7 @@ GOOD_IN_A_ROW = 3
 
 
 def record(database: Database, worker_id: str, result: CanaryResult) -> Standing | None:
-    """None if the worker is not registered."""
+    """Store a canary's result, and give the worker's standing, or None if it is not registered."""
     this_one = (workers.c.id == worker_id, ~workers.c.signed_off)
     with database.write() as connection:
         before = connection.execute(select(workers).where(*this_one).with_for_update()).first()
@@ -40,7 +40,7 @@ def record(database: Database, worker_id: str, result: CanaryResult) -> Standing
 
 
 def _flag_runs(connection: Connection, worker: Row[Any]) -> int:
-    """Those that the device began after its last good canary, in this process or an earlier one."""
+    """Mark as suspect the runs that the device began after its last good canary, in this process or an earlier one."""
     family = connection.execute(select(workers.c.id, workers.c.last_good_canary).where(lineage(worker))).all()
     query = update(runs).where(runs.c.worker_id.in_([one.id for one in family]), ~runs.c.suspect)
     if good := [one.last_good_canary for one in family if one.last_good_canary]:

@@ -33,7 +33,7 @@ class DatabaseFullError(DatabaseDownError):
 
 class Database:
     def __init__(self, url: str | Path) -> None:
-        """A path is an SQLite file."""
+        """Connect to Postgres by its URL, or to an SQLite file by its path."""
         try:
             parsed = URL.create("sqlite", database=str(url)) if isinstance(url, Path) else sqlalchemy.make_url(url)
         except (ArgumentError, ValueError):
@@ -70,7 +70,7 @@ class Database:
 
     @contextmanager
     def read(self) -> Iterator[Connection]:
-        """All queries see one moment, so that a job and its runs agree."""
+        """Open a connection for reading. All queries see one moment, so that a job and its runs agree."""
         if self._snapshot:
             yield self._snapshot
             return
@@ -83,7 +83,10 @@ class Database:
 
     @contextmanager
     def snapshot(self) -> Iterator["Database"]:
-        """For many reads in one thread. They share one moment, and the cost of one connection."""
+        """Give a view of the database for many reads in one thread.
+
+        They share one moment, and the cost of one connection.
+        """
         with self.read() as connection:
             pinned = copy(self)
             pinned._snapshot = connection

@@ -62,7 +62,7 @@ def create(
     token_id: str | None = None,
     admit: Callable[[Connection], None] = lambda connection: None,
 ) -> Job:
-    """`admit` may refuse the job, inside the transaction that would store it."""
+    """Store a job and queue its runs. `admit` may refuse the job, inside the transaction that would store it."""
     job = {
         "id": uuid.uuid4().hex,
         "state": "queued",
@@ -134,7 +134,7 @@ def get(database: Database, job_id: str) -> Job | None:
 
 
 def page(database: Database, wanted: JobFilter, before: int | None, limit: int) -> JobPage:
-    """Newest first. Paging by row number, not by offset, keeps its place while jobs arrive."""
+    """List a page of jobs, newest first. Paging by row number, not by offset, keeps its place while jobs arrive."""
     of_job, of_run = _conditions(wanted)
     query = select(jobs.c.number, *_HEADER).where(*of_job).limit(limit + 1)
     with database.read() as connection:
@@ -174,7 +174,7 @@ def export(database: Database, wanted: JobFilter) -> Iterator[RowMapping]:
 
 
 def _conditions(wanted: JobFilter) -> tuple[list[ColumnElement[bool]], list[ColumnElement[bool]]]:
-    """Those on a job, and those on one of its runs."""
+    """Turn a filter into the conditions on a job, and those on one of its runs."""
     given = wanted.model_dump(exclude_none=True, exclude={"labels"})
     of_job = [jobs.c[name] == value for name, value in given.items() if name in jobs.c]
     for key, value in wanted.labels:

@@ -88,7 +88,10 @@ def cells(database: Database, branch: str | None, labels: Sequence[Label]) -> Ce
 
 
 def _named(connection: Connection, chosen: Select[Any]) -> list[Cell]:
-    """Each job is looked up once, and not in a join, for which Postgres may choose to read them all."""
+    """Make the cells, with what their jobs say.
+
+    Each job is looked up once, and not in a join, for which Postgres may choose to read them all.
+    """
     found = chosen.subquery()
     name = select(jobs.c.name).where(jobs.c.id == found.c.job_id).scalar_subquery()
     is_first = func.row_number().over(partition_by=found.c.job_id) == 1
@@ -98,5 +101,5 @@ def _named(connection: Connection, chosen: Select[Any]) -> list[Cell]:
 
 
 def _key(*parts: object) -> str:
-    """Names and labels together can be longer than an entry of a Postgres index."""
+    """Hash a row's identity, since names and labels together can be longer than an entry of a Postgres index."""
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:24]

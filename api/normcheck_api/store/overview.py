@@ -35,7 +35,7 @@ class Choices(NamedTuple):
 
 
 def activity(database: Database) -> str:
-    """Changes whenever a run is made, starts or ends, and once a minute for all else."""
+    """Give a text that changes whenever a run is made, starts or ends, and once a minute for all else."""
     still_open = select(runs.c.state, func.count(), func.sum(runs.c.number)).group_by(runs.c.state)
     with database.read() as connection:
         totals = connection.execute(still_open.where(runs.c.state.in_(("queued", "running")))).all()
@@ -50,7 +50,7 @@ def run_names(database: Database, run_ids: Collection[str]) -> dict[str, RunName
 
 
 def paired_runs(database: Database, limit: int) -> list[PairedRun]:
-    """Newest first."""
+    """List the runs that were paired comparisons, newest first."""
     columns = (runs.c.id, jobs.c.name, runs.c.target, runs.c.outcome, runs.c.finished_at, runs.c.result["comparison"])
     newest = select(runs.c.number).where(runs.c.ratio.is_not(None)).order_by(runs.c.number.desc()).limit(limit)
     with database.read() as connection:

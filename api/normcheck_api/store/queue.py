@@ -207,7 +207,7 @@ def _give_up(database: Database, overdue: ColumnElement[bool], message: str) -> 
 
 
 def _log(level: int, message: str, run: Row[Any], **more: object) -> None:
-    """After the commit, so that the log tells of nothing that was rolled back."""
+    """Log changes of state. Call it after the commit, so that the log tells of nothing that was rolled back."""
     about = {"run_id": run.id, "job_id": run.job_id, "target": run.target, "attempt": run.attempt}
     logger.log(level, "%s", message, extra=about | more)
 
@@ -224,7 +224,10 @@ def _in_words(needs: frozenset[str]) -> str:
 
 
 def _held(worker_id: str, lease: Lease) -> ColumnElement[bool]:
-    """The fence: a worker back from a freeze names an old attempt, and matches nothing."""
+    """Give the condition that a worker still holds a run.
+
+    One that is back from a freeze names an old attempt, and matches nothing.
+    """
     return and_(
         runs.c.id == lease.run_id,
         runs.c.state == "running",

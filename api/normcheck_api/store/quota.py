@@ -21,7 +21,7 @@ class Quota:
         self._roomy_until: dict[str | None, float] = {}
 
     def admit(self, token_id: str | None, connection: Connection) -> None:
-        """Call it in the transaction that stores the job."""
+        """Refuse a job if its token has too many waiting. Call it in the transaction that stores the job."""
         moment = time.monotonic()
         if moment < self._roomy_until.get(token_id, 0):
             return

@@ -38,7 +38,10 @@ def count_due(database: Database, before: datetime) -> int:
 
 
 def prune_jobs(database: Database, before: datetime, after: int) -> Sequence[int]:
-    """A few at a time, so that no one waits long for a lock. Gives their numbers, of which the last is `after` next."""
+    """Cut a few old jobs down to summaries, so that no one waits long for a lock.
+
+    Gives their numbers, of which the last is `after` next.
+    """
     due = select(jobs.c.number, jobs.c.id).where(_due(before), jobs.c.number > after).order_by(jobs.c.number)
     with database.write() as connection:
         found = connection.execute(due.limit(_JOBS_AT_ONCE).with_for_update(skip_locked=True, key_share=True)).all()
@@ -54,7 +57,10 @@ def prune_jobs(database: Database, before: datetime, after: int) -> Sequence[int
 
 
 def survey(database: Database, keeps_branch: Callable[[str], bool], as_if_before: datetime | None = None) -> Survey:
-    """A job that commits too late to be seen here still has a hold on its blobs at `moment`."""
+    """Find the blobs that no job names.
+
+    A job that commits too late to be seen here still has a hold on its blobs at `moment`.
+    """
     whole: ColumnElement[bool] = jobs.c.pruned_at.is_(None)
     if as_if_before:
         whole &= ~_due(as_if_before)
@@ -100,7 +106,10 @@ def _stream(connection: Connection, query: Executable) -> Iterable[Any]:
 
 
 def _summary(result: RunResult) -> RunResult:
-    """Without what grows with the model or the timing. The outcome, its reason and the worst norms stay."""
+    """Give a result without what grows with the model or the timing.
+
+    The outcome, its reason and the worst norms stay.
+    """
     worst, outputs = result.worst_norms(), [output for check in result.checks for output in check.outputs]
     telling: list[OutputResult | None] = [
         *(next((one for one in outputs if getattr(one, norm) == getattr(worst, norm)), None) for norm in NORMS),

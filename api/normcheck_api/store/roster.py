@@ -17,7 +17,10 @@ class Roster:
         self._fresh_until = 0.0
 
     def offers(self, wanted: Iterable[frozenset[str]]) -> dict[str, WorkerOffer]:
-        """By queue. It may list a worker that has just left, but never lacks one that `wanted` would miss."""
+        """Give the online workers' offers by queue.
+
+        It may list a worker that has just left, but never lacks one that `wanted` would miss.
+        """
         offers, moment = self._offers, time.monotonic()
         if moment >= self._fresh_until or not all(can_serve(offers.values(), needs) for needs in wanted):
             self._fresh_until = moment + _FRESH_SECONDS

@@ -24,7 +24,7 @@ from sqlalchemy import (
 
 
 class Text(TypeDecorator[str]):
-    """Postgres cannot hold NUL, and a tensor's name or a runtime's message can."""
+    """A column of text. Postgres cannot hold NUL, and a tensor's name or a runtime's message can."""
 
     impl = types.Text
     cache_ok = True
@@ -55,7 +55,7 @@ def _without_nul(value: Any) -> Any:
 
 
 class Moment(TypeDecorator[datetime]):
-    """UTC on both sides. SQLite keeps no zone."""
+    """A column for a point in time, which is UTC both going in and coming out. SQLite keeps no zone."""
 
     impl = DateTime(timezone=True)
     cache_ok = True
@@ -80,7 +80,7 @@ metadata = MetaData(
 
 
 def _serial() -> Column[Any]:
-    """Orders the rows. SQLite counts by itself only in a column of type INTEGER."""
+    """Make the column that orders the rows. SQLite counts by itself only in a column of type INTEGER."""
     return Column("number", BigInteger().with_variant(Integer, "sqlite"), primary_key=True)
 
 

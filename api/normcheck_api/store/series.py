@@ -18,7 +18,7 @@ _BY_ID = select(series).where(series.c.id == bindparam("series"))
 
 
 def record(connection: Connection, run_id: str, result: RunResult) -> None:
-    """A run that never reached a device has no hardware, and so no series."""
+    """File a finished run under its series. A run that never reached a device has no hardware, and so no series."""
     environment = result.environment
     if not (environment and environment.device_name):
         return
@@ -41,7 +41,7 @@ def page(
     after: int | None = None,
     limit: int = 100,
 ) -> SeriesPage:
-    """In the order in which they began."""
+    """List a page of series, in the order in which they began."""
     query = select(series).where(series.c.number > (after or 0)).order_by(series.c.number).limit(limit + 1)
     if name:
         query = query.where(series.c.name == name)
@@ -81,7 +81,7 @@ def history(
 
 @cache
 def _newest_points(*, of_branch: bool) -> Executable:
-    """Building it takes as long as running it."""
+    """Build the query for a series' newest points. It is cached, since building it takes as long as running it."""
     newest = select(points.c.run_number).where(
         points.c.series_id == bindparam("series"), points.c.run_number < bindparam("before")
     )

@@ -25,7 +25,10 @@ class RunTotal:
 
 
 def count_run(connection: Connection, target: str, outcome: str, seconds: float | None = None) -> None:
-    """In the transaction that ends the run. A target's options are left out, since users can make any number."""
+    """Add a run to the totals, in the transaction that ends it.
+
+    A target's options are left out, since users can make any number.
+    """
     bucket = "" if seconds is None else next(bound for bound in RUN_SECONDS if seconds <= float(bound))
     insert = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
     row = insert(run_totals).values(
@@ -41,7 +44,7 @@ def counted(database: Database) -> list[RunTotal]:
 
 
 def backlog(database: Database) -> list[Backlog]:
-    """For each target that has queued runs."""
+    """Give the backlog of each target that has queued runs."""
     queued = select(runs.c.target, func.count().label("depth"), func.min(runs.c.number).label("oldest"))
     groups = queued.where(runs.c.state == "queued").group_by(runs.c.target).subquery()
     query = select(groups.c.target, groups.c.depth, jobs.c.created_at).select_from(groups)

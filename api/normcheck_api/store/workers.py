@@ -46,7 +46,10 @@ class Presence:
 
     @property
     def version(self) -> str:
-        """Read as plain data, since an offer from before an upgrade may no longer be valid."""
+        """Give a worker's version of normcheck.
+
+        It is read as plain data, since an offer from before an upgrade may no longer be valid.
+        """
         return str(self._offer["host"]["normcheck"])
 
     def offer(self) -> WorkerOffer:
@@ -67,7 +70,10 @@ class Queue:
 
 
 def register(database: Database, worker_id: str, offer: WorkerOffer, online_seconds: float) -> Standing:
-    """A restart ends neither a drain nor a quarantine, but one good canary then ends the quarantine."""
+    """Store a worker and its offer.
+
+    A restart ends neither a drain nor a quarantine, but one good canary then ends the quarantine.
+    """
     with database.write() as connection:
         moment = now(connection)
         connection.execute(delete(workers).where(workers.c.online_until < moment - _REMEMBERED_FOR))
@@ -95,7 +101,10 @@ def remove(database: Database, worker_id: str) -> None:
 
 
 def remove_replaced(database: Database, silent_seconds: float) -> None:
-    """A silent worker whose device has got a new one is dead, so its run need not wait for the end of its lease."""
+    """Remove the workers that others have replaced.
+
+    A silent worker whose device has got a new one is dead, so its run need not wait for the end of its lease.
+    """
     successor = workers.alias()
     replaced = exists().where(
         successor.c.name == workers.c.name,
@@ -121,7 +130,7 @@ def heard_from(database: Database, worker_id: str, seconds: float, beat: Heartbe
 
 
 def drain(database: Database, worker_id: str) -> bool:
-    """False if there is no such worker."""
+    """Let a worker take no more runs. Gives False if there is no such worker."""
     with database.write() as connection:
         query = update(workers).where(workers.c.id == worker_id, _HERE).values(drained=True)
         return bool(connection.execute(query).rowcount)
@@ -191,7 +200,7 @@ def standing_of(row: Row[Any]) -> Standing:
 
 
 def lineage(row: Row[Any]) -> ColumnElement[bool]:
-    """The worker, and those that had its device before it started."""
+    """Give the condition that matches a worker, and those that had its device before it started."""
     return or_(workers.c.id == row.id, and_(workers.c.name == row.name, workers.c.last_heartbeat <= row.started_at))
 
 

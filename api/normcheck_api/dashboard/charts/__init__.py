@@ -13,12 +13,12 @@ SERIES_SYMBOLS += [f"{symbol}-open" for symbol in SERIES_SYMBOLS[:4]]
 
 
 def text(value: str, longest: int = 60) -> str:
-    """Plotly reads tags and entities in every label."""
+    """Escape a label, since Plotly reads tags and entities in every one."""
     return html.escape(value if len(value) <= longest else value[: longest - 1] + "…", quote=False)
 
 
 def lines(*parts: str | None) -> str:
-    """A tooltip."""
+    """Join lines into a tooltip."""
     return "<br>".join(text(part, 90) for part in parts if part)
 
 
@@ -44,7 +44,10 @@ def rule(axis: str, at: float, label: str, colour: str = "--muted", dash: str = 
 
 
 class ErrorScale:
-    """Logarithmic, with a row of its own for exact results. Plotly's would drop them, as if they were missing."""
+    """A logarithmic scale of errors, with a row of its own for exact results.
+
+    Plotly's would drop them, as if they were missing.
+    """
 
     def __init__(self, values: Iterable[float | None]) -> None:
         known = [value for value in values if value is not None]

@@ -10,7 +10,7 @@ from normcheck_api.dashboard.charts import Json, figure, lines, rule, text, titl
 
 
 def paired(comparison: Comparison) -> Json:
-    """The interval against the margin, above the pairs that it comes from."""
+    """Draw a comparison's interval against the margin, above the pairs that it comes from."""
     ratio, low, high = (100 * (each - 1) for each in (comparison.ratio, comparison.low, comparison.high))
     margin = 100 * comparison.margin
     colour = "--fail" if low > margin else "--pass" if high < margin else "--warn"
@@ -55,7 +55,7 @@ def paired(comparison: Comparison) -> Json:
 
 
 def spreads(targets: Sequence[str], sides: Mapping[str, Mapping[str, Run]]) -> Json | None:
-    """Each side's calls on each target: the quartiles, with whiskers at 5 and 95 in a hundred."""
+    """Draw each side's calls on each target: the quartiles, with whiskers at 5 and 95 in a hundred."""
     data: list[Json] = []
     for (side, runs), colour in zip(sides.items(), ("--muted", "--accent"), strict=True):
         marks = {

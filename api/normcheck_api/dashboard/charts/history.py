@@ -11,7 +11,10 @@ _MOST_TICKS, _MOST_NOTES = 12, 6
 
 
 class Timeline:
-    """Runs of one commit share a place, whichever job or target they belong to."""
+    """The places of runs along a history chart.
+
+    Runs of one commit share a place, whichever job or target they belong to.
+    """
 
     def __init__(self, histories: Mapping[str, History]) -> None:
         self._histories = histories

@@ -12,7 +12,10 @@ _MOST_NODES = 2000
 
 
 def errors(output: OutputResult) -> Json:
-    """Each power of ten is one step, so that a limit can be drawn among the bars."""
+    """Draw the histogram of an output's errors.
+
+    Each power of ten is one step, so that a limit can be drawn among the bars.
+    """
     filled = [each for each in output.histogram if each.count > 0]
     counts = {round(math.log10(each.up_to)): each.count for each in filled if each.up_to > 0}
     exact = sum(each.count for each in filled if each.up_to <= 0)

@@ -68,7 +68,7 @@ def compare_page(request: Request, service: TheService, base: str = "", candidat
 
 
 def _runs_by_row(chosen: dict[str, Job]) -> dict[str, dict[str, Run]]:
-    """Runs on one target share a row. So do the runs of two jobs that have one each."""
+    """Arrange two jobs' runs in rows. Runs on one target share a row. So do the runs of two jobs that have one each."""
     if all(len(job.runs) == 1 for job in chosen.values()):
         row = " → ".join(dict.fromkeys(job.runs[0].target for job in chosen.values()))
         return {side: {row: job.runs[0]} for side, job in chosen.items()}

@@ -56,13 +56,13 @@ def history_page(
 
 
 def _since(history: History) -> Point:
-    """The first of the latest runs that all ended alike."""
+    """Find the first of the latest runs that all ended alike."""
     *_, first = takewhile(lambda point: point.outcome == history.points[-1].outcome, reversed(history.points))
     return first
 
 
 def _named(histories: list[History]) -> dict[str, History]:
-    """By target, with whatever else tells two series apart."""
+    """Name each history by its target, with whatever else tells two series apart."""
     named: dict[str, History] = {}
     seen: Counter[str] = Counter()
     for history in histories:

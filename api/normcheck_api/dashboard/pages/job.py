@@ -45,7 +45,7 @@ def run_page(run_id: str, request: Request, service: TheService) -> Response:
 
 @actions.post("/ui/jobs/{job_id}/rerun", status_code=202)
 def rerun_job(job_id: str, request: Request, service: TheService, caller: TheCaller) -> dict[str, str]:
-    """The browser could post the spec itself, but JavaScript would round a large seed."""
+    """Submit a job again. The browser could post the spec itself, but JavaScript would round a large seed."""
     try:
         return {"id": service.submit(load_job(request, service, job_id).spec, None, caller).id}
     except QueueFullError as error:

@@ -35,13 +35,16 @@ class Row:
         return verdict_of(cell.outcome or "pass" for cell in self.shown.values())
 
     def cells(self, targets: list[str]) -> Markup:
-        """A template is too slow for thousands of cells. Only the target is a user's text."""
+        """Write the row's cells as HTML.
+
+        A template is too slow for thousands of cells. Only the target is a user's text.
+        """
         return Markup("".join([_cell(each, self.shown.get(each), self.coming.get(each)) for each in targets]))
 
 
 @lru_cache(_MOST_MODELS * _MOST_TARGETS)
 def _cell(target: str, cell: Cell | None, coming: Cell | None) -> str:
-    """Between two polls, few change."""
+    """Write one cell as HTML. It is cached, since few cells change between two polls."""
     content = '<span class="cell none">not run</span>'
     if cell:
         status, figures = wording.status(cell), "not measured"

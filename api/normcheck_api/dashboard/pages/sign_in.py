@@ -49,5 +49,8 @@ def sign_out() -> Response:
 
 
 def _own_page(address: str) -> str:
-    """Browsers read //host and /\\host as another site, and skip tabs and line breaks first."""
+    """Make sure that the address to go on to is one of this service's pages.
+
+    Browsers read //host and /\\host as another site, and skip tabs and line breaks first.
+    """
     return address if re.fullmatch(r"/(?![/\\])[!-~]*", address) else "/"
