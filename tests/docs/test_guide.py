@@ -42,6 +42,7 @@ def follow(commands, folder):
     script = re.sub(r"\b8000\b", port, "\n".join([*map(checked, commands), "wait"]))
     environment = {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": "",  # without the tests' own adapters
         "TMPDIR": str(folder),
         "NORMCHECK_URL": f"http://127.0.0.1:{port}",
         "NORMCHECK_DATA_DIR": str(folder / "data"),
