@@ -13,8 +13,7 @@ import numpy as np
 from polygraphy.comparator import IterationResult, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
 
-from normcheck.judge.histogram import histogram
-from normcheck.judge.rules import judge_output
+from normcheck.judge.rules import histogram, judge_output
 from normcheck.signature import TensorInfo
 
 

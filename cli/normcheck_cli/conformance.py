@@ -14,7 +14,7 @@ from normcheck.conformance.report import FAILURES, STATUSES, CaseResult, Change,
 from normcheck.errors import InputError, explain, quoted
 from normcheck.schema.targets import Target
 from normcheck_cli.flags import JsonFile
-from normcheck_cli.report import EXIT_CODES
+from normcheck_cli.outputs import EXIT_CODES
 from normcheck_cli.terminal import check_writable, note, progress, say, table, write_json
 
 _STYLES = {"fail": "red", "inconclusive": "yellow", "pass": "green"}

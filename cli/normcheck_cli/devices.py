@@ -6,7 +6,7 @@ from normcheck.errors import InputError
 from normcheck.execute.devices import probe_devices, real_targets
 from normcheck.plan import make_plan
 from normcheck.plan.request import JobRequest
-from normcheck.sandbox.installed import is_installed
+from normcheck.sandbox.host import is_installed
 from normcheck.schema.fleet import DeviceList
 from normcheck_cli.flags import JsonFile
 from normcheck_cli.terminal import check_writable, note, progress, say, table, write_json
@@ -14,7 +14,6 @@ from normcheck_cli.terminal import check_writable, note, progress, say, table, w
 
 def devices(json: JsonFile = None) -> None:
     """List the targets that open on this machine, and say why the others do not."""
-
     check_writable(json)
     with progress() as report:
         report("probing devices")

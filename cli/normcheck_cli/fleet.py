@@ -24,7 +24,6 @@ _ID_CHARACTERS = 8
 @app.callback(invoke_without_command=True)
 def workers(context: typer.Context, json: JsonFile = None) -> None:
     """List the workers and queues of the service at NORMCHECK_URL, or drain and resume workers."""
-
     if context.invoked_subcommand:
         return
     check_writable(json)
@@ -51,7 +50,6 @@ def drain(
     which: Which, wait: Annotated[bool, typer.Option("--wait", help="Return only when their runs have ended.")] = False
 ) -> None:
     """Let workers finish their runs and take no others, even after a restart."""
-
     with connect(admin=True) as client:
         ids = {one.id for one in _order(client, which, "drain")}
         while wait and any(one.id in ids and one.run_id for one in client.workers().workers):
@@ -61,7 +59,6 @@ def drain(
 @app.command(cls=Command)
 def resume(which: Which) -> None:
     """End a drain. A quarantined worker runs its canary now, and returns if that passes."""
-
     with connect(admin=True) as client:
         for one in _order(client, which, "resume"):
             if one.state == "quarantined":
@@ -69,7 +66,6 @@ def resume(which: Which) -> None:
 
 
 def _order(client: Client, which: Sequence[str], verb: str) -> list[Worker]:
-
     fleet = client.workers().workers
     chosen: dict[str, None] = {}
     for word in which:

@@ -7,14 +7,13 @@ from normcheck.plan.flags import JobFlags
 from normcheck.schema.flags import Typed
 from normcheck.signature import Signature
 from normcheck_cli.flags import JsonFile, job_flags
-from normcheck_cli.report import EXIT_CODES
+from normcheck_cli.outputs import EXIT_CODES
 from normcheck_cli.terminal import check_writable, progress, say, table, write_json
 
 
 @job_flags("target", "config", "sha256", "custom_op", "shape", "declare_input", "declare_output", "timeout")
 def inspect(typed: Typed, json: JsonFile = None) -> None:
     """Show a model's inputs and outputs, and compare the file's view with a runtime's and a declared one."""
-
     check_writable(json)
     with progress() as report:
         found = inspect_model(JobFlags(**typed), report)

@@ -101,6 +101,5 @@ def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
 
 
 def _fail(message: str, code: int) -> NoReturn:
-
     note(f"normcheck: {message}")
     sys.exit(code)

@@ -1,5 +1,6 @@
 """Where a command's results go: report files, the terminal and the exit code."""
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -10,11 +11,11 @@ from normcheck.errors import InputError
 from normcheck.reports.csv import as_csv
 from normcheck.reports.junit import as_junit
 from normcheck.reports.markdown import as_markdown
+from normcheck.reports.wording import WORST_FIRST, details, figures, job_notes, standing, tables, worst_first
 from normcheck.schema.flags import Typed
-from normcheck.schema.results import Batch, Job, verdict_of
+from normcheck.schema.results import Batch, Job, Run, verdict_of
 from normcheck_cli.flags import REPORTS
-from normcheck_cli.report import EXIT_CODES, show_batch, show_job
-from normcheck_cli.terminal import check_writable, write_json
+from normcheck_cli.terminal import check_writable, say, table, write_json
 
 JunitFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML there.", rich_help_panel=REPORTS)]
 MarkdownFile = Annotated[
@@ -23,6 +24,8 @@ MarkdownFile = Annotated[
 CsvFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Write one row for each run there.", rich_help_panel=REPORTS)
 ]
+EXIT_CODES = {"pass": 0, "measured": 0, "fail": 1, "inconclusive": 3}
+_STYLES = {"fail": "red", "inconclusive": "yellow", "measured": "", "pass": "green"}
 
 
 @dataclass(frozen=True)
@@ -56,3 +59,40 @@ class Outputs:
         if all(stdout_is_free):
             show_batch(batch) if file else show_job(jobs[0])
         raise typer.Exit(EXIT_CODES[batch.verdict])
+
+
+def show_batch(batch: Batch) -> None:
+    jobs = sorted(batch.jobs, key=lambda job: WORST_FIRST.index(job.verdict or "inconclusive"))
+    for job in jobs:
+        show_job(job)
+        say()
+    counts = Counter(job.verdict for job in jobs)
+    summary = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    say(f"verdict of all jobs: {batch.verdict} ({summary})", f"bold {_STYLES[batch.verdict]}")
+
+
+def show_job(job: Job) -> None:
+    runs = [run for _, run in worst_first([job])]
+    say(job.name + (f" against {job.reference}" if job.reference else ""), "bold")
+    for line in job_notes(job):
+        say(line)
+    rows = [figures(run) for run in runs]
+    header = [name for name in rows[0] if name != "over base" or any(run.comparison for run in runs)]
+    table(header, [[row[name] for name in header] for row in rows], [_STYLES[standing(run)] for run in runs])
+    for run in runs:
+        _show_run(run)
+    say()
+    verdict = job.verdict or "inconclusive"
+    say(f"verdict: {verdict}", f"bold {_STYLES[verdict]}")
+
+
+def _show_run(run: Run) -> None:
+    if lines := details(run):
+        say()
+        say(f"{run.target}: {run.outcome}", "bold")
+        for line in lines:
+            say(f"  {line}")
+    for title, header, rows in tables(run):
+        say()
+        say(f"{run.target}: {title}", "bold")
+        table(header, rows)

@@ -19,7 +19,6 @@ AllowUploadedCode = Annotated[
 
 
 def native_code(installed: list[str] | None, allow_uploaded: bool) -> NativeCode:
-
     libraries = {}
     for text in installed or ():
         name, _, file = text.partition("=")

@@ -23,7 +23,6 @@ def prune(
     json: JsonFile = None,
 ) -> None:
     """Cut the old jobs of the service at NORMCHECK_URL down to summaries, and free their files. For admins."""
-
     check_writable(json)
     try:
         asked = PruneRequest(days=days, dry_run=dry_run)
@@ -49,5 +48,4 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _in_words(amount: Amount) -> str:
-
     return f"{_counted(amount.blobs, 'blob')} ({decimal(amount.bytes)})"

@@ -25,7 +25,6 @@ def create(
     ],
 ) -> None:
     """Make a token and print its secret. From the first one on, the service needs a token."""
-
     with connect(patience=0, admin=True) as client:
         token = client.ask(
             NewToken, "POST", "/tokens", json={"name": os.fsencode(name).decode(errors="replace"), "role": role}
@@ -37,7 +36,6 @@ def create(
 @app.command("list", cls=Command)
 def list_() -> None:
     """Show every token, without its secret."""
-
     with connect(patience=0, admin=True) as client:
         tokens = client.ask(TokenList, "GET", "/tokens").tokens
     if not tokens:
@@ -54,7 +52,6 @@ def list_() -> None:
 @app.command(cls=Command)
 def revoke(token: Annotated[str, typer.Argument(metavar="NAME|ID", help="The token.")]) -> None:
     """End a token at once. Its jobs go on."""
-
     with connect(patience=0, admin=True) as client:
         tokens = client.ask(TokenList, "GET", "/tokens").tokens
         named = [one for one in tokens if one.id == token] or [one for one in tokens if one.name == token]

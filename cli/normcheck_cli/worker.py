@@ -84,7 +84,6 @@ def worker(
 
 
 def _supervise(workers: "WorkerGroup") -> None:
-
     while workers.is_whole():
         try:
             workers.start()

@@ -6,7 +6,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal
 
-from normcheck.conformance.baseline import compare, read_baseline
 from normcheck.conformance.report import (
     FAILURES,
     STATUS_OF,
@@ -14,8 +13,10 @@ from normcheck.conformance.report import (
     Changes,
     Counts,
     Report,
+    compare,
     count,
     count_by_operator,
+    read_baseline,
 )
 from normcheck.conformance.suite import Settings, Suite, open_suite
 from normcheck.engine.batch import Settled, run_batch
@@ -24,7 +25,7 @@ from normcheck.errors import InputError
 from normcheck.judge.outcome import agrees_without_numbers
 from normcheck.plan import Plan
 from normcheck.plan.request import make_request
-from normcheck.sandbox.installed import require_installed
+from normcheck.sandbox.host import require_installed
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import Supervision
 from normcheck.schema.results import Environment

@@ -15,7 +15,7 @@ from normcheck.diagnosis.search import Search
 from normcheck.diagnosis.trust import EVALUATOR, FindingError
 from normcheck.formats import onnx
 from normcheck.plan import Plan
-from normcheck.plan.staging import stage_unwritten
+from normcheck.plan.model import stage_unwritten
 from normcheck.records.expectation import Expectation
 from normcheck.records.trace import Trace
 from normcheck.sandbox.supervision import ReusedChildren, RunError, Supervision

@@ -5,14 +5,15 @@ blames nothing, and a tiny error that is magnified later blames the node that ma
 """
 
 import math
+import tempfile
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from normcheck.diagnosis.activations import Activations
 from normcheck.diagnosis.budget import Budget
 from normcheck.diagnosis.incident import Incident, distance
 from normcheck.diagnosis.trust import FindingError
@@ -24,6 +25,48 @@ from normcheck.schema.results import NodeError
 from normcheck.schema.targets import Target
 from normcheck.signature import Array, TensorInfo, Tensors
 from normcheck.tensors.norms import measure
+
+_STRETCH_BYTES = 32 * 2**20
+_FIRST_STRETCH, _LONGEST_STRETCH = 4, 256
+
+
+class Activations(Mapping[str, Array]):
+    """Every tensor of one inference, kept on disk and computed a stretch at a time, so that memory stays flat."""
+
+    def __init__(self, parent: Path, inputs: Tensors) -> None:
+        self._folder, self._inputs = Path(tempfile.mkdtemp(dir=parent)), inputs
+        self._files: dict[str, Path] = {}
+
+    def compute(self, graph: Graph, run: Callable[[range, list[str]], Tensors]) -> Iterator[range]:
+        """Compute all tensors, and yield each stretch of nodes when it is done. `run` gives some nodes' tensors."""
+        start, length = 0, _FIRST_STRETCH
+        while start < len(graph):
+            stretch = range(start, min(start + length, len(graph)))
+            names = graph.made_by(stretch)
+            outputs = run(stretch, names) if names else {}
+            for name, value in outputs.items():
+                self._files[name] = self._folder / f"{len(self._files)}.npy"
+                np.save(self._files[name], value)
+            size = sum(value.nbytes for value in outputs.values())
+            start, length = (
+                stretch.stop,
+                max(1, min(length * _STRETCH_BYTES // (size + 1), 4 * length, _LONGEST_STRETCH)),
+            )
+            del outputs
+            yield stretch
+
+    def __getitem__(self, name: str) -> Array:
+        value: Array = self._inputs[name] if name in self._inputs else np.load(self._files[name])
+        return value
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._inputs or name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._inputs, *self._files])
+
+    def __len__(self) -> int:
+        return len(self._inputs) + len(self._files)
 
 
 class Probes:

@@ -7,7 +7,7 @@ from normcheck.diagnosis.budget import Budget, OutOfTimeError
 from normcheck.diagnosis.incident import Incident, distance
 from normcheck.formats import onnx
 from normcheck.judge.rules import judge_output
-from normcheck.sandbox.installed import is_installed
+from normcheck.sandbox.host import is_installed
 from normcheck.sandbox.supervision import RunError
 from normcheck.schema.results import Cause
 from normcheck.schema.targets import Target

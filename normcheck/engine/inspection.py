@@ -9,7 +9,7 @@ from normcheck.errors import InputError
 from normcheck.judge.signature import declared_problems
 from normcheck.plan.flags import JobFlags
 from normcheck.plan.request import JobRequest
-from normcheck.sandbox.installed import is_installed
+from normcheck.sandbox.host import is_installed
 from normcheck.schema.results import Document, Outcome, Run, Verdict, verdict_of
 from normcheck.schema.targets import Target, known_targets
 from normcheck.signature import Signature, TensorInfo

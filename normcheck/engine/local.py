@@ -17,7 +17,7 @@ from normcheck.errors import InputError
 from normcheck.plan import Plan, make_plan
 from normcheck.plan.request import JobRequest, Source, make_request
 from normcheck.sandbox.forks import ForkServers
-from normcheck.sandbox.installed import is_installed, require_installed
+from normcheck.sandbox.host import is_installed, require_installed
 from normcheck.sandbox.local import LocalTransport
 from normcheck.sandbox.supervision import Supervision
 from normcheck.schema.results import Job, Run, verdict_of

@@ -19,8 +19,7 @@ from normcheck.judge import judge
 from normcheck.judge.checks import unreached
 from normcheck.judge.jumps import jumps_to_measure
 from normcheck.plan import Plan
-from normcheck.sandbox.host import this_host
-from normcheck.sandbox.installed import is_installed
+from normcheck.sandbox.host import is_installed, this_host
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.results import Environment, RunResult
 from normcheck.schema.targets import Target

@@ -6,9 +6,8 @@ from itertools import islice, takewhile
 import numpy as np
 
 from normcheck.plan import Plan
-from normcheck.plan.model import Model
+from normcheck.plan.model import Model, stage
 from normcheck.plan.samples import Sample
-from normcheck.plan.staging import stage
 from normcheck.records.placement import TargetFacts, fallback_reason
 from normcheck.records.trace import Call, Failure, Trace
 from normcheck.sandbox.host import lacks_vnni

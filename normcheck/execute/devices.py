@@ -5,7 +5,7 @@ from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from itertools import groupby
 
-from normcheck.sandbox.installed import (
+from normcheck.sandbox.host import (
     environment_names,
     how_to_install,
     is_installed,

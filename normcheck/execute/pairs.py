@@ -9,7 +9,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from normcheck.plan import Plan
-from normcheck.plan.staging import stage
+from normcheck.plan.model import stage
 from normcheck.records.placement import TargetFacts, fallback_reason
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import ReusedChildren, RunError, Supervision

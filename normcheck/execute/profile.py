@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from normcheck.plan import Plan
-from normcheck.plan.staging import stage
+from normcheck.plan.model import stage
 from normcheck.runtimes.base import Adapter
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, Supervision

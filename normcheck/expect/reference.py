@@ -2,9 +2,8 @@
 
 from normcheck.expect.cache import CacheEntry
 from normcheck.plan import Plan
-from normcheck.plan.model import Model
+from normcheck.plan.model import Model, stage
 from normcheck.plan.samples import Sample
-from normcheck.plan.staging import stage
 from normcheck.records.expectation import Expected
 from normcheck.records.placement import TargetFacts, fallback_reason
 from normcheck.sandbox.session import Session

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 from normcheck.expect.cache import CacheEntry
 from normcheck.formats import onnx
 from normcheck.plan import Plan
-from normcheck.plan.model import Model
-from normcheck.plan.staging import stage, stage_unwritten
+from normcheck.plan.model import Model, stage, stage_unwritten
 from normcheck.records.floor import coarsest
-from normcheck.sandbox.installed import is_installed
+from normcheck.sandbox.host import is_installed
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.targets import Target

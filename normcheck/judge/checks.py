@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 from itertools import takewhile
 
 from normcheck.judge.answers import Answer, AppliedRule
-from normcheck.judge.histogram import histogram
 from normcheck.judge.jumps import excuse_jumps
+from normcheck.judge.rules import histogram
 from normcheck.judge.signature import check_signature
 from normcheck.records.expectation import Expectation, Expected
 from normcheck.records.trace import Call, Trace

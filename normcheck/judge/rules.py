@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from normcheck.records.floor import SIMPLE_LIMITS, Floor, coarsest
-from normcheck.schema.results import Element, OutputResult, WorstElement
+from normcheck.schema.results import Element, ErrorBin, OutputResult, WorstElement
 from normcheck.signature import Array, TensorInfo
 from normcheck.tensors.norms import Difference, mask_bar, measure, top_agreement
+
+_MOST_ELEMENTS = 2**18
+_LOWEST, _HIGHEST = -45, 38
 
 
 def judge_output(
@@ -131,3 +134,18 @@ def _element(value: Any) -> Element:
     if math.isnan(value):
         return "nan"
     return float(value) if math.isfinite(value) else "inf" if value > 0 else "-inf"
+
+
+def histogram(got: Array, expected: Array) -> list[ErrorBin]:
+    """How the finite errors spread over powers of ten, with no empty bin. A large output is sampled evenly."""
+    step = -(-expected.size // _MOST_ELEMENTS) or 1
+    # A step that shares a factor with an axis would meet only some of its positions.
+    while math.gcd(step, expected.size or 1) > 1:
+        step += 1
+    with np.errstate(all="ignore"):
+        distance = np.abs(got.reshape(-1)[::step].astype(np.float64) - expected.reshape(-1)[::step])
+    distance = distance[np.isfinite(distance)]
+    powers, counts = np.unique(np.ceil(np.log10(distance[distance > 0])).clip(_LOWEST, _HIGHEST), return_counts=True)
+    exact = distance.size - int(counts.sum())
+    bins = [ErrorBin(up_to=float(f"1e{power:.0f}"), count=n) for power, n in zip(powers, counts.tolist(), strict=True)]
+    return [ErrorBin(up_to=0, count=exact), *bins] if exact else bins

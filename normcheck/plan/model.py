@@ -1,11 +1,15 @@
 """A model's files on this machine, in any role: the candidate, its original, or the base of a comparison."""
 
-from collections.abc import Collection, Mapping, Sequence
+import shutil
+import tempfile
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 
 from normcheck import formats
 from normcheck.errors import InputError, suggest
+from normcheck.formats import onnx
 from normcheck.formats.base import Format, ModelInfo
 from normcheck.runtimes.base import Setup
 from normcheck.schema.spec import File, JobSpec, Locate
@@ -156,3 +160,55 @@ def _sent_as(name: str, files: Sequence[File], all_names: Collection[str]) -> Fi
     unique = all(other == name or PurePosixPath(other).name != last for other in all_names)
     by_name = {file.filename: file for file in files}
     return by_name.get(name) or (by_name.get(last) if unique else None)
+
+
+@contextmanager
+def stage(model: Model) -> Iterator[Model]:
+    """Lay the model's files out as runtimes expect them, until the block ends. Staging it again costs nothing."""
+    final = {info.name for info in model.info.signature.outputs}
+    inner = [name for name in model.outputs if name not in final] if model.format is onnx.FORMAT else []
+    if model.staged or (not inner and _usable_in_place(model)):
+        yield replace(model, staged=True)
+        return
+    with stage_unwritten(model) as staged:
+        if inner:
+            onnx.expose(model.path, inner, staged.path)
+        else:
+            _place(model.path, staged.path, link=not model.external_data)
+        yield staged
+
+
+@contextmanager
+def stage_unwritten(model: Model) -> Iterator[Model]:
+    """The model in a temporary folder, with all but its main file. The caller writes a changed one at `path`."""
+    with tempfile.TemporaryDirectory(prefix="normcheck-") as scratch:
+        # Named after the folder, so that no external data file can have the same name.
+        path = Path(scratch, Path(scratch).name + model.format.suffixes[0])
+        config = path.with_suffix(model.format.config_suffix or "") if model.config else None
+        if model.config and config:
+            _place(model.config, config, link=True)
+        for location, source in model.external_data.items():
+            Path(scratch, location).parent.mkdir(parents=True, exist_ok=True)
+            _place(source, Path(scratch, location), link=False)
+        yield replace(model, path=path, config=config, staged=True)
+
+
+def _usable_in_place(model: Model) -> bool:
+    # Runtimes go by suffix, and refuse external data that is reached through a link of either kind.
+    return (
+        model.path.suffix == model.format.suffixes[0]
+        and (model.config is None or model.config.suffix == model.format.config_suffix)
+        and not (model.external_data and model.path.is_symlink())
+        and all(
+            path.resolve() == model.path.parent.resolve() / location and path.stat().st_nlink == 1
+            for location, path in model.external_data.items()
+        )
+    )
+
+
+def _place(source: Path, destination: Path, *, link: bool) -> None:
+    if link:
+        with suppress(OSError):  # another file system
+            destination.hardlink_to(source.resolve())
+            return
+    shutil.copyfile(source, destination)

@@ -5,9 +5,8 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 from normcheck.errors import InputError, suggest
-from normcheck.plan.model import Model
+from normcheck.plan.model import Model, stage
 from normcheck.plan.samples import InputSets, Sample, Samples
-from normcheck.plan.staging import stage
 from normcheck.schema.spec import JobSpec, Locate
 from normcheck.schema.targets import Target
 from normcheck.signature import Signature

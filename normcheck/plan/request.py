@@ -13,8 +13,7 @@ from pydantic import ValidationError
 from normcheck import formats
 from normcheck.cache.blobs import sha256_of
 from normcheck.errors import InputError, explain
-from normcheck.formats import nnpackage
-from normcheck.formats.links import stays_with
+from normcheck.formats.folders import model_in_package, stays_with
 from normcheck.plan.fetch import NotThereError, Url, fetch
 from normcheck.schema.spec import FILE_FLAGS, CustomOp, File, JobSpec, Options, TensorFile
 from normcheck.schema.targets import Target
@@ -191,7 +190,7 @@ def _beside(model: Path | Url, relative: str) -> Path | Url:
 
 
 def _model_in(folder: Path) -> Path:
-    if packaged := nnpackage.model_in(folder):
+    if packaged := model_in_package(folder):
         return packaged
     found = [path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".onnx"]
     found = [path for path in found if path.name.lower() == "model.onnx"] or found

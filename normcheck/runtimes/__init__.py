@@ -5,12 +5,11 @@ An adapter imports its runtime only when it is used. The other modules are share
 
 from functools import cache
 from importlib import import_module
-from importlib.metadata import entry_points
 
 from normcheck.runtimes.base import Adapter
 
-ENTRY_POINT = "normcheck.runtimes"
-_BUILT_IN = {
+# Each runtime's name, and its adapter's address as `module:Class`. Other packages add theirs by an entry point.
+BUILT_IN = {
     "onnxruntime": "normcheck.runtimes.onnxruntime:OnnxRuntime",
     "openvino": "normcheck.runtimes.openvino:OpenVino",
     "onnx": "normcheck.runtimes.onnx:OnnxEvaluator",
@@ -21,18 +20,6 @@ _BUILT_IN = {
     "one": "normcheck.runtimes.one:One",
     "litert": "normcheck.runtimes.litert:LiteRt",
 }
-
-
-@cache
-def addresses() -> dict[str, str]:
-    """Each runtime's name, and its adapter as `module:Class`."""
-    added = {point.name.lower(): point.value for point in entry_points(group=ENTRY_POINT)}
-    return _BUILT_IN | {name: address for name, address in added.items() if name not in _BUILT_IN}
-
-
-def address_of(runtime: str) -> str | None:
-    """One runtime's adapter. Only a name that is not built in starts a search of the installed packages."""
-    return _BUILT_IN.get(runtime) or addresses().get(runtime)
 
 
 @cache

@@ -8,10 +8,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from normcheck.cache import cache_folder
-from normcheck.sandbox.locks import Lock
 from normcheck.sandbox.supervision import Supervision
 from normcheck.sandbox.transport import Transport
-from normcheck.sandbox.turns import HostTurns
+from normcheck.sandbox.turns import HostTurns, Lock
 
 
 @contextmanager

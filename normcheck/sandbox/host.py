@@ -1,16 +1,23 @@
-"""Facts about this machine."""
+"""Facts about this machine: its hardware, its runtimes, and the other Pythons that `NORMCHECK_ENV_<NAME>` names."""
 
 import os
 import platform
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
+from importlib.metadata import Distribution
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
 
 import normcheck
+from normcheck.errors import InputError, suggest
 from normcheck.schema.results import Host
+from normcheck.schema.targets import Target
+
+_PREFIX = "NORMCHECK_ENV_"
 
 
 @cache
@@ -45,3 +52,51 @@ def _cpu_info(key: str) -> str | None:
         if match := re.search(rf"^{key}\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
             return match[1].strip()
     return None
+
+
+def environment_names() -> list[str]:
+    return sorted(
+        key.removeprefix(_PREFIX).lower() for key, path in os.environ.items() if key.startswith(_PREFIX) and path
+    )
+
+
+def python_of(name: str) -> Path:
+    variable = _PREFIX + name.upper()
+    value = next((path for key, path in os.environ.items() if key.upper() == variable), "")
+    if not value:
+        raise InputError(f"no environment {name!r}: set {variable} to its Python; {suggest(name, environment_names())}")
+    # Not resolved: a virtual environment's Python is a link, and works only under that name.
+    path = Path(value).expanduser().absolute()
+    python = path / "bin/python" if path.is_dir() else path
+    if not (python.is_file() and os.access(python, os.X_OK)):
+        raise InputError(f"{variable} must be a Python or a virtual environment, and {value} is neither.")
+    return python
+
+
+def is_installed(target: Target) -> bool:
+    """Whether the target's runtime is installed. For another environment it is assumed: only its child can tell."""
+    return "env" in target.keys or find_spec(target.adapter.module) is not None
+
+
+def require_installed(targets: Iterable[Target]) -> None:
+    refuse_two_onnxruntimes()
+    for target in targets:
+        if "env" in target.keys:
+            python_of(target.keys["env"])
+        if not is_installed(target):
+            raise InputError(f"{target}: {how_to_install(target)}")
+
+
+def refuse_two_onnxruntimes() -> None:
+    if all(any(Distribution.discover(name=name)) for name in ("onnxruntime", "onnxruntime-gpu")):
+        raise InputError(
+            "onnxruntime and onnxruntime-gpu are both installed, and they overwrite each other's files. "
+            "Uninstall both, then install only one of normcheck's extras 'cpu' and 'cuda'."
+        )
+
+
+def how_to_install(target: Target) -> str:
+    module, extra = target.adapter.module, target.device_type.extra
+    if extra is None:
+        return f"the Python package {module!r} is not installed."
+    return f"{module} is not installed. Add normcheck's {extra!r} extra: pip install '.[{extra}]' in its checkout."

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from normcheck.sandbox.installed import python_of
+from normcheck.sandbox.host import python_of
 from normcheck.schema.targets import Target
 
 _ALWAYS = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "PYTHONUNBUFFERED": "1"}

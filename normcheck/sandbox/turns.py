@@ -4,14 +4,86 @@ A run holds a `busy` lock of its own, and gives it up whenever it finds `timing`
 takes `timing`, and then waits until no `busy` lock is held. Each side sets its own before it reads the other's.
 """
 
+import os
+import sys
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from normcheck.sandbox.locks import POLL_SECONDS, Lock, is_held
+_POLL_SECONDS = 0.01
+_TOUCH_SECONDS = 0.5
+_STALE_SECONDS = 10.0
+
+
+def _is_held(path: Path) -> bool:
+    """Whether a process that is alive and not frozen holds this lock."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return not _try_lock(file.fileno(), shared=True) and not _is_stale(file.fileno())
+    return False
+
+
+class Lock:
+    """A lock file. Its holder keeps touching it, so a frozen one blocks nobody."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.descriptor: int | None = None
+        self._released = threading.Event()
+        self._toucher: threading.Thread | None = None
+
+    def acquire(self, cancel: threading.Event) -> None:
+        """Wait for the lock. If cancelled, return without it."""
+        stale_polls = 0
+        while not cancel.is_set():
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+            if _try_lock(descriptor, shared=False) and self._is_current(descriptor):
+                self.descriptor, self._released = descriptor, threading.Event()
+                os.utime(descriptor)
+                self._toucher = threading.Thread(target=self._touch, args=(descriptor,), daemon=True)
+                self._toucher.start()
+                return
+            # Seen once, it may be a dead holder's file that someone has only just taken.
+            stale_polls = stale_polls + 1 if _is_stale(descriptor) else 0
+            if stale_polls > 2 and self._is_current(descriptor):
+                self.path.unlink(missing_ok=True)
+            os.close(descriptor)
+            cancel.wait(_POLL_SECONDS)
+
+    def close(self) -> None:
+        if self.descriptor is None or self._toucher is None:
+            return
+        self._released.set()
+        self._toucher.join()
+        if self._is_current(self.descriptor):
+            self.path.unlink(missing_ok=True)
+        os.close(self.descriptor)
+        self.descriptor = None
+
+    def _touch(self, descriptor: int) -> None:
+        while not self._released.wait(_TOUCH_SECONDS):
+            os.utime(descriptor)
+
+    def _is_current(self, descriptor: int) -> bool:
+        with suppress(FileNotFoundError):
+            return os.path.samestat(os.fstat(descriptor), self.path.stat())
+        return False
+
+
+def _try_lock(descriptor: int, *, shared: bool) -> bool:
+    assert sys.platform != "win32"
+    import fcntl
+
+    with suppress(BlockingIOError):
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        return True
+    return False
+
+
+def _is_stale(descriptor: int) -> bool:
+    return time.time() - os.fstat(descriptor).st_mtime > _STALE_SECONDS
 
 
 class Turns:
@@ -43,13 +115,13 @@ class HostTurns(Turns):
         while self._timing.descriptor is None and not self._cancel.is_set():
             if self._busy.descriptor is None:
                 self._busy.acquire(self._cancel)
-            if not is_held(self._timing.path):
+            if not _is_held(self._timing.path):
                 break
             waited = True
             for brake in self.brakes:
                 brake()
             self.close()
-            while is_held(self._timing.path) and not self._cancel.wait(5 * POLL_SECONDS):
+            while _is_held(self._timing.path) and not self._cancel.wait(5 * _POLL_SECONDS):
                 pass
         return time.monotonic() - started if waited else 0
 
@@ -61,7 +133,7 @@ class HostTurns(Turns):
         self.close()
         self._timing.acquire(self._cancel)
         try:
-            while any(map(is_held, self._folder.glob("*.busy"))) and not self._cancel.wait(POLL_SECONDS):
+            while any(map(_is_held, self._folder.glob("*.busy"))) and not self._cancel.wait(_POLL_SECONDS):
                 pass
             for left_by_the_dead in self._folder.glob("*.busy"):
                 left_by_the_dead.unlink(missing_ok=True)

@@ -2,7 +2,8 @@
 
 import re
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cache, lru_cache
+from importlib.metadata import entry_points
 
 from normcheck import runtimes
 from normcheck.errors import InputError, suggest
@@ -26,7 +27,7 @@ class Target:
     def parse(cls, text: str) -> "Target":
         head, *pairs = (part.strip() for part in text.split(","))
         runtime, _, device = (part.strip() for part in head.lower().partition(":"))
-        if address := runtimes.address_of(runtime):
+        if address := _addresses().get(runtime):
             device = runtimes.load_adapter(address).aliases.get(device, device)
         bare = cls(runtime, device)
         if address is None or device not in bare.adapter.devices:
@@ -86,7 +87,7 @@ class Target:
 
     @property
     def address(self) -> str:
-        return runtimes.address_of(self.runtime) or ""
+        return _addresses().get(self.runtime, "")
 
     @property
     def adapter(self) -> type[Adapter]:
@@ -143,9 +144,16 @@ def check_word(what: str, value: str) -> str:
     return value
 
 
+@cache
+def _addresses() -> dict[str, str]:
+    """Each runtime's name, and its adapter as `module:Class`. No other package can replace a built-in one."""
+    added = {point.name.lower(): point.value for point in entry_points(group="normcheck.runtimes")}
+    return runtimes.BUILT_IN | added | runtimes.BUILT_IN
+
+
 def known_targets() -> list[Target]:
     return [
         Target(runtime, device)
-        for runtime, address in runtimes.addresses().items()
+        for runtime, address in _addresses().items()
         for device in runtimes.load_adapter(address).devices
     ]

@@ -11,8 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from normcheck.conformance import check_conformance
-from normcheck.conformance.baseline import compare, read_baseline
-from normcheck.conformance.report import CaseResult
+from normcheck.conformance.report import CaseResult, compare, read_baseline
 from normcheck.conformance.suite import Settings, open_suite
 from normcheck.errors import InputError
 from normcheck.schema.targets import Target

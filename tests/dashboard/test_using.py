@@ -90,7 +90,7 @@ def test_a_job_is_cancelled_and_run_again(page, lab, pid_dir):
 
 
 def test_a_real_faults_diagnosis_is_reached_from_the_matrix(page, lab):
-    from normcheck_cli.demo_models import upscaler
+    from normcheck_cli.demo import upscaler
 
     job = lab.finished(lab.submit(upscaler(lab.folder, "cubic"), "openvino:cpu"))
     sign_in(page, ADMIN, "/")

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 from onnx import helper, numpy_helper
 
 from normcheck.formats.onnx import FORMAT
-from normcheck.formats.onnx.outline import outline
+from normcheck.formats.onnx.proto import outline
 from support import models
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from normcheck.errors import InputError
-from normcheck.formats import nnpackage, read_model, tflite
+from normcheck.formats import read_model, tflite
+from normcheck.formats.folders import model_in_package
 
 models = pytest.importorskip("support.tflite_models")
 Operator, Tensor = models.Operator, models.Tensor
@@ -112,7 +113,7 @@ def test_a_manifest_may_be_saved_on_windows(tmp_path):
     model = models.two_outputs(tmp_path / "m.tflite")
     manifest = models.package(model) / "metadata/MANIFEST"
     manifest.write_text(f"\n{manifest.read_text()}\n\n", encoding="utf-8-sig", newline="\r\n")
-    assert nnpackage.model_in(tmp_path) == model
+    assert model_in_package(tmp_path) == model
 
 
 @pytest.mark.parametrize(
@@ -131,4 +132,4 @@ def test_a_bad_manifest_is_refused_with_the_cause(text, cause, tmp_path):
     folder = models.package(models.two_outputs(tmp_path / "m.tflite"))
     (folder / "metadata/MANIFEST").write_text(text)
     with pytest.raises(InputError, match=cause):
-        nnpackage.model_in(folder)
+        model_in_package(folder)

@@ -4,8 +4,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from normcheck.judge.histogram import histogram
-from normcheck.judge.rules import judge_output
+from normcheck.judge.rules import histogram, judge_output
 from normcheck.records.floor import Floor
 from normcheck.signature import TensorInfo
 

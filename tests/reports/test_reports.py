@@ -17,7 +17,7 @@ from normcheck.reports.markdown import as_markdown
 from normcheck.schema.results import verdict_of
 from normcheck.schema.spec import JobSpec
 from normcheck.testing import assert_passes
-from normcheck_cli.report import show_job
+from normcheck_cli.outputs import show_job
 from support import models
 
 ODD = "=<b>x</b> | `c` ``` [a](http://example.invalid) *e* _u_ ~~s~~ &amp; \\ ]]> $(id) 'q'"

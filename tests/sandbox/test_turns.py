@@ -16,7 +16,7 @@ from normcheck import Options
 from normcheck.execute import execute
 from normcheck.plan import make_plan
 from normcheck.plan.request import make_request
-from normcheck.sandbox import locks
+from normcheck.sandbox import turns
 from normcheck.sandbox.device import hold_device
 from normcheck.sandbox.local import LocalTransport
 from normcheck.sandbox.supervision import ReusedChildren, RunError
@@ -107,7 +107,7 @@ def test_a_frozen_worker_blocks_neither_its_device_nor_the_host(monkeypatch):
             with hold("cpu", cancel) as supervision:
                 assert not supervision.inherit
             os.kill(other.pid, signal.SIGSTOP)
-            monkeypatch.setattr(locks, "_STALE_SECONDS", 1)
+            monkeypatch.setattr(turns, "_STALE_SECONDS", 1)
             with hold("cpu") as supervision, supervision.turns.alone():
                 assert supervision.inherit
         finally:

@@ -10,8 +10,7 @@ from onnx import GraphProto, TensorProto, ValueInfoProto
 
 from normcheck.formats.base import Format, ModelInfo
 from normcheck.formats.onnx.files import external_data
-from normcheck.formats.onnx.outline import outline
-from normcheck.formats.onnx.proto import MOVERS, SHAPE_ONLY, add_outputs, dtype_name, graphs_in, load, save
+from normcheck.formats.onnx.proto import MOVERS, SHAPE_ONLY, add_outputs, dtype_name, graphs_in, load, outline, save
 from normcheck.formats.onnx.roles import input_roles
 from normcheck.signature import Dimension, Signature, TensorInfo
 

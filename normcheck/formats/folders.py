@@ -1,15 +1,28 @@
-"""Samsung ONE's nnpackage: a folder whose `metadata/MANIFEST` names a TFLite or Circle model."""
+"""What a model's folder may name: no file outside it, and in Samsung ONE's nnpackage, the model in `metadata/MANIFEST`.
+
+A model from a stranger's archive or branch may come with links. `submit` would upload what they lead to.
+"""
 
 import json
+import os
+import re
 from pathlib import Path
 
 from normcheck.errors import InputError
-from normcheck.formats.links import stays_with
 
 _EXAMPLE = '{"models": ["model.tflite"], "model-types": ["tflite"]}'
 
 
-def model_in(folder: Path) -> Path | None:
+def stays_with(naming: Path, folder: Path, named: Path) -> bool:
+    """Whether a file that another names lies in their folder, or in the store that both are links into."""
+    # Unlike Path.resolve, this does not raise for a loop of links.
+    real, store = Path(os.path.realpath(named)), os.path.dirname(os.path.realpath(naming))  # noqa: PTH120
+    # The Hugging Face cache keeps all of a model's files in one folder; git-annex and DVC give each its own.
+    store = re.sub(r"(/\.git/annex/objects|/\.dvc/cache)/.*", r"\1", store)
+    return real.is_relative_to(os.path.realpath(folder)) or real.is_relative_to(store)
+
+
+def model_in_package(folder: Path) -> Path | None:
     """The package's model, which is all that travels with a job, or None if the folder is no package."""
     manifest = folder / "metadata" / "MANIFEST"
     if not manifest.is_file():
