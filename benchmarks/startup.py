@@ -1,4 +1,4 @@
-"""A whole `run --time 0` with stored inputs and outputs, beside Polygraphy. Goal: at most 1.0x, aim 0.7x.
+"""A whole `run --time 0` with stored inputs and outputs, beside Polygraphy.
 
 uv run --with polygraphy==0.53.6 python benchmarks/startup.py
 """
@@ -23,15 +23,6 @@ from trained import resnet18
 
 PROGRAMS = Path(sys.executable).parent
 TINY = '<ir_version: 10, opset_import: ["" : 17]> g (float[2,4] x) => (float[2,4] y) { a = Tanh(x) \n y = Mul(a, x) }'
-# The least that any command on these libraries takes.
-LIBRARIES = """
-import gc, os
-gc.disable()
-os.environ.update(OPENBLAS_NUM_THREADS="1", PYDANTIC_DISABLE_PLUGINS="1")
-import google.protobuf.descriptor_pool, numpy, pydantic, typer
-pydantic.create_model("One", x=(int, pydantic.Field(ge=0)))
-os._exit(0)
-"""
 
 
 def store_tensors(model: Path) -> None:
@@ -68,7 +59,6 @@ def main() -> None:
             peer += ["--load-inputs", "inputs.json", "--load-outputs", "outputs.json"]
             ways = {
                 "polygraphy": peer,
-                "importing the libraries": [sys.executable, "-c", LIBRARIES],
                 "floor cached": ours,
                 "empty cache": ours,
                 "--linf 1e-4": [*ours, "--linf", 1e-4],

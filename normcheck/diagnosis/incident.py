@@ -38,7 +38,8 @@ class Incident:
         for sample, expected in zip(plan.samples, expectation.samples, strict=True):
             if sample.label == label:
                 answers = [answer for answer in wrong if answer.sample is expected]
-                return cls(plan, target, AppliedRule(expectation, trace.target), sample, expected, answers)
+                rule = AppliedRule(expectation, trace.target.loose_tensors)
+                return cls(plan, target, rule, sample, expected, answers)
         return None
 
     @property

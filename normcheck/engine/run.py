@@ -16,7 +16,7 @@ from normcheck.execute.profile import profile
 from normcheck.expect import Answers, expect, with_jumps
 from normcheck.formats import onnx
 from normcheck.judge import judge
-from normcheck.judge.checks import unreached
+from normcheck.judge.checks import telling_sample, unreached
 from normcheck.judge.jumps import jumps_to_measure
 from normcheck.plan import Plan
 from normcheck.sandbox.host import is_installed, this_host
@@ -75,7 +75,7 @@ def _check(
         expectation = expect(plan, target.precision, supervision, not_on=target, answers=answers)
     except RunError as error:
         return _never_started(plan, target, error)
-    trace = execute(plan, target, supervision)
+    trace = execute(plan, target, supervision, changed=telling_sample(expectation))
     result = judge(expectation, trace)
     try:
         while failed := jumps_to_measure(expectation, result):

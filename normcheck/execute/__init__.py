@@ -18,13 +18,14 @@ from normcheck.schema.targets import Target
 from normcheck.signature import Array, Signature, TensorInfo, Tensors
 
 
-def execute(plan: Plan, target: Target, supervision: Supervision) -> Trace:
+def execute(plan: Plan, target: Target, supervision: Supervision, changed: str | None = None) -> Trace:
     """Make the calls of the plan's checks, and time the model. Whatever the runtime does ends up in the trace.
 
-    All calls go to one process, because most checks are about what one call leaves for the next.
+    All calls go to one process, because most checks are about what one call leaves for the next. Of several given
+    samples, `changed_input` takes the one that `changed` names, or else the second.
     """
     session = Session(target, supervision.within(plan.spec), timed=bool(plan.spec.time))
-    recorder, failure, log = _Recorder(plan, session), None, ""
+    recorder, failure, log = _Recorder(plan, session, changed), None, ""
     try:
         with stage(plan.model) as model, session.started():
             recorder.run(model)
@@ -61,9 +62,9 @@ def readable_by(plan: Plan, target: Target, supervision: Supervision) -> Plan:
 class _Recorder:
     """Makes the calls of one session, and keeps them as it goes, so that they outlast a crash."""
 
-    def __init__(self, plan: Plan, session: Session) -> None:
+    def __init__(self, plan: Plan, session: Session, changed: str | None) -> None:
         self._plan, self._session, self._first = plan, session, plan.first_sample()
-        self._last_label = self._first.label
+        self._changed, self._last_label = changed, self._first.label
         # Each different answer to a sample, by label and output.
         self._seen: dict[tuple[str, str], list[Array]] = {}
         self.target = TargetFacts.of(session.target)
@@ -106,11 +107,13 @@ class _Recorder:
             self._call(check, sample)
 
     def _changed_samples(self, check: CheckName) -> None:
-        for number, sample in enumerate(islice(self._plan.samples, 1, None)):
-            # The first sample goes before the other given ones, so that the call before each had other inputs.
-            if number == 0 and not sample.derived:
-                self._call(check, self._first)
-            self._call(check, sample)
+        for sample in islice(self._plan.samples, 1, None):
+            if sample.derived:
+                self._call(check, sample)
+            elif self._changed in (None, sample.label):
+                self._call(check, self._first)  # so that the call before had other inputs
+                self._call(check, sample)
+                return
 
     def _swapped(self, check: CheckName) -> None:
         self._last_label = self._first.label

@@ -8,7 +8,6 @@ import numpy as np
 
 from normcheck.judge.rules import judge_output
 from normcheck.records.expectation import Expectation, Expected
-from normcheck.records.placement import TargetFacts
 from normcheck.schema.results import OutputResult
 from normcheck.signature import Array, TensorInfo
 
@@ -26,7 +25,8 @@ class AppliedRule:
     """An expectation's rule for the outputs of one target."""
 
     expectation: Expectation
-    target: TargetFacts
+    # Whether the target's runtime has few types, and adds or drops axes of size 1.
+    loose_target: bool = False
 
     def judge(
         self, sample: Expected, name: str, got: Array | None, expected: Array | None = None, *, loose: bool = False
@@ -38,7 +38,7 @@ class AppliedRule:
         # Users store outputs in whatever type they had. Only a reference's type is evidence.
         if info.dtype is None and name not in sample.stored | expectation.samples[0].stored:
             info = replace(info, dtype=TensorInfo.of(name, expected).dtype)
-        loose = loose or any(side.loose_tensors for side in (self.target, expectation.reference) if side)
+        loose = loose or self.loose_target or bool(expectation.reference and expectation.reference.loose_tensors)
         limits, floor = expectation.rule.limits_for(name), sample.floors.get(name)
         return judge_output(info, sample.label, got, expected, limits, expectation.precision, floor=floor, loose=loose)
 

@@ -23,11 +23,17 @@ def unreached(selected: Collection[CheckName]) -> list[Check]:
     ]
 
 
+def telling_sample(expectation: Expectation) -> str | None:
+    """The label of the first given sample on which a stale answer to the very first would fail, if there is one."""
+    (first, *others), rule = expectation.samples, AppliedRule(expectation)
+    return next((one.label for one in others if not one.derived and _would_show_a_stale_answer(one, first, rule)), None)
+
+
 class Checks:
     """The checks of one trace, judged."""
 
     def __init__(self, expectation: Expectation, trace: Trace) -> None:
-        self._expectation, self._rule = expectation, AppliedRule(expectation, trace.target)
+        self._expectation, self._rule = expectation, AppliedRule(expectation, trace.target.loose_tensors)
         self._samples = {sample.label: sample for sample in expectation.samples}
         self._checks = {check.name: check for check in unreached(expectation.checks)}
         self._answers: dict[CheckName, list[Answer]] = {}
@@ -60,21 +66,11 @@ class Checks:
         return [answer for answers in self._answers.values() for answer in answers if answer.result.passed is False]
 
     def _changed_input(self, calls: list[Call]) -> None:
-        first, *changed = self._expectation.samples
-        telling = [sample for sample in changed if self._would_show_a_stale_answer(sample)]
-        # Of many given samples, one that can show a stale answer is enough. Any other is listed if it fails anew.
-        listed = {one.label for one in (first, *(one for one in changed if one.derived), *(telling or changed)[:1])}
-        known = {(answer.sample.label, answer.result.name) for answer in self.wrong_answers()}
+        first, called = self._expectation.samples[0], {call.sample for call in calls}
+        changed = [sample for sample in self._expectation.samples[1:] if sample.derived or sample.label in called]
+        telling = any(_would_show_a_stale_answer(sample, first, self._rule) for sample in changed)
         # A derived sample that leaves an output with no finite value says nothing against the job's own.
-        answers = [
-            answer
-            for answer in self._judged(calls)
-            if answer.result.passed is not None
-            and (
-                answer.sample.label in listed
-                or not (answer.result.passed or (answer.sample.label, answer.result.name) in known)
-            )
-        ]
+        answers = [answer for answer in self._judged(calls) if answer.result.passed is not None]
         check = self._checks["changed_input"]
         if telling or not all(answer.result.passed for answer in answers):
             self._answers["changed_input"] = answers
@@ -85,14 +81,6 @@ class Checks:
         else:
             check.message = "the rule cannot tell apart the answers to the inputs that were tried"
             self.warnings.append(f"A stale answer would go unnoticed: {check.message}. Give a second set of inputs.")
-
-    def _would_show_a_stale_answer(self, sample: Expected) -> bool:
-        stale = self._expectation.samples[0].outputs
-        return any(
-            self._rule.judge(sample, name, stale[name], loose=True).passed is False
-            for name in sample.outputs
-            if name in stale
-        )
 
     def _judged(self, calls: Iterable[Call], cold: Call | None = None) -> list[Answer]:
         """Every expected output of these calls. The cold call's get a histogram, and so do those that fail."""
@@ -106,6 +94,11 @@ class Checks:
                     result.histogram = histogram(got, sample.output_like(name, got))
                 answers.append(Answer(sample, got, result))
         return answers
+
+
+def _would_show_a_stale_answer(sample: Expected, before: Expected, rule: AppliedRule) -> bool:
+    shared = sample.outputs.keys() & before.outputs.keys()
+    return any(rule.judge(sample, name, before.outputs[name], loose=True).passed is False for name in shared)
 
 
 def _check(name: CheckName, answers: list[Answer]) -> Check:

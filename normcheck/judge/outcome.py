@@ -33,7 +33,7 @@ def conclude(expectation: Expectation, trace: Trace, checks: Sequence[Check]) ->
     if reference and target.kernels == reference.kernels and not (expectation.all_stored or expectation.original):
         doubt = f"{target} is its own reference, so agreement proves nothing."
         return "inconclusive", f"{doubt} Give --expected or another --reference.", []
-    for name, decoy in AppliedRule(expectation, target).accepted_decoys():
+    for name, decoy in AppliedRule(expectation).accepted_decoys():
         if expectation.has_default_rule(name):
             doubt = (
                 f"The default rule for output {name!r} would also accept {decoy}: at {expectation.precision}, "

@@ -1,4 +1,4 @@
-"""Turn paths and URLs into a job: files by their content, with the companions that they need."""
+"""Turn paths and URLs into a job: files by their content, with the other files that they need."""
 
 import os
 import re
@@ -145,7 +145,7 @@ class _Files:
         }
 
     def add_base(self, model: Source | None, config: File | None, targets: Sequence[str]) -> dict[str, Any]:
-        """Add the base model with its companions, and give them by their options' keys."""
+        """Add the base model with its other files, and give them by their options' keys."""
         if model is None:
             if config:
                 raise InputError("--base-config is the second file of a base model, and none is given.")

@@ -64,6 +64,14 @@ def test_a_reference_judges_the_changed_input_beside_stored_outputs(model):
     assert failed_checks(run) == ["changed_input"]
 
 
+def test_a_stale_answer_is_caught_on_whichever_set_can_show_it(model):
+    run = run_one(
+        model, "faulty:cpu,fault=frozen", [{"x": models.X * k} for k in (1, 1, 2, 3)], checks=["changed_input"]
+    )
+    outputs = check_named(run, "changed_input").outputs
+    assert [(one.input_set, one.passed) for one in outputs if one.name == "y"] == [("0", True), ("2", False)]
+
+
 def test_a_stale_answer_is_caught_on_integer_inputs(tmp_path):
     model = models.save(tmp_path / "m.onnx", "(int64[3] ids) => (int64[3] y) { y = Neg(ids) }")
     run = run_one(model, "faulty:cpu,fault=frozen", {"ids": np.array([1, 2, 3])})

@@ -8,6 +8,7 @@ import pytest
 
 from normcheck import InputError
 from normcheck.judge import judge
+from normcheck.judge.checks import telling_sample
 from normcheck.judge.outcome import agrees_without_numbers, weigh
 from normcheck.records.floor import Floor
 from normcheck.records.trace import Call, Failure
@@ -109,16 +110,12 @@ def test_only_the_cold_call_and_failures_get_a_histogram():
     assert counts == [[8, 0], [0, 0], [8]]
 
 
-def test_of_many_samples_the_first_that_can_show_a_stale_answer_is_listed():
-    run = judged(expecting(Y, Y, -Y, 2 * Y))
-    assert [output.input_set for output in check_named(run, "changed_input").outputs] == ["0", "2"]
+def test_of_many_samples_the_first_that_can_show_a_stale_answer_is_chosen():
+    assert [telling_sample(expecting(*answers)) for answers in ((Y, Y, -Y, 2 * Y), (Y, Y))] == ["2", None]
 
 
-def test_no_wrong_answer_is_passed_over_because_its_sample_is_not_listed():
-    def answer(check, label, right):
-        return {"y": Y} if (check, label) == ("changed_input", "2") else right
-
-    assert failed_checks(judged(expecting(Y, -Y, 2 * Y), answer)) == ["changed_input"]
+def test_a_telling_sample_that_the_target_was_not_given_checks_nothing():
+    assert check_named(judged(expecting(Y, Y, -Y)), "changed_input").skipped
 
 
 def test_a_changed_input_with_the_same_answer_is_no_check():

@@ -35,7 +35,7 @@ def model(tmp_path):
     return models.two_outputs(tmp_path / "job/m.onnx")
 
 
-def gathered(model, **files):
+def requested(model, **files):
     return make_request(model, ["onnx:cpu"], Options(), **files)
 
 
@@ -78,19 +78,19 @@ def changed(model, change, *arguments):
 def test_external_data_is_found_and_confined_wherever_it_is_named(place, model, private):
     model.with_name("w.bin").write_bytes(bytes(4))
     fine = changed(model, PLACES[place], external(("location", "w.bin")))
-    assert [file.filename for file in gathered(fine).spec.external_data] == ["w.bin"]
+    assert [file.filename for file in requested(fine).spec.external_data] == ["w.bin"]
     for location in (str(private), "../private.bin", "a/../../private.bin", "..\\x", "C:x", "*/_ORT_MEM_ADDR_/*", "."):
         with pytest.raises(InputError, match="lies outside"):
-            gathered(changed(model, PLACES[place], external(("location", location))))
+            requested(changed(model, PLACES[place], external(("location", location))))
 
 
 def test_other_ways_in_which_an_onnx_file_names_a_path(model, private):
     for first in (("location", str(private)), ("basepath", str(private.parent))):
         with pytest.raises(InputError, match="one place"):
-            gathered(changed(model, PLACES["weights"], external(first, ("location", "private.bin"))))
+            requested(changed(model, PLACES["weights"], external(first, ("location", "private.bin"))))
     context = helper.make_node("EPContext", [], ["c"], embed_mode=0, ep_cache_context=str(private))
     with pytest.raises(InputError, match="lies outside"):
-        gathered(changed(model, lambda proto: proto.graph.node.append(context)))
+        requested(changed(model, lambda proto: proto.graph.node.append(context)))
     onnx.save_tensor(external(("location", str(private))), model.with_name("x.pb"))
     with pytest.raises(InputError, match="another file"):
         run_one(model, "onnx:cpu", [model.with_name("x.pb")])
@@ -107,7 +107,7 @@ def test_an_mnn_operator_cannot_name_a_path(private, tmp_path):
         program = [sys.executable, "-c", "import sys, _tools; _tools.mnnconvert(sys.argv)"]
         subprocess.run([*program, "-f", "JSON", "--modelFile", source, "--MNNModel", converted], check=True)
         with pytest.raises(InputError, match=private.name):
-            gathered(converted)
+            requested(converted)
         converted.unlink()
 
 
@@ -117,7 +117,7 @@ def test_a_link_cannot_lead_out_of_the_models_folder(link, model, private):
     path.parent.mkdir(exist_ok=True)
     path.symlink_to(private if path.suffix else private.parent)
     with pytest.raises(InputError, match="leads outside"):
-        gathered(changed(model, PLACES["weights"], external(("location", "data/private.bin"))))
+        requested(changed(model, PLACES["weights"], external(("location", "data/private.bin"))))
 
 
 def test_a_package_cannot_name_a_model_outside_itself(model, private):
@@ -126,7 +126,7 @@ def test_a_package_cannot_name_a_model_outside_itself(model, private):
     for name in ("../private.bin", str(private), "link.tflite"):
         (model.parent / "metadata/MANIFEST").write_text(json.dumps({"models": [name]}))
         with pytest.raises(InputError, match="outside"):
-            gathered(model.parent)
+            requested(model.parent)
 
 
 def test_archives_are_never_unpacked_or_unpickled(model, tmp_path):
@@ -147,7 +147,7 @@ def test_archives_are_never_unpacked_or_unpickled(model, tmp_path):
 
 
 def test_a_target_names_only_files_that_came_with_the_job(model, private):
-    job, schedule = gathered(model), f"opencv:cpu,backend=halide,schedule={private}"
+    job, schedule = requested(model), f"opencv:cpu,backend=halide,schedule={private}"
     for change in ({"targets": [schedule]}, {"reference": schedule}, {"base": Base(target=schedule)}):
         with pytest.raises(InputError, match="attachment"):
             make_plan(job.spec.model_copy(update=change), job.locate)
@@ -176,5 +176,5 @@ def test_which_variables_a_child_inherits():
 def test_no_error_shows_the_secret_in_a_url(address):
     address = address.replace("HOST", f"127.0.0.1:{free_port()}")
     with pytest.raises((InputError, ServiceError), match=r"127\.0\.0\.1") as caught:
-        gathered(address)
+        requested(address)
     assert "secret" not in str(caught.value) + Url(address).name

@@ -38,7 +38,7 @@ def tracing(expectation, answer=lambda check, label, right: right, seen=None, **
     """The calls that the checks make, on a device whose outputs `answer` gives from the right ones."""
     first, *others = expectation.samples
     given = [sample for sample in others if not sample.derived]
-    script = {"first_run": given, "changed_input": [first, *given] if given else others, "repeat": [first]}
+    script = {"first_run": given, "changed_input": [first, given[0]] if given else others, "repeat": [first]}
     finished = [check for check in expectation.checks if check != "signature"]
     asked = [("first_run", first), *((check, sample) for check in finished for sample in script.get(check, ()))]
     calls = [Call(check, one.label, answer(check, one.label, dict(one.outputs))) for check, one in asked]
