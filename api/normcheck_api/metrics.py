@@ -20,7 +20,7 @@ class Metrics(Collector):
     database: Database
 
     def collect(self) -> Iterator[Metric]:
-        fleet = workers.everyone(self.database)
+        fleet = workers.list_all(self.database)
         offered = sorted({device.target for worker in fleet for device in worker.devices})
         yield from _queue(totals.backlog(self.database), offered)
         yield from _runs(totals.counted(self.database), offered)

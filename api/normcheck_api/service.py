@@ -19,10 +19,9 @@ from normcheck_api.dispatch import Dispatcher
 from normcheck_api.settings import Settings
 from normcheck_api.storage import open_blob_store
 from normcheck_api.storage.folder import BlobStore
-from normcheck_api.store import baselines, jobs, ownership, queue
+from normcheck_api.store import baselines, jobs, queue, tokens
 from normcheck_api.store.database import Database
-from normcheck_api.store.quota import QueueFullError, Quota
-from normcheck_api.store.roster import Roster
+from normcheck_api.store.workers import OfferCache
 
 logger = logging.getLogger(__name__)
 
@@ -34,8 +33,8 @@ class Service:
     blobs: BlobStore
     dispatcher: Dispatcher
     authenticator: Authenticator
-    quota: Quota
-    roster: Roster
+    quota: jobs.Quota
+    offers: OfferCache
 
     @classmethod
     def open(cls, settings: Settings) -> "Service":
@@ -46,9 +45,8 @@ class Service:
         authenticator = Authenticator(database)
         authenticator.adopt(settings)
         blobs = open_blob_store(settings, database)
-        return cls(
-            settings, database, blobs, dispatcher, authenticator, Quota(settings.max_queued_jobs), Roster(database)
-        )
+        quota = jobs.Quota(settings.max_queued_jobs)
+        return cls(settings, database, blobs, dispatcher, authenticator, quota, OfferCache(database))
 
     def close(self) -> None:
         self.dispatcher.close()
@@ -62,7 +60,7 @@ class Service:
             idempotency_key = f"{caller.token_id}/{idempotency_key}"
         try:
             return self._accept(baselines.resolve(self.database, spec, self.blobs.has), idempotency_key, caller)
-        except (InputError, QueueFullError):
+        except (InputError, jobs.QueueFullError):
             # A job that was accepted stays so, though it would be refused now.
             if earlier := idempotency_key and jobs.find_by_key(self.database, idempotency_key, spec):
                 return earlier
@@ -74,7 +72,7 @@ class Service:
         targets = [Target.parse(text) for text in spec.targets]
         reference = plan.choose_reference(lambda one: True)
         wanted = [needs(spec, target, reference) for target in targets]
-        offers = self.roster.offers(wanted)
+        offers = self.offers.by_queue(wanted)
         online = list(offers.values())
         if any(op.file for op in spec.custom_ops) and not any(worker.allows_uploaded_code for worker in online):
             installed = quoted(sorted({name for worker in online for name in worker.custom_ops}))
@@ -96,6 +94,6 @@ class Service:
         return job
 
     def cancel(self, job_id: str, caller: Caller) -> None:
-        if not caller.may("admin") and ownership.sender_of(self.database, job_id) not in (None, caller.token_id):
+        if not caller.may("admin") and tokens.sender_of(self.database, job_id) not in (None, caller.token_id):
             raise HTTPException(403, "another token sent this job. Only that one or an admin's can cancel it.")
         queue.cancel(self.database, job_id)

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from normcheck.schema import results
 from normcheck.schema.fleet import CanaryResult
 from normcheck_api.dashboard.wording import MEANINGS, MISSING
-from normcheck_api.store import canaries, queue, workers
+from normcheck_api.store import queue, workers
 from support.browser import charts_drawn, database_of, poll, visiting
 from support.running import eventually
 from support.servers import Lab
@@ -169,7 +169,7 @@ def test_the_fleet_shows_runs_canaries_and_queues(page, database):
     busy, sick, targets = uuid.uuid4().hex, uuid.uuid4().hex, ["mnn:vulkan", "mnn:opencl"]
     workers.register(database, busy, offer(targets[0], name="busy-box"), 3600)
     workers.register(database, sick, offer(targets[1], name="sick-box"), 3600)
-    canaries.record(database, sick, CanaryResult(passed=False, message="It gave zeros."))
+    workers.record_canary(database, sick, CanaryResult(passed=False, message="It gave zeros."))
     job_id = queue_job(database, "in-hand", targets)
     queue.claim(database, busy, offer(targets[0]), 3600)
     page.goto("/ui/fleet")

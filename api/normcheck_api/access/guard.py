@@ -14,7 +14,7 @@ from normcheck.schema.service import Role
 from normcheck_api.access import origin
 from normcheck_api.access.caller import ANYONE, Caller
 from normcheck_api.service import Service
-from normcheck_api.store import ownership
+from normcheck_api.store import tokens
 from normcheck_api.store.database import DatabaseDownError
 
 COOKIE = "normcheck_token"
@@ -125,9 +125,9 @@ class Guard:
 
     def _check_worker(self, caller: Caller, method: str, worker_id: str) -> None:
         assert caller.token_id
-        owner = ownership.owner_of(self._database, worker_id)
+        owner = tokens.owner_of(self._database, worker_id)
         if owner is None and method == "PUT":
-            owner = ownership.take(self._database, worker_id, caller.token_id)
+            owner = tokens.take_worker(self._database, worker_id, caller.token_id)
         if len(self._owners) > _MOST_REMEMBERED:
             self._owners.clear()
         if owner:
@@ -141,7 +141,7 @@ class Guard:
 
     def _check_blob(self, caller: Caller, method: str, sha256: str) -> None:
         assert caller.token_id
-        held = ownership.held_blobs(self._database, caller.token_id)
+        held = tokens.held_blobs(self._database, caller.token_id)
         if not held or (method != "PUT" and sha256 not in held):
             raise HTTPException(403, "a worker may use only the blobs of a run that it holds.")
 

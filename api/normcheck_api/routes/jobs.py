@@ -18,7 +18,6 @@ from normcheck_api.routes import TheCaller, TheService, problems
 from normcheck_api.routes.form import form_schema, read_form, spec_from_form
 from normcheck_api.service import Service
 from normcheck_api.store import jobs
-from normcheck_api.store.quota import QueueFullError
 
 router = APIRouter(tags=["jobs"])
 _NO_SUCH_JOB = problems({404: "There is no such job."})
@@ -59,7 +58,7 @@ async def submit_job(
         job = await run_in_threadpool(service.submit, spec, idempotency_key, caller)
     except jobs.KeyReusedError as error:
         raise HTTPException(409, str(error)) from None
-    except QueueFullError as error:
+    except jobs.QueueFullError as error:
         raise HTTPException(429, str(error), {"Retry-After": "5"}) from None
     response.headers["Location"] = f"/jobs/{job.id}"
     return _with_links(request, job)

@@ -20,7 +20,7 @@ def create_token(wanted: TokenRequest, response: Response, service: TheService) 
 
 @router.get("/tokens")
 def list_tokens(service: TheService) -> TokenList:
-    return TokenList(tokens=tokens.everyone(service.database))
+    return TokenList(tokens=tokens.list_all(service.database))
 
 
 @router.delete("/tokens/{token_id}", responses=problems({404: "There is no such token."}))

@@ -23,7 +23,7 @@ from normcheck.schema.fleet import (
 )
 from normcheck_api.routes import TheService, problems
 from normcheck_api.service import Service
-from normcheck_api.store import canaries, queue, totals, workers
+from normcheck_api.store import queue, totals, workers
 
 router = APIRouter(tags=["workers"])
 WorkerId = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
@@ -34,7 +34,7 @@ _INCOMPATIBLE = problems({409: "The worker's version does not suit the service's
 @router.get("/workers")
 def list_workers(service: TheService) -> WorkerList:
     """Each worker's device, versions and state, and the queued runs of each target."""
-    return WorkerList(workers=workers.everyone(service.database), backlog=totals.backlog(service.database))
+    return WorkerList(workers=workers.list_all(service.database), backlog=totals.backlog(service.database))
 
 
 @router.post("/workers/{worker_id}/drain", responses=_UNKNOWN)
@@ -119,14 +119,14 @@ def finish_run(worker_id: WorkerId, finish: Finish, service: TheService) -> Leas
 @router.post("/workers/{worker_id}/canary", responses=_UNKNOWN)
 def report_canary(worker_id: WorkerId, result: CanaryResult, service: TheService) -> Standing:
     """Take a canary's result. A failure quarantines the worker, and flags its runs since the last good canary."""
-    standing = canaries.record(service.database, worker_id, result)
+    standing = workers.record_canary(service.database, worker_id, result)
     if standing is None:
         raise _not_registered()
     return standing
 
 
 def _worker(service: Service, worker_id: str) -> Worker:
-    for worker in workers.everyone(service.database, worker_id):
+    for worker in workers.list_all(service.database, worker_id):
         return worker
     raise _not_registered()
 

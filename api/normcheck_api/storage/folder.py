@@ -13,7 +13,7 @@ from pathlib import Path
 from normcheck.cache.blobs import CHUNK_BYTES, BlobFolder, WrongContentError
 from normcheck.errors import InputError
 from normcheck.schema.spec import File, JobSpec, Locate
-from normcheck_api.store import blobs
+from normcheck_api.store import retention
 from normcheck_api.store.database import Database
 
 logger = logging.getLogger(__name__)
@@ -105,7 +105,7 @@ class BlobStore(BlobFolder):
 
     def _hold(self, sha256: str, size: int, *, size_is_sure: bool) -> int:
         moment = time.monotonic()
-        size = blobs.hold(self._database, sha256, size, self._grace_seconds, size_is_sure=size_is_sure)
+        size = retention.hold_blob(self._database, sha256, size, self._grace_seconds, size_is_sure=size_is_sure)
         if len(self._holds) > _MOST_REMEMBERED:
             self._holds.clear()
             self._confirmed.clear()

@@ -5,11 +5,12 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import partial
 
 from normcheck.errors import ServiceError
 from normcheck.schema.service import Amount, PruneReport
 from normcheck_api.service import Service
-from normcheck_api.store import blobs, retention
+from normcheck_api.store import retention
 
 logger = logging.getLogger(__name__)
 _PERIOD_SECONDS = 3600
@@ -29,10 +30,11 @@ def prune(service: Service, days: float, *, dry_run: bool, stop: threading.Event
     survey = retention.survey(
         database, lambda branch: any(fnmatchcase(branch, one) for one in patterns), before if dry_run else None
     )
+    remove_blob = partial(retention.remove_blob, database, unheld_at=survey.moment, remove_content=service.blobs.remove)
     removed = {
         sha256: size
         for sha256, size in survey.unneeded.items()
-        if dry_run or (not stop.is_set() and blobs.remove(database, sha256, survey.moment, service.blobs.remove))
+        if dry_run or (not stop.is_set() and remove_blob(sha256))
     }
     if not dry_run:
         service.blobs.remove_abandoned()

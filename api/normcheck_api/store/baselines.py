@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sqlalchemy import ColumnElement, Select, func, select
+from sqlalchemy import ColumnElement, Row, Select, func, select
 
 from normcheck.errors import InputError
 from normcheck.schema.spec import Base, JobSpec
@@ -28,11 +28,13 @@ def resolve(database: Database, spec: JobSpec, is_stored: Callable[[str], bool])
     with database.read() as connection:
         answers = (connection.execute(newest.where(one)).first() for one in _readings(spec.baseline, spec.model_name))
         job = next(filter(None, answers), None)
-    base = None
-    if job:
-        files = {key: job.spec[key] for key in ("model", "config", "external_data")}
-        base = Base(**files, target=asked.target, job=job.id)
+    base = as_base(job, asked.target) if job else None
     return spec.model_copy(update={"base": base if base and all(is_stored(f.sha256) for f in base.files()) else None})
+
+
+def as_base(job: Row[Any, Any], target: str | None = None) -> Base:
+    """Make a stored job's model the base of a comparison."""
+    return Base(**{key: job.spec[key] for key in ("model", "config", "external_data")}, target=target, job=job.id)
 
 
 def current() -> Select[Any]:

@@ -13,7 +13,8 @@ import sqlalchemy
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, ColumnElement, Connection, Select, event, func, select
+from sqlalchemy import URL, ColumnElement, Connection, Select, Table, event, func, select
+from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError
 
 from normcheck.client import OutageError
@@ -121,6 +122,11 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+
+
+def upsert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
+    """Begin an INSERT that can take an ON CONFLICT clause, which SQLAlchemy has only for each dialect."""
+    return sqlite.insert(table) if connection.dialect.name == "sqlite" else postgresql.insert(table)
 
 
 def now(connection: Connection) -> datetime:

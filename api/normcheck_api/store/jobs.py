@@ -1,6 +1,8 @@
-"""Storing jobs, and reading them back."""
+"""Storing jobs, within each token's quota, and reading them back."""
 
+import time
 import uuid
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
@@ -19,7 +21,7 @@ from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
 from normcheck_api.store import queue
 from normcheck_api.store.database import Database, clock
-from normcheck_api.store.schema import attempts, job_labels, jobs, runs
+from normcheck_api.store.schema import attempts, has_label, job_labels, jobs, runs
 
 _INSERT_RUNS = insert(runs)
 _HEADER = [jobs.c[name] for name in JobSummary.model_fields if name in jobs.c]
@@ -35,6 +37,8 @@ _sibling = runs.alias("sibling")
 _IS_FIRST_WITH_ITS_OUTCOME = ~exists().where(
     _sibling.c.job_id == runs.c.job_id, _sibling.c.outcome == runs.c.outcome, _sibling.c.number < runs.c.number
 )
+# Counting is slow for a long queue. So a count that left this much room is trusted for this long.
+_ROOM, _TRUSTED_SECONDS = 2000, 0.5
 
 
 class KeyReusedError(Exception):
@@ -50,6 +54,36 @@ class JobFilter(BaseModel):
     target: str | None = None
     outcome: Outcome | None = None
     labels: list[tuple[str, str]] = []
+
+
+class QueueFullError(Exception):
+    """The token has as many jobs queued as it may."""
+
+
+class Quota:
+    """The limit on how many jobs one token may have waiting."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._roomy_until: dict[str | None, float] = {}
+
+    def admit(self, token_id: str | None, connection: Connection) -> None:
+        """Refuse a job if its token has too many waiting. Call it in the transaction that stores the job."""
+        moment = time.monotonic()
+        if moment < self._roomy_until.get(token_id, 0):
+            return
+        if connection.dialect.name != "sqlite":
+            # One at a time until the commit, or all would see the same last free place. SQLite has one writer anyway.
+            connection.execute(select(func.pg_advisory_xact_lock(zlib.crc32(f"quota {token_id}".encode()))))
+        waiting = select(func.count()).where(jobs.c.state == "queued", jobs.c.token_id == token_id)
+        room = self._most - connection.execute(waiting).scalar_one()
+        if room <= 0:
+            raise QueueFullError(
+                f"this token has {self._most:,} jobs queued, the service's limit (NORMCHECK_MAX_QUEUED_JOBS). "
+                "Wait for some to start, or cancel them."
+            )
+        if room > _ROOM:
+            self._roomy_until[token_id] = moment + _TRUSTED_SECONDS
 
 
 def create(
@@ -177,9 +211,7 @@ def _conditions(wanted: JobFilter) -> tuple[list[ColumnElement[bool]], list[Colu
     """Turn a filter into the conditions on a job, and those on one of its runs."""
     given = wanted.model_dump(exclude_none=True, exclude={"labels"})
     of_job = [jobs.c[name] == value for name, value in given.items() if name in jobs.c]
-    for key, value in wanted.labels:
-        labelled = (job_labels.c.job_id == jobs.c.id, job_labels.c.key == key, job_labels.c.value == value)
-        of_job.append(exists().where(*labelled))
+    of_job += [has_label(*label) for label in wanted.labels]
     return of_job, [runs.c[name] == value for name, value in given.items() if name not in jobs.c]
 
 

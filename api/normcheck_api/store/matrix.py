@@ -10,12 +10,11 @@ from collections.abc import Sequence
 from itertools import product
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Select, case, exists, func, select
-from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy import ColumnElement, Connection, Select, case, func, select
 
 from normcheck.schema.results import Outcome, State
-from normcheck_api.store.database import Database
-from normcheck_api.store.schema import job_labels, jobs, latest_runs, runs
+from normcheck_api.store.database import Database, upsert
+from normcheck_api.store.schema import OPEN, has_label, job_labels, jobs, latest_runs, runs
 
 Label = tuple[str, str]
 _MOST_OPEN = 2000
@@ -57,27 +56,24 @@ def record(connection: Connection, which: ColumnElement[bool]) -> None:
     # In one order, so that two runs that end at once cannot deadlock.
     rows = [{"scope": scope, "cell": cell, "run_number": number} for (scope, cell), number in sorted(newest.items())]
     if rows:
-        add = (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(latest_runs)
-        upsert = add.on_conflict_do_update(
+        add = upsert(connection, latest_runs)
+        if_newer = add.on_conflict_do_update(
             index_elements=["scope", "cell"],
             set_={"run_number": add.excluded.run_number},
             where=latest_runs.c.run_number < add.excluded.run_number,
         )
-        connection.execute(upsert, rows)
+        connection.execute(if_newer, rows)
 
 
 def cells(database: Database, branch: str | None, labels: Sequence[Label]) -> Cells:
     wanted = [jobs.c.branch == branch] if branch else []
-    for key, value in labels:
-        wanted.append(
-            exists().where(job_labels.c.job_id == jobs.c.id, job_labels.c.key == key, job_labels.c.value == value)
-        )
+    wanted += [has_label(*label) for label in labels]
     if len(labels) > 1:  # every set of labels would be too many to note
         search = select(func.max(runs.c.number)).join(jobs).where(runs.c.state == "finished", *wanted)
         newest = search.group_by(jobs.c.name, runs.c.target).correlate(None)
     else:
         newest = select(latest_runs.c.run_number).where(latest_runs.c.scope == _key(branch, next(iter(labels), None)))
-    still_open = _RUNS.where(runs.c.state.in_(("queued", "running"))).order_by(runs.c.state.desc())
+    still_open = _RUNS.where(runs.c.state.in_(OPEN)).order_by(runs.c.state.desc())
     if wanted:
         its_job = select(jobs.c.id).where(jobs.c.id == runs.c.job_id, *wanted)
         still_open = still_open.where(its_job.scalar_subquery().is_not(None))

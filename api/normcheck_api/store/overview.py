@@ -8,7 +8,7 @@ from sqlalchemy import func, select
 
 from normcheck.schema.results import Comparison, Outcome
 from normcheck_api.store.database import Database, now
-from normcheck_api.store.schema import job_labels, jobs, runs
+from normcheck_api.store.schema import OPEN, job_labels, jobs, runs
 
 _RECENT_JOBS = 200
 
@@ -38,7 +38,7 @@ def activity(database: Database) -> str:
     """Give a text that changes whenever a run is made, starts or ends, and once a minute for all else."""
     still_open = select(runs.c.state, func.count(), func.sum(runs.c.number)).group_by(runs.c.state)
     with database.read() as connection:
-        totals = connection.execute(still_open.where(runs.c.state.in_(("queued", "running")))).all()
+        totals = connection.execute(still_open.where(runs.c.state.in_(OPEN))).all()
         newest = connection.scalar(select(func.max(runs.c.number)))
         return f"{newest} {sorted(map(tuple, totals))} {now(connection):%F %R}"
 

@@ -11,12 +11,11 @@ from normcheck.schema.fleet import Claim, Lease, WorkerOffer, can_serve
 from normcheck.schema.results import RunResult, verdict_of
 from normcheck_api.store import matrix, series, totals
 from normcheck_api.store.database import Database, now
-from normcheck_api.store.schema import LATENCIES, NORMS, attempts, comparisons, jobs, runs
+from normcheck_api.store.schema import LATENCIES, NORMS, OPEN, attempts, comparisons, jobs, runs
 
 logger = logging.getLogger(__name__)
 MOST_ATTEMPTS = 3
 _PAUSED = "Every worker that offers"
-_OPEN = ("queued", "running")
 _RUN = (runs.c.id, runs.c.job_id, runs.c.target, runs.c.attempt, runs.c.started_at)
 # Every run needs these, and building one takes longer than running it.
 _SET_RUN = update(runs).where(runs.c.id == bindparam("run"))
@@ -63,7 +62,7 @@ def backlog(database: Database) -> list[Queued]:
 
 def open_jobs(database: Database, ids: Sequence[str]) -> set[str]:
     with database.read() as connection:
-        return set(connection.scalars(select(jobs.c.id).where(jobs.c.id.in_(ids), jobs.c.state.in_(_OPEN))))
+        return set(connection.scalars(select(jobs.c.id).where(jobs.c.id.in_(ids), jobs.c.state.in_(OPEN))))
 
 
 def claim(database: Database, worker_id: str, offer: WorkerOffer, lease_seconds: float) -> Claim | None:
@@ -126,7 +125,7 @@ def finish(
 
 def cancel(database: Database, job_id: str) -> None:
     with database.write() as connection:
-        still_open = connection.execute(_locked(runs.c.job_id == job_id, runs.c.state.in_(_OPEN))).all()
+        still_open = connection.execute(_locked(runs.c.job_id == job_id, runs.c.state.in_(OPEN))).all()
         # In one order, so that two cancellations never wait for each other's counters.
         for run in sorted(still_open, key=lambda run: run.target.partition(",")[0]):
             _end(connection, run, RunResult(outcome="cancelled", message="The job was cancelled."), "cancelled")
@@ -285,7 +284,7 @@ def _settle_job(connection: Connection, job_id: str) -> None:
     connection.execute(_LOCK_JOB, {"job": job_id})
     found = connection.execute(_OUTCOMES, {"job": job_id}).all()
     states = {run.state for run in found}
-    if states.isdisjoint(_OPEN):
+    if states.isdisjoint(OPEN):
         state = "cancelled" if "cancelled" in states else "finished"
         ending = {"state": state, "verdict": verdict_of(run.outcome for run in found), "finished_at": now(connection)}
         connection.execute(_SET_JOB, {"job": job_id, **ending})

@@ -1,4 +1,7 @@
-"""Cut old jobs down to their summaries, and find the blobs that nothing needs any longer."""
+"""What is kept: holds on blobs, cutting old jobs down to their summaries, and finding the blobs that nothing needs.
+
+A blob's row is also the lock that orders its use and its removal.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -6,13 +9,12 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Executable, Text, and_, cast, delete, exists, func, select, update
+from sqlalchemy import ColumnElement, Connection, Executable, Text, and_, cast, delete, func, select, update
 
 from normcheck.schema.results import OutputResult, RunResult
-from normcheck.schema.spec import Base
 from normcheck_api.store import baselines
-from normcheck_api.store.database import Database, now
-from normcheck_api.store.schema import NORMS, blobs, comparisons, job_labels, jobs, runs
+from normcheck_api.store.database import Database, now, upsert
+from normcheck_api.store.schema import NORMS, blobs, comparisons, has_label, jobs, runs
 
 _JOBS_AT_ONCE = 50
 
@@ -25,6 +27,31 @@ class Survey:
     unneeded: dict[str, int]
     only_held: dict[str, int]
     only_baselines: dict[str, int]
+
+
+def hold_blob(database: Database, sha256: str, size: int, seconds: float, *, size_is_sure: bool) -> int:
+    """Keep a blob from removal for `seconds`, and give the size with which it was stored.
+
+    It waits for a removal that is under way, so a blob that is found after this call stays.
+    """
+    with database.write() as connection:
+        until = now(connection) + timedelta(seconds=seconds)
+        changes = {"held_until": until, "size": size if size_is_sure else blobs.c.size}
+        row = upsert(connection, blobs).values(sha256=sha256, size=size, held_until=until)
+        query = row.on_conflict_do_update(index_elements=["sha256"], set_=changes).returning(blobs.c.size)
+        stored: int = connection.execute(query).scalar_one()
+    return stored
+
+
+def remove_blob(database: Database, sha256: str, unheld_at: datetime, remove_content: Callable[[str], None]) -> bool:
+    """Remove a blob. Gives False if someone has held it since, or another process has removed it."""
+    with database.write() as connection:
+        unheld = delete(blobs).where(blobs.c.sha256 == sha256, blobs.c.held_until < unheld_at)
+        if not connection.execute(unheld).rowcount:
+            return False
+        # Before the commit, while the row is locked. If this fails, the row stays for the next try.
+        remove_content(sha256)
+        return True
 
 
 def cutoff(database: Database, days: float) -> datetime:
@@ -76,8 +103,7 @@ def survey(database: Database, keeps_branch: Callable[[str], bool], as_if_before
             spare.pop(sha256, None)
         only_baselines = {}
         for job in _stream(connection, baselines.current().add_columns(jobs.c.spec)):
-            model = Base(**{key: job.spec[key] for key in ("model", "config", "external_data")})
-            for file in model.files() if keeps_branch(job.branch or "") else ():
+            for file in baselines.as_base(job).files() if keeps_branch(job.branch or "") else ():
                 if row := spare.pop(file.sha256, None):
                     only_baselines[row.sha256] = row.size
     return Survey(
@@ -97,7 +123,7 @@ def reproducer(database: Database, run_id: str) -> tuple[str | None, datetime | 
 
 
 def _due(before: datetime) -> ColumnElement[bool]:
-    kept = exists().where(job_labels.c.job_id == jobs.c.id, job_labels.c.key == "keep", job_labels.c.value == "true")
+    kept = has_label("keep", "true")
     return and_(jobs.c.pruned_at.is_(None), jobs.c.finished_at.is_not(None), jobs.c.finished_at <= before, ~kept)
 
 

@@ -8,6 +8,7 @@ from sqlalchemy import (
     BigInteger,
     Boolean,
     Column,
+    ColumnElement,
     DateTime,
     Dialect,
     Double,
@@ -18,6 +19,7 @@ from sqlalchemy import (
     Table,
     TypeDecorator,
     UniqueConstraint,
+    exists,
     false,
     types,
 )
@@ -67,6 +69,8 @@ class Moment(TypeDecorator[datetime]):
         return value and (value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC))
 
 
+# The states of a job or a run that has not ended.
+OPEN = ("queued", "running")
 NORMS = ("l1", "linf", "l2_rel", "cosine", "floors")
 LATENCIES = ("load_ms", "prepare_ms", "first_ms", "p50_ms", "p90_ms", "p99_ms", "peak_memory_mb")
 metadata = MetaData(
@@ -266,3 +270,8 @@ latest_runs = Table(
 )
 _paired = runs.c.ratio.is_not(None)
 Index("runs_paired_idx", runs.c.number, postgresql_where=_paired, sqlite_where=_paired)
+
+
+def has_label(key: str, value: str) -> ColumnElement[bool]:
+    """Give the condition that a job has this label."""
+    return exists().where(job_labels.c.job_id == jobs.c.id, job_labels.c.key == key, job_labels.c.value == value)

@@ -3,14 +3,13 @@
 from functools import cache
 
 from sqlalchemy import Connection, Executable, bindparam, insert, select
-from sqlalchemy.dialects import postgresql, sqlite
 
 from normcheck.schema.results import RunResult
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
 from normcheck_api.history import Facts, History, Point, Series, SeriesPage, series_target
 from normcheck_api.shifts import error_growth, find_shifts
-from normcheck_api.store.database import Database
+from normcheck_api.store.database import Database, upsert
 from normcheck_api.store.schema import jobs, points, runs, series
 
 _POINT = [(points if name in points.c else runs).c[name] for name in Point.model_fields if name != "run_id"]
@@ -26,8 +25,7 @@ def record(connection: Connection, run_id: str, result: RunResult) -> None:
     run = connection.execute(asked).one()
     spec, target = JobSpec.model_validate(run.spec), Target.parse(run.target)
     own, facts = Series.of(spec, target, environment), Facts.of(spec, target, environment, run.reference)
-    upsert = sqlite.insert(series) if connection.dialect.name == "sqlite" else postgresql.insert(series)
-    connection.execute(upsert.on_conflict_do_nothing(), own.model_dump())
+    connection.execute(upsert(connection, series).on_conflict_do_nothing(), own.model_dump())
     place = {"run_number": run.number, "series_id": own.id, "branch": spec.branch, "commit": spec.commit}
     connection.execute(insert(points), place | facts.model_dump())
 

@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 from sqlalchemy import Connection, func, select
-from sqlalchemy.dialects import postgresql, sqlite
 
 from normcheck.schema.fleet import Backlog
-from normcheck_api.store.database import Database, now
+from normcheck_api.store.database import Database, now, upsert
 from normcheck_api.store.schema import jobs, run_totals, runs
 
 RUN_SECONDS = ("0.25", "0.5", "1", "2.5", "5", "10", "30", "60", "120", "300", "600", "1800", "3600", "+Inf")
@@ -30,8 +29,7 @@ def count_run(connection: Connection, target: str, outcome: str, seconds: float 
     A target's options are left out, since users can make any number.
     """
     bucket = "" if seconds is None else next(bound for bound in RUN_SECONDS if seconds <= float(bound))
-    insert = sqlite.insert if connection.dialect.name == "sqlite" else postgresql.insert
-    row = insert(run_totals).values(
+    row = upsert(connection, run_totals).values(
         target=target.partition(",")[0], outcome=outcome, bucket=bucket, runs=1, seconds=seconds or 0
     )
     sums = {name: run_totals.c[name] + row.excluded[name] for name in ("runs", "seconds")}

@@ -1,6 +1,9 @@
-"""The workers that have registered, and what an operator has asked of them."""
+"""The workers that have registered, what an operator has asked of them, and what their canaries have shown."""
 
+import logging
+import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -21,14 +24,25 @@ from sqlalchemy import (
     update,
 )
 
-from normcheck.schema.fleet import Heartbeat, Standing, Worker, WorkerOffer, WorkerState
+from normcheck.schema.fleet import (
+    Canary,
+    CanaryResult,
+    Heartbeat,
+    Standing,
+    Worker,
+    WorkerOffer,
+    WorkerState,
+    can_serve,
+)
 from normcheck_api.store import queue
 from normcheck_api.store.database import Database, now
 from normcheck_api.store.schema import runs, workers
 
+logger = logging.getLogger(__name__)
 _LISTED_FOR = timedelta(days=1)
 # A device's drain and its last good canary outlast a stay in the workshop.
 _REMEMBERED_FOR = timedelta(days=30)
+_FRESH_SECONDS = 0.5
 _HERE = ~workers.c.signed_off
 # Built once: no statement runs more often.
 _HEARD = (
@@ -36,10 +50,14 @@ _HEARD = (
     .where(workers.c.id == bindparam("worker"), _HERE)
     .returning(workers.c.offer, workers.c.drained, workers.c.canaries_owed, workers.c.canary_wanted)
 )
+# One good canary says little about a device that fails now and then.
+_GOOD_IN_A_ROW = 3
 
 
 @dataclass(frozen=True)
 class Presence:
+    """What a heartbeat finds: the worker's offer, its standing, and whether it still holds its lease."""
+
     _offer: dict[str, Any]
     standing: Standing
     held: bool
@@ -69,6 +87,27 @@ class Queue:
         return bool(self.states["idle"] or self.states["busy"])
 
 
+class OfferCache:
+    """What the online workers offer, without a query for every job."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._offers: dict[str, WorkerOffer] = {}
+        self._fresh_until = 0.0
+
+    def by_queue(self, wanted: Iterable[frozenset[str]]) -> dict[str, WorkerOffer]:
+        """Give the online workers' offers by queue.
+
+        It may list a worker that has just left, but never lacks one that `wanted` would miss.
+        """
+        offers, moment = self._offers, time.monotonic()
+        if moment >= self._fresh_until or not all(can_serve(offers.values(), needs) for needs in wanted):
+            self._fresh_until = moment + _FRESH_SECONDS
+            with self._database.read() as connection:
+                offers = self._offers = _offers(connection, now(connection))
+        return offers
+
+
 def register(database: Database, worker_id: str, offer: WorkerOffer, online_seconds: float) -> Standing:
     """Store a worker and its offer.
 
@@ -86,13 +125,13 @@ def register(database: Database, worker_id: str, offer: WorkerOffer, online_seco
         }
         row = connection.execute(update(workers).where(workers.c.id == worker_id).values(values).returning(workers))
         if again := row.first():
-            return standing_of(again)
+            return _standing(again)
         same_name = select(workers.c.drained, workers.c.canaries_owed, workers.c.canary, workers.c.last_good_canary)
         earlier = connection.execute(same_name.where(workers.c.name == offer.name).order_by(workers.c.started_at)).all()
         values |= {"id": worker_id, "started_at": moment, "drained": any(one.drained for one in earlier)}
         if earlier and (last := earlier[-1]).canaries_owed:
             values |= {"canaries_owed": 1, "canary": last.canary, "last_good_canary": last.last_good_canary}
-        return standing_of(connection.execute(insert(workers).values(values).returning(workers)).one())
+        return _standing(connection.execute(insert(workers).values(values).returning(workers)).one())
 
 
 def remove(database: Database, worker_id: str) -> None:
@@ -126,17 +165,15 @@ def heard_from(database: Database, worker_id: str, seconds: float, beat: Heartbe
         if row is None:
             return None
         held = beat.lease is not None and queue.renew(connection, worker_id, beat.lease, seen["online_until"])
-    return Presence(row.offer, standing_of(row), held)
+    return Presence(row.offer, _standing(row), held)
 
 
-def drain(database: Database, worker_id: str) -> bool:
-    """Let a worker take no more runs. Gives False if there is no such worker."""
+def drain(database: Database, worker_id: str) -> None:
     with database.write() as connection:
-        query = update(workers).where(workers.c.id == worker_id, _HERE).values(drained=True)
-        return bool(connection.execute(query).rowcount)
+        connection.execute(update(workers).where(workers.c.id == worker_id, _HERE).values(drained=True))
 
 
-def resume(database: Database, worker_id: str) -> bool:
+def resume(database: Database, worker_id: str) -> None:
     """End a drain. A quarantined worker is asked for a canary, and returns if that one is good."""
     quarantined = workers.c.canaries_owed > 0
     with database.write() as connection:
@@ -147,11 +184,34 @@ def resume(database: Database, worker_id: str) -> bool:
             .returning(workers)
         ).first()
         if row:
-            connection.execute(update(workers).where(lineage(row), workers.c.drained).values(drained=False))
-    return row is not None
+            connection.execute(update(workers).where(_same_device(row), workers.c.drained).values(drained=False))
 
 
-def everyone(database: Database, worker_id: str | None = None) -> list[Worker]:
+def record_canary(database: Database, worker_id: str, result: CanaryResult) -> Standing | None:
+    """Store a canary's result, and give the worker's standing, or None if it is not registered."""
+    this_one = (workers.c.id == worker_id, _HERE)
+    with database.write() as connection:
+        before = connection.execute(select(workers).where(*this_one).with_for_update()).first()
+        if before is None:
+            return None
+        moment, flagged = now(connection), 0
+        canary = Canary(**dict(result), finished_at=moment)
+        values: dict[str, Any] = {"canary": canary.model_dump(mode="json"), "canary_wanted": False}
+        if result.passed:
+            values |= {"last_good_canary": moment, "canaries_owed": max(0, before.canaries_owed - 1)}
+        elif result.passed is False:
+            values["canaries_owed"] = _GOOD_IN_A_ROW
+            flagged = _flag_runs(connection, before)
+        after = connection.execute(update(workers).where(*this_one).values(values).returning(workers)).one()
+    about = {"worker": before.name}
+    if after.canaries_owed and not before.canaries_owed:
+        logger.error("quarantined, and %d runs flagged as suspect: %s", flagged, result.message, extra=about)
+    elif before.canaries_owed and not after.canaries_owed:
+        logger.info("out of quarantine", extra=about)
+    return _standing(after)
+
+
+def list_all(database: Database, worker_id: str | None = None) -> list[Worker]:
     with database.read() as connection:
         moment, busy = now(connection), _running(connection)
         listed = workers.c.id == worker_id if worker_id else workers.c.online_until > moment - _LISTED_FOR
@@ -175,16 +235,6 @@ def everyone(database: Database, worker_id: str | None = None) -> list[Worker]:
     return sorted(found, key=lambda worker: (worker.name, worker.id))
 
 
-def online(database: Database) -> list[Worker]:
-    return [worker for worker in everyone(database) if worker.state != "offline"]
-
-
-def offers(database: Database) -> dict[str, WorkerOffer]:
-    """What the online workers can do, by queue. Its cost does not grow with workers that are alike."""
-    with database.read() as connection:
-        return _offers(connection, now(connection))
-
-
 def queues(database: Database) -> list[Queue]:
     columns = (workers.c[name] for name in ("id", "queue", "online_until", "drained", "stopping", "canaries_owed"))
     with database.read() as connection:
@@ -195,16 +245,17 @@ def queues(database: Database) -> list[Queue]:
     return list(found.values())
 
 
-def standing_of(row: Row[Any]) -> Standing:
+def _standing(row: Row[Any]) -> Standing:
     return Standing(drained=row.drained, quarantined=row.canaries_owed > 0, canary_wanted=row.canary_wanted)
 
 
-def lineage(row: Row[Any]) -> ColumnElement[bool]:
+def _same_device(row: Row[Any]) -> ColumnElement[bool]:
     """Give the condition that matches a worker, and those that had its device before it started."""
     return or_(workers.c.id == row.id, and_(workers.c.name == row.name, workers.c.last_heartbeat <= row.started_at))
 
 
 def _offers(connection: Connection, moment: datetime) -> dict[str, WorkerOffer]:
+    """Read what the online workers can do, by queue. The cost does not grow with workers that are alike."""
     one_each = select(func.min(workers.c.id)).where(_HERE, workers.c.online_until >= moment).group_by(workers.c.queue)
     rows = connection.execute(select(workers.c.queue, workers.c.offer).where(workers.c.id.in_(one_each)))
     return {row.queue: WorkerOffer.model_validate(row.offer) for row in rows}
@@ -233,3 +284,12 @@ def _sign_off(connection: Connection, ids: list[str]) -> None:
     connection.execute(update(workers).where(workers.c.id.in_(ids)).values(signed_off=True))
     dropped = (runs.c.worker_id.in_(ids), runs.c.state == "running")
     connection.execute(update(runs).where(*dropped).values(lease_ends_at=runs.c.started_at))
+
+
+def _flag_runs(connection: Connection, worker: Row[Any]) -> int:
+    """Mark as suspect the runs that the device began after its last good canary, in this process or an earlier one."""
+    family = connection.execute(select(workers.c.id, workers.c.last_good_canary).where(_same_device(worker))).all()
+    query = update(runs).where(runs.c.worker_id.in_([one.id for one in family]), ~runs.c.suspect)
+    if good := [one.last_good_canary for one in family if one.last_good_canary]:
+        query = query.where(runs.c.started_at >= max(good))
+    return connection.execute(query.where(runs.c.state != "cancelled").values(suspect=True)).rowcount

@@ -13,21 +13,21 @@ router = APIRouter(route_class=PageRoute)
 
 @router.get("/ui/fleet")
 def fleet_page(request: Request, service: TheService) -> Response:
-    everyone = workers.everyone(service.database)
+    fleet = workers.list_all(service.database)
     waiting = {each.target: each for each in totals.backlog(service.database)}
     serving = Counter(
         target
-        for worker in everyone
+        for worker in fleet
         if worker.state in ("idle", "busy")
         for target in {device.target for device in worker.devices}
     )
-    known = {device.target for worker in everyone for device in worker.devices}
+    known = {device.target for worker in fleet for device in worker.devices}
     return render(
         request,
         "fleet.html",
-        workers=sorted(everyone, key=lambda worker: (worker.state != "quarantined", worker.state == "offline")),
-        states=Counter(worker.state for worker in everyone),
-        runs=overview.run_names(service.database, [worker.run_id for worker in everyone if worker.run_id]),
+        workers=sorted(fleet, key=lambda worker: (worker.state != "quarantined", worker.state == "offline")),
+        states=Counter(worker.state for worker in fleet),
+        runs=overview.run_names(service.database, [worker.run_id for worker in fleet if worker.run_id]),
         targets=sorted(known | waiting.keys(), key=lambda target: (target not in waiting, target)),
         waiting=waiting,
         serving=serving,

@@ -12,7 +12,7 @@ from normcheck_api.dashboard.rendering import PageRoute, render
 from normcheck_api.routes import TheCaller, TheService
 from normcheck_api.routes.jobs import load_job
 from normcheck_api.store import overview
-from normcheck_api.store.quota import QueueFullError
+from normcheck_api.store.jobs import QueueFullError
 
 router = APIRouter(route_class=PageRoute)
 # A script calls these, so their errors stay JSON.

@@ -16,7 +16,7 @@ router = APIRouter(route_class=PageRoute)
 @router.get("/ui/submit")
 def submit_page(request: Request, service: TheService) -> Response:
     offered: dict[str, list[Device]] = defaultdict(list)
-    for worker in workers.online(service.database):
+    for worker in workers.list_all(service.database):
         if worker.state in ("idle", "busy"):
             for device in worker.devices:
                 offered[device.target].append(device)
