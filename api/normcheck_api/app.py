@@ -1,6 +1,7 @@
 """The FastAPI application."""
 
 import logging
+import threading
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
@@ -15,17 +16,19 @@ from normcheck.cache.blobs import is_disk_full
 from normcheck.client import OutageError
 from normcheck.errors import InputError, explain
 from normcheck.schema.spec import JobSpec
-from normcheck_api import dashboard
 from normcheck_api.access.body import BoundedBody
 from normcheck_api.access.guard import Guard, need_of
-from normcheck_api.endings import Endings
-from normcheck_api.reconciler import reconciling
-from normcheck_api.routes import blobs, health, history, jobs, problems, reports, retention, tokens, workers
+from normcheck_api.dashboard import pages
+from normcheck_api.pruning import prune_until
+from normcheck_api.reconciler import reconcile_until
+from normcheck_api.routes import admin, blobs, history, jobs, monitoring, problems, reports, workers
+from normcheck_api.routes.long_poll import LongPolls
 from normcheck_api.service import Service
-from normcheck_api.storage.retention import pruning
 from normcheck_api.store.database import DatabaseFullError
 
 logger = logging.getLogger(__name__)
+_BACKGROUND = (reconcile_until, prune_until)
+_STOP_SECONDS = 10
 
 
 class _Api(FastAPI):
@@ -49,8 +52,16 @@ class _Api(FastAPI):
 def create_app(service: Service) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        with reconciling(service), pruning(service):
+        stop = threading.Event()
+        threads = [threading.Thread(target=loop, args=(service, stop), daemon=True) for loop in _BACKGROUND]
+        for thread in threads:
+            thread.start()
+        try:
             yield
+        finally:
+            stop.set()
+            for thread in threads:
+                thread.join(_STOP_SECONDS)
 
     app = _Api(
         title="normcheck",
@@ -73,14 +84,14 @@ def create_app(service: Service) -> FastAPI:
         ),
     )
     app.state.service = service
-    app.state.endings = Endings(service.database)
+    app.state.long_polls = LongPolls(service.database)
     app.add_middleware(BoundedBody, settings=service.settings)
-    app.add_middleware(Guard, service=service)
+    app.add_middleware(Guard, authenticator=service.authenticator, database=service.database)
     for kind in (InputError, RequestValidationError, OutageError, ClientDisconnect, OSError):
         app.add_exception_handler(kind, _problem)
-    for routes in (jobs, reports, history, blobs, workers, tokens, retention, health):
+    for routes in (jobs, reports, history, blobs, workers, admin, monitoring):
         app.include_router(routes.router)
-    dashboard.install(app)
+    pages.install(app)
     return app
 
 

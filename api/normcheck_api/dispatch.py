@@ -13,6 +13,8 @@ _IMPATIENT = {"max_retries": 0, "socket_timeout": 1, "socket_connect_timeout": 1
 
 
 class Dispatcher:
+    """The service's end of the broker. A task carries no run: it only tells a worker to claim one."""
+
     def __init__(self, broker_url: str) -> None:
         self._celery = Celery("normcheck", set_as_current=False)
         self._celery.conf.update(celery_settings(broker_url), task_publish_retry=False)

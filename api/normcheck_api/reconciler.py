@@ -3,8 +3,6 @@
 import logging
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from normcheck_api.service import Service
 from normcheck_api.store import queue, workers
@@ -38,19 +36,7 @@ def reconcile(service: Service, *, judge_workers: bool = True) -> None:
     service.dispatcher.wake(tasks)
 
 
-@contextmanager
-def reconciling(service: Service) -> Iterator[None]:
-    stop = threading.Event()
-    thread = threading.Thread(target=_loop, args=(service, stop), name="reconciler", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join(10)
-
-
-def _loop(service: Service, stop: threading.Event) -> None:
+def reconcile_until(service: Service, stop: threading.Event) -> None:
     # While the service was away no heartbeat could land, so silence proves nothing at first.
     grace = _HEARTBEATS_OF_GRACE * service.settings.heartbeat_seconds
     period = min(_PERIOD_SECONDS, service.settings.heartbeat_seconds)

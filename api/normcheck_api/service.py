@@ -13,12 +13,11 @@ from normcheck.schema.results import Job
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
 from normcheck_api.access import limits
-from normcheck_api.access.authenticator import Authenticator
-from normcheck_api.access.caller import Caller
+from normcheck_api.access.authenticator import Authenticator, Caller
+from normcheck_api.blobs import open_blob_store
+from normcheck_api.blobs.folder import BlobStore
 from normcheck_api.dispatch import Dispatcher
 from normcheck_api.settings import Settings
-from normcheck_api.storage import open_blob_store
-from normcheck_api.storage.folder import BlobStore
 from normcheck_api.store import baselines, jobs, queue, tokens
 from normcheck_api.store.database import Database
 from normcheck_api.store.workers import OfferCache

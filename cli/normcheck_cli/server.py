@@ -13,7 +13,7 @@ from normcheck.client import Client
 from normcheck.errors import InputError, ServiceError
 from normcheck.execute.devices import probe_devices
 from normcheck.schema.broker import IN_MEMORY
-from normcheck_api.access.origin import is_loopback
+from normcheck_api.access.guard import is_loopback
 from normcheck_api.app import create_app
 from normcheck_api.service import Service
 from normcheck_api.settings import Settings

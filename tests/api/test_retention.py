@@ -15,9 +15,9 @@ from normcheck.schema.fleet import Device, WorkerOffer
 from normcheck.schema.results import RunResult
 from normcheck.schema.spec import JobSpec
 from normcheck_api.app import create_app
+from normcheck_api.pruning import prune
 from normcheck_api.service import Service
 from normcheck_api.settings import Settings
-from normcheck_api.storage.retention import prune, pruning
 from normcheck_api.store import baselines, jobs, queue, retention, schema
 from support.running import eventually
 
@@ -183,5 +183,5 @@ def test_two_processes_share_the_work_and_prune_by_themselves(open_service, monk
         reports = list(pool.map(lambda service: prune(service, 30, dry_run=False), (first, second)))
     assert (sum(report.jobs for report in reports), sum(report.removed.blobs for report in reports)) == (9, 9)
     job_id = add(first, "later", "mismatch")
-    with pruning(second):
+    with TestClient(create_app(second)):
         assert eventually(lambda: jobs.get(first.database, job_id).pruned_at)

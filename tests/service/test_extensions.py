@@ -11,7 +11,7 @@ import pytest
 
 from normcheck import InputError
 from normcheck.plan.fetch import Url
-from normcheck_api.downloads import fetch_model
+from normcheck_api.routes.form import fetch_model
 from normcheck_api.service import Service
 from normcheck_api.settings import Settings
 from support import models

@@ -17,9 +17,9 @@ from fastapi.testclient import TestClient
 from normcheck.client import OutageError
 from normcheck.errors import InputError
 from normcheck_api.app import create_app
+from normcheck_api.blobs import bucket
 from normcheck_api.service import Service
 from normcheck_api.settings import Settings
-from normcheck_api.storage import bucket
 from support import large, models
 from support.running import cli, eventually, strict_json
 from support.s3 import SECRET

@@ -1,12 +1,12 @@
-"""Tokens: making and revoking them, and turning a secret into a caller."""
+"""Who is asking: making and revoking tokens, and turning a secret into a caller."""
 
 import hashlib
 import logging
 import secrets
 import time
+from dataclasses import dataclass
 
 from normcheck.schema.service import NewToken, Role, Token
-from normcheck_api.access.caller import ANYONE, Caller
 from normcheck_api.settings import Settings
 from normcheck_api.store import tokens
 from normcheck_api.store.database import Database
@@ -15,6 +15,22 @@ logger = logging.getLogger(__name__)
 # An answer from the database is reused this long. A change waits as long before it is confirmed, so that
 # by then no API process still goes by an older answer.
 _FRESH_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Whoever sent a request."""
+
+    token_id: str | None
+    name: str
+    role: Role
+
+    def may(self, role: Role) -> bool:
+        return self.role in (role, "admin") or (self.role, role) == ("submit", "read")
+
+
+# Whoever reaches a service that has never had a token.
+ANYONE = Caller(None, "anyone", "admin")
 
 
 class Authenticator:

@@ -15,6 +15,8 @@ _RESULT_MB = 64
 
 
 class BoundedBody:
+    """Middleware that refuses a body that is too large, and JSON that could not be stored."""
+
     def __init__(self, app: ASGIApp, settings: Settings) -> None:
         self._app, self._settings = app, settings
 

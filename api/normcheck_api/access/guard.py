@@ -1,9 +1,15 @@
-"""The one check that every request passes, before any route sees it or any of its body is read."""
+"""The one check that every request passes, before any route sees it or any of its body is read.
 
+It asks where a request comes from as well as whose it is: a browser sends whatever any page tells it to, with its
+cookies, to any address.
+"""
+
+import ipaddress
 from typing import Literal, TypeAlias
-from urllib.parse import urlencode
+from urllib.parse import urlencode, urlsplit
 
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
@@ -11,11 +17,9 @@ from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from normcheck.schema.service import Role
-from normcheck_api.access import origin
-from normcheck_api.access.caller import ANYONE, Caller
-from normcheck_api.service import Service
+from normcheck_api.access.authenticator import ANYONE, Authenticator, Caller
 from normcheck_api.store import tokens
-from normcheck_api.store.database import DatabaseDownError
+from normcheck_api.store.database import Database, DatabaseDownError
 
 COOKIE = "normcheck_token"
 _READING = ("GET", "HEAD")
@@ -70,8 +74,8 @@ def need_of(method: str, path: str) -> Need:
 class Guard:
     """Middleware that finds out who is asking, and refuses what that caller may not do."""
 
-    def __init__(self, app: ASGIApp, service: Service) -> None:
-        self._app, self._authenticator, self._database = app, service.authenticator, service.database
+    def __init__(self, app: ASGIApp, authenticator: Authenticator, database: Database) -> None:
+        self._app, self._authenticator, self._database = app, authenticator, database
         # Confirmed owners by worker. That never changes, and every heartbeat asks.
         self._owners: dict[str, str] = {}
 
@@ -92,14 +96,14 @@ class Guard:
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         bearer = bearer.strip() if scheme.lower() == "bearer" else ""
         secret = bearer or request.cookies.get(COOKIE)
-        if not origin.is_local(headers) and not await run_in_threadpool(self._authenticator.needs_token):
+        if not _is_local(headers) and not await run_in_threadpool(self._authenticator.needs_token):
             raise HTTPException(
                 403,
                 "until it has tokens, this service answers only to 127.0.0.1 or localhost, and no other site's pages.",
             )
         # No page can add a bearer token to a request for another site, but its post would carry the cookie.
-        unproven = method not in _READING and not bearer and not origin.is_own_page(headers)
-        if unproven and origin.names_a_page(headers):
+        unproven = method not in _READING and not bearer and not _is_own_page(headers)
+        if unproven and _names_a_page(headers):
             raise HTTPException(403, "this request comes from another site's page.")
         need = need_of(method, path)
         if need == "nothing":
@@ -154,3 +158,36 @@ def _refuse(request: Request, refusal: HTTPException) -> Response:
     if int(request.headers.get("content-length", 0)) > _WORTH_CUTTING_OFF:
         answer.headers["Connection"] = "close"
     return answer
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host.lower() == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _is_local(headers: Headers) -> bool:
+    """Tell whether a request is addressed to this machine's loopback, and comes from no other site.
+
+    A foreign Host is a name that was pointed at this machine; a foreign Origin is another site's page.
+    """
+    try:
+        host = urlsplit(f"//{headers.get('host', '')}").hostname
+    except ValueError:
+        return False
+    return is_loopback(host or "") and ("origin" not in headers or _is_own_page(headers))
+
+
+def _names_a_page(headers: Headers) -> bool:
+    """Tell whether a request names the page that sent it. Browsers do with every post, and other clients do not."""
+    return "origin" in headers or "sec-fetch-site" in headers
+
+
+def _is_own_page(headers: Headers) -> bool:
+    # Browsers send this header only to HTTPS and loopback. It holds even where a proxy rewrites Host.
+    if site := headers.get("sec-fetch-site"):
+        return site == "same-origin"
+    return headers.get("origin", "").lower() in (
+        f"{scheme}://{headers.get('host', '').lower()}" for scheme in ("http", "https")
+    )

@@ -10,7 +10,7 @@ from normcheck.plan import Plan, make_plan
 from normcheck.schema.spec import Base, JobSpec, Locate
 from normcheck.tensors import image
 from normcheck.tensors.extent import least_elements, picture_size
-from normcheck_api.access.caller import Caller
+from normcheck_api.access.authenticator import Caller
 from normcheck_api.settings import Settings
 
 
@@ -39,7 +39,10 @@ def bound_options(spec: JobSpec, settings: Settings, caller: Caller) -> JobSpec:
 
 
 def bounded_plan(spec: JobSpec, locate: Locate, settings: Settings) -> Plan:
-    """`make_plan` reads every tensor, so sizes are held to the limit first as stated, and then as found."""
+    """Plan a job, and refuse it if its tensors are over the service's limit.
+
+    `make_plan` reads every tensor, so sizes are held to the limit first as stated, and then as found.
+    """
 
     def hold(what: str, counts: Iterable[int]) -> None:
         _hold(sum(counts), f"the number of elements in {what}", settings, "max_tensor_elements")

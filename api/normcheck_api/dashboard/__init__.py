@@ -1,12 +1,1 @@
 """The web dashboard. Pages are rendered here; their buttons and forms post to the REST routes."""
-
-from fastapi import FastAPI
-
-from normcheck_api.dashboard import assets
-from normcheck_api.dashboard.pages import compare, fleet, history, job, matrix, sign_in, submit
-
-
-def install(app: FastAPI) -> None:
-    for part in (matrix, job, history, compare, fleet, submit, sign_in, assets):
-        app.include_router(part.router, include_in_schema=False)
-    app.include_router(job.actions, include_in_schema=False)

@@ -14,7 +14,7 @@ from fastapi.routing import APIRoute
 
 import normcheck
 from normcheck.errors import InputError, explain
-from normcheck_api.dashboard import assets, wording
+from normcheck_api.dashboard import assets, charts, wording
 from normcheck_api.service import Service
 from normcheck_api.store import overview
 from normcheck_api.store.database import DatabaseDownError
@@ -51,6 +51,7 @@ _templates.globals.update(
     asset=assets.url,
     assets_version=assets.version,
     plotly_style_ids=assets.plotly_style_ids,
+    charts=charts,
     link=link,
     version=normcheck.__version__,
     MEANINGS=wording.MEANINGS,

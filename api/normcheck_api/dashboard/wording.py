@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from datetime import datetime
-from typing import Protocol
+from typing import TypeAlias
 
 from markupsafe import Markup
 
 from normcheck.reports.wording import SEVERITY, element
-from normcheck.schema.results import verdict_of
+from normcheck.schema.results import Run, verdict_of
+from normcheck.schema.service import RunSummary
+from normcheck_api.store.matrix import Cell
 
 MISSING = "\N{EN DASH}"
 MEANINGS = {
@@ -26,13 +28,7 @@ MEANINGS = {
     "measured": "It was timed, and not checked",
     "pass": "Every output is within its limit",
 }
-
-
-class RunLike(Protocol):
-    @property
-    def state(self) -> str: ...
-    @property
-    def outcome(self) -> str | None: ...
+RunLike: TypeAlias = Run | RunSummary | Cell
 
 
 def status(run: RunLike) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 from pydantic import BaseModel, Field
 
-from normcheck_api.access.caller import Caller
+from normcheck_api.access.authenticator import Caller
 from normcheck_api.service import Service
 
 

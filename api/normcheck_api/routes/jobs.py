@@ -104,7 +104,7 @@ async def get_job(
     wait: Annotated[float, Query(ge=0, le=_LONGEST_WAIT, description="Seconds to wait for the job to end.")] = 0,
 ) -> Job:
     if wait:
-        await request.app.state.endings.wait(job_id, wait, request.is_disconnected)
+        await request.app.state.long_polls.wait(job_id, wait, request.is_disconnected)
     return await run_in_threadpool(load_job, request, service, job_id)
 
 
@@ -115,7 +115,7 @@ def cancel_job(job_id: str, request: Request, service: TheService, caller: TheCa
     return load_job(request, service, job_id)
 
 
-def load_job(request: Request, service: Service, job_id: str) -> Job:
+def load_job(request: Request, service: TheService, job_id: str) -> Job:
     job = jobs.get(service.database, job_id)
     if job is None:
         raise HTTPException(404, f"there is no job {job_id!r}.")

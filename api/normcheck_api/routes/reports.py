@@ -22,6 +22,7 @@ from normcheck_api.store import jobs
 
 router = APIRouter(tags=["reports"], default_response_class=Response)
 _XML, _MARKDOWN, _CSV = "application/xml", "text/markdown", "text/csv"
+TheJob = Annotated[Job, Depends(load_job)]
 
 
 class RunFilter(BaseModel):
@@ -33,13 +34,6 @@ class RunFilter(BaseModel):
     target: str | None = None
     outcome: Outcome | None = None
     label: list[str] = Field(default=[], description="KEY=VALUE. All of them must match.")
-
-
-def _the_job(job_id: str, request: Request, service: TheService) -> Job:
-    return load_job(request, service, job_id)
-
-
-TheJob = Annotated[Job, Depends(_the_job)]
 
 
 def _answers(media_type: str, subject: str | None = None) -> dict[int | str, dict[str, Any]]:

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from fastapi import APIRouter, Request, Response
 
 from normcheck.schema.results import Job, Run, RunResult
-from normcheck_api.dashboard import wording
-from normcheck_api.dashboard.charts import comparisons
+from normcheck_api.dashboard import charts, wording
 from normcheck_api.dashboard.rendering import PageRoute, render, unless_unchanged
 from normcheck_api.routes import TheService
 from normcheck_api.routes.jobs import load_job
@@ -51,8 +50,7 @@ def compare_page(request: Request, service: TheService, base: str = "", candidat
             rows=rows,
             sides=sides,
             differences=_differences,
-            chart=comparisons.spreads(rows, sides),
-            paired_chart=comparisons.paired,
+            chart=charts.spreads(rows, sides),
         )
     same_model = jobs.JobFilter(name=next((job.name for job in chosen.values()), None))
     return render(
@@ -63,7 +61,6 @@ def compare_page(request: Request, service: TheService, base: str = "", candidat
         chosen=chosen,
         recent=jobs.page(service.database, same_model, None, 20).jobs,
         paired=[] if chosen else overview.paired_runs(service.database, 6),
-        paired_chart=comparisons.paired,
     )
 
 

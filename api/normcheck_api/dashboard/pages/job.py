@@ -1,17 +1,19 @@
-"""A job with one of its runs in full: the worst, unless another is asked for."""
+"""A job's pages: the form that submits it, and the job with one run in full (the worst, unless one is asked for)."""
 
+from collections import defaultdict
 from typing import NamedTuple
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from normcheck.reports.command import reproduce
+from normcheck.schema.fleet import Device
 from normcheck.schema.results import Job, OutputResult, Run
+from normcheck.schema.spec import FILE_FLAGS, FLAGS
 from normcheck_api.dashboard import wording
-from normcheck_api.dashboard.charts import comparisons, runs
 from normcheck_api.dashboard.rendering import PageRoute, render
 from normcheck_api.routes import TheCaller, TheService
 from normcheck_api.routes.jobs import load_job
-from normcheck_api.store import overview
+from normcheck_api.store import overview, workers
 from normcheck_api.store.jobs import QueueFullError
 
 router = APIRouter(route_class=PageRoute)
@@ -26,6 +28,19 @@ class Gauge(NamedTuple):
     value: str
     limit: str
     used: float | None = None
+
+
+@router.get("/ui/submit")
+def submit_page(request: Request, service: TheService) -> Response:
+    """Show the form for a new job. The browser posts it to `POST /jobs`, as curl would."""
+    offered: dict[str, list[Device]] = defaultdict(list)
+    for worker in workers.list_all(service.database):
+        if worker.state in ("idle", "busy"):
+            for device in worker.devices:
+                offered[device.target].append(device)
+    files = [flag for flag in FILE_FLAGS.values() if flag.page]
+    others = [flag for flag in FLAGS.values() if flag.page and flag not in files]
+    return render(request, "submit.html", offered=dict(sorted(offered.items())), files=files, others=others)
 
 
 @router.get("/ui/jobs/{job_id}")
@@ -68,8 +83,6 @@ def _render(request: Request, job: Job, run: Run, *, whole_job: bool) -> Respons
         whole_job=whole_job,
         worst_outputs=list(worst.values()),
         gauges=_gauges,
-        charts=runs,
-        paired_chart=comparisons.paired,
         command=reproduce(job, run),
     )
 

@@ -1,22 +1,52 @@
-"""Prometheus metrics. All are read from the database, so every API process gives the same figures."""
+"""Probes and Prometheus metrics, for whoever runs the service."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import get_args
+from typing import Literal, get_args
 
-from prometheus_client import Metric
+from fastapi import APIRouter, HTTPException, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
+from pydantic import BaseModel
 
 from normcheck.schema.fleet import Backlog, Worker, WorkerState
+from normcheck_api.routes import TheService
 from normcheck_api.store import totals, workers
 from normcheck_api.store.database import Database
 
+router = APIRouter(tags=["health"])
+
+
+class Health(BaseModel):
+    status: Literal["ok"]
+
+
+@router.get("/healthz")
+async def alive() -> Health:
+    return Health(status="ok")
+
+
+@router.get("/readyz")
+def ready(service: TheService) -> Health:
+    """Tell whether both the database and the broker answer. Jobs are accepted even while the broker does not."""
+    service.database.ping()
+    if not service.dispatcher.is_reachable():
+        raise HTTPException(503, "the broker does not answer.")
+    return Health(status="ok")
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(service: TheService) -> Response:
+    """Give the metrics for Prometheus. They are read from the database, so every API process gives the same figures."""
+    return Response(generate_latest(_Metrics(service.database)), media_type=CONTENT_TYPE_LATEST)
+
 
 @dataclass(frozen=True)
-class Metrics(Collector):
+class _Metrics(Collector):
     database: Database
 
     def collect(self) -> Iterator[Metric]:

@@ -2,8 +2,6 @@
 
 import logging
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -51,19 +49,7 @@ def prune(service: Service, days: float, *, dry_run: bool, stop: threading.Event
     return report
 
 
-@contextmanager
-def pruning(service: Service) -> Iterator[None]:
-    stop = threading.Event()
-    thread = threading.Thread(target=_loop, args=(service, stop), name="retention", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join(5)
-
-
-def _loop(service: Service, stop: threading.Event) -> None:
+def prune_until(service: Service, stop: threading.Event) -> None:
     days = service.settings.retention_days
     # Not at start: an operator who has just set the period gets time for a dry run.
     while days and not stop.wait(min(_PERIOD_SECONDS, max(1, days * 86400))):

@@ -1,4 +1,4 @@
-"""Wait for jobs to end. One query serves every client that waits, however many they are."""
+"""Long polling: waiting for jobs to end. One query serves every client that waits, however many they are."""
 
 import asyncio
 import time
@@ -14,7 +14,7 @@ _LEAST_PAUSE, _LONGEST_PAUSE = 0.03, 0.25
 _RESTRAINT = 20
 
 
-class Endings:
+class LongPolls:
     """The clients that wait for jobs to end.
 
     The database is asked, because another API process may be the one that ends a job.

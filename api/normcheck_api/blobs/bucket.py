@@ -16,7 +16,7 @@ from normcheck.cache.blobs import CHUNK_BYTES, WrongContentError
 from normcheck.client import OutageError
 from normcheck.errors import InputError
 from normcheck.schema.spec import File, Locate
-from normcheck_api.storage.folder import BlobStore
+from normcheck_api.blobs.folder import BlobStore
 from normcheck_api.store.database import Database
 
 # With none of these, obstore would ask a cloud's metadata address, which in a lab is a long silence.
