@@ -17,7 +17,6 @@ from normcheck_cli.logs import log_to_stderr
 from normcheck_cli.policy import AllowUploadedCode, InstalledOps, native_code
 from normcheck_cli.remote import connect
 from normcheck_cli.terminal import check_writable
-from normcheck_workers.blob_cache import BlobCache
 from normcheck_workers.offers import make_offers
 
 if TYPE_CHECKING:
@@ -51,6 +50,7 @@ def worker(
     allow_uploaded_code: AllowUploadedCode = False,
 ) -> None:
     """Take runs from the service at NORMCHECK_URL, woken through NORMCHECK_BROKER_URL."""
+    from normcheck_workers.worker import BlobCache
     from normcheck_workers.worker_group import WorkerGroup
 
     broker_url = os.environ.get("NORMCHECK_BROKER_URL", IN_MEMORY)

@@ -122,7 +122,7 @@ def test_what_a_baseline_leads_to(database):
     base = baselines.resolve(database, spec(baseline="main", base={"target": "openvino:cpu"}), bool).base
     assert (base.model.sha256, base.target) == ("1" * 64, "openvino:cpu")
     assert found(old, base=base) == old
-    with pytest.raises(InputError, match="Keep one"):
+    with pytest.raises(InputError, match="--base-model"):
         found("main", base={"model": file(2)})
     with database.read() as connection:
         assert set(connection.scalars(baselines.current())) == {new, measured, other}

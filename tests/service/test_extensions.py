@@ -36,7 +36,7 @@ def other_python(tmp_path):
 
 
 def test_an_environment_needs_only_numpy_and_its_runtime(model, other_python, monkeypatch):
-    with pytest.raises(InputError, match="set NORMCHECK_ENV_OLD_ONE"):
+    with pytest.raises(InputError, match="NORMCHECK_ENV_OLD_ONE"):
         run_one(model, "onnxruntime:cpu,env=old-one")
     monkeypatch.setenv("NORMCHECK_ENV_OLD_ONE", str(other_python))
     run = run_one(model, "faulty:cpu,env=Old-One", reference="onnxruntime:cpu")

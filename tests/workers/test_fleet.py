@@ -16,11 +16,10 @@ from normcheck.errors import InputError
 from normcheck.plan.request import make_request
 from normcheck.schema.fleet import Device, Standing
 from normcheck.schema.spec import Options
-from normcheck_workers import known_answer
-from normcheck_workers.agent import Agent
-from normcheck_workers.canary import Canary
+from normcheck_workers.canary import Canary, built_in_job, job_from_file
+from normcheck_workers.device_engine import DeviceEngine
 from normcheck_workers.offers import NativeCode, make_offers
-from normcheck_workers.runner import Runner, Task
+from normcheck_workers.worker import DeviceWorker
 from support import models
 from support.running import cli, eventually, pids_in
 from support.servers import Lab
@@ -62,11 +61,11 @@ def events(process):
     return found
 
 
-def canary_on(folder, *targets, answers=()):
+def canary_on(folder, *targets, jobs=()):
     devices = [Device(target=target, kind="cpu", available=True, id="cpu") for target in targets]
-    runner = Runner(make_offers(devices, NativeCode(), pool="apart", host_name="apart")[0], NativeCode())
+    engine = DeviceEngine(make_offers(devices, NativeCode(), pool="apart", host_name="apart")[0], NativeCode())
     folder.mkdir()
-    return runner, Canary(runner, [*answers, known_answer.built_in(folder, targets[0])])
+    return engine, Canary(engine, [*jobs, built_in_job(folder, targets[0])])
 
 
 def test_a_bad_model_leaves_a_device_in_service_and_a_bad_device_leaves_it(labs, worker, model):
@@ -122,9 +121,9 @@ def test_one_worker_fetches_and_runs_both_sides_of_a_comparison(labs, worker, mo
 
 def test_a_base_with_no_index_is_on_the_workers_own_device(model):
     second = [Device(target="onnxruntime:cpu", kind="cpu", available=True, id="cpu", index=1)]
-    runner = Runner(make_offers(second, NativeCode())[0], NativeCode())
+    engine = DeviceEngine(make_offers(second, NativeCode())[0], NativeCode())
     job = make_request(model, ["onnx:cpu"], Options(checks=[], time=0.02), base_target="onnxruntime:cpu,threads=1")
-    result = runner.run(Task(job.spec, lambda spec: nullcontext(job.locate), "onnx:cpu"), threading.Event())
+    result = engine.run(job.spec, lambda spec: nullcontext(job.locate), "onnx:cpu", threading.Event())
     assert (result.outcome, "onnxruntime:cpu,index=1,threads=1" in result.message) == ("unavailable", True)
 
 
@@ -132,7 +131,7 @@ def test_drain_resume_and_two_signals(labs, worker, model, pid_dir):
     lab = labs[0]
     mistyped = cli("workers", "drain", "bench/gpu", NORMCHECK_URL=lab.url)
     assert (mistyped.returncode, "'bench/cpu'" in mistyped.stderr) == (2, True)
-    assert "is drained" in cli("workers", "drain", "bench/cpu", "--wait", NORMCHECK_URL=lab.url).stdout
+    assert "drained" in cli("workers", "drain", "bench/cpu", "--wait", NORMCHECK_URL=lab.url).stdout
     job = lab.submit(model, "faulty:cpu,fault=hangs")
     eventually(lambda: "drained" in (lab.get(job)["runs"][0]["message"] or ""))
     lab.http.post(f"/workers/{listed(lab)['id']}/resume")
@@ -159,8 +158,8 @@ def test_the_schedule_finds_a_device_that_went_wrong_and_then_its_recovery(labs,
     lab, device = labs[1], tmp_path / "device"
     monkeypatch.setenv("FAULTY_DEVICE", str(device))
     with Client(lab.url) as client:
-        agent = Agent(*canary_on(tmp_path / "canary", "faulty:cpu"), client, lend=None)
-        agent.join()
+        own = DeviceWorker(*canary_on(tmp_path / "canary", "faulty:cpu"), client, lend=None)
+        own.start()
         try:
             eventually(lambda: listed(lab, "apart/cpu")["last_good_canary"], 120)
             device.write_text("wrong_last")
@@ -169,7 +168,7 @@ def test_the_schedule_finds_a_device_that_went_wrong_and_then_its_recovery(labs,
             device.unlink()
             eventually(lambda: listed(lab, "apart/cpu")["state"] == "idle", 120)
         finally:
-            agent.leave()
+            own.leave()
 
 
 def test_a_runtime_may_refuse_the_canary_only_if_it_never_ran_it(tmp_path, monkeypatch):
@@ -193,8 +192,8 @@ def test_an_operator_can_give_a_canary_for_another_format(tmp_path):
     folder, go_on = tmp_path / "own", threading.Event()
     model = tflite.two_outputs(folder / "model.tflite")
     with pytest.raises(InputError, match="test_data_set_0"):
-        known_answer.from_file(model, "litert:cpu")
+        job_from_file(model, "litert:cpu")
     assert canary_on(tmp_path / "a", "litert:cpu")[1].check([], go_on).passed is None
     models.data_set(folder, 0, [models.X], models.ANSWER.values())
-    _, canary = canary_on(tmp_path / "b", "litert:cpu", answers=[known_answer.from_file(model, "litert:cpu")])
+    _, canary = canary_on(tmp_path / "b", "litert:cpu", jobs=[job_from_file(model, "litert:cpu")])
     assert canary.check(["litert:cpu"], go_on).passed

@@ -1,18 +1,24 @@
-"""When a worker checks its device against a known answer, with which runtimes, and what counts as a failure."""
+"""The canary: a model whose answer is known, when a worker runs it on its device, and what counts as a failure."""
 
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
 
-from normcheck.cache.blobs import Lend
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from normcheck.errors import InputError
 from normcheck.plan import make_plan
-from normcheck.plan.request import JobRequest
+from normcheck.plan.request import JobRequest, make_request
 from normcheck.schema.fleet import CanaryResult, Standing
 from normcheck.schema.results import Outcome, RunResult
-from normcheck.schema.spec import Locate
+from normcheck.schema.spec import Options, Rule
 from normcheck.schema.targets import Target
-from normcheck_workers.runner import Runner, Task
+from normcheck_workers.device_engine import DeviceEngine
 
 # In quarantine, and between canaries that wrong answers prompt.
 _SOON_SECONDS = 60
@@ -21,6 +27,8 @@ _QUIET_SECONDS = 10
 # For a driver to clear up after the process that a bad model took down.
 _SETTLE_SECONDS = 1
 _REFUSALS = ("unsupported", "fallback")
+_SIDE = 64
+_OPTIONS = Options(checks=["first_run", "changed_input", "repeat"], time=0, timeout=120, diagnose=False)
 
 
 class Canary:
@@ -29,14 +37,14 @@ class Canary:
     Only the known answer judges a device. A user's model can prompt a canary, but never fail one.
     """
 
-    def __init__(self, runner: Runner, answers: Sequence[JobRequest]) -> None:
-        self._runner = runner
-        self._tasks: dict[str, Task] = {}
-        for job in answers:
+    def __init__(self, engine: DeviceEngine, jobs: Sequence[JobRequest]) -> None:
+        self._engine = engine
+        self._jobs: dict[str, JobRequest] = {}
+        for job in jobs:
             model_format = make_plan(job.spec, job.locate).model.format.name
-            for device in runner.offer.devices:
+            for device in engine.offer.devices:
                 if model_format in Target.parse(device.target).adapter.formats:
-                    self._tasks.setdefault(device.target, Task(job.spec, _lending(job.locate), device.target))
+                    self._jobs.setdefault(device.target, job)
         self._tried: set[str] = set()
         self._proven: set[str] = set()
         # A good canary vouches for the runs before it, so it must cover their runtimes.
@@ -54,26 +62,26 @@ class Canary:
         if standing.quarantined:
             period = min(period, _SOON_SECONDS) if self._has_run else 0
         quiet = not work_waits and moment - self._active_at > _QUIET_SECONDS
-        left_out = not self._has_run or self._tasks.keys() - self._tried
+        left_out = not self._has_run or self._jobs.keys() - self._tried
         if standing.canary_wanted or moment - self._all_checked_at >= period or (quiet and left_out):
-            return list(self._tasks)
+            return list(self._jobs)
         # Software devices share the CPU, and would hold up its first run.
-        if not self._has_run and (work_waits or not self._runner.offer.devices[0].software):
-            return list(self._tasks)[:1]
+        if not self._has_run and (work_waits or not self._engine.offer.devices[0].software):
+            return list(self._jobs)[:1]
         return None
 
     def after_run(self, target: str, outcome: Outcome | None) -> list[str] | None:
-        """The targets to check before that run is reported, if its outcome casts doubt on the device."""
+        """Give the targets to check before that run is reported, if its outcome casts doubt on the device."""
         self._active_at, runtime = time.monotonic(), str(Target.parse(target).as_probed())
         self._used.add(runtime)
         lately = runtime in self._tried and self._active_at - self._checked_at < _SOON_SECONDS
         doubt = outcome in ("crash", "timeout") or (outcome in ("mismatch", "unavailable", *_REFUSALS) and not lately)
-        return ([one for one in self._tasks if one in self._used] or list(self._tasks)[:1]) if doubt else None
+        return ([one for one in self._jobs if one in self._used] or list(self._jobs)[:1]) if doubt else None
 
     def check(self, targets: Sequence[str], cancel: threading.Event) -> CanaryResult:
         result = self._judge(targets, cancel)
         self._has_run, self._checked_at = True, time.monotonic()
-        if result.passed is False or len(targets) == len(self._tasks):
+        if result.passed is False or len(targets) == len(self._jobs):
             self._all_checked_at = self._checked_at
         self._tried.update(targets)
         if result.passed:
@@ -81,11 +89,11 @@ class Canary:
         return result
 
     def _judge(self, targets: Sequence[str], cancel: threading.Event) -> CanaryResult:
-        if not self._tasks:
+        if not self._jobs:
             return _result(None, "No runtime of this device reads the canary's model. Give one with --canary.")
         right: list[str] = []
         refusal = ""
-        for target in (*targets, *(other for other in self._tasks if other not in targets)):
+        for target in (*targets, *(other for other in self._jobs if other not in targets)):
             # The others stand in only while every runtime so far has refused the model.
             if right and target not in targets:
                 break
@@ -103,11 +111,13 @@ class Canary:
         return _result(True, f"Right on {', '.join(right)}.") if right else _result(False, refusal)
 
     def _try(self, target: str, cancel: threading.Event) -> RunResult:
-        run = self._runner.run(self._tasks[target], cancel)
+        job = self._jobs[target]
+        attempt = partial(self._engine.run, job.spec, lambda spec: nullcontext(job.locate), target, cancel)
+        run = attempt()
         # A wrong answer gets no second chance. A device that was only out of breath does.
         if run.outcome in ("crash", "timeout", "unavailable") or (run.outcome in _REFUSALS and target in self._proven):
             cancel.wait(_SETTLE_SECONDS)
-            run = self._runner.run(self._tasks[target], cancel)
+            run = attempt()
         return run
 
 
@@ -115,5 +125,36 @@ def _result(passed: bool | None, message: str) -> CanaryResult:
     return CanaryResult(passed=passed, message=message[:2000])
 
 
-def _lending(locate: Locate) -> Lend:
-    return lambda spec: nullcontext(locate)
+def built_in_job(folder: Path, target: str) -> JobRequest:
+    """Make the usual canary's job: Relu(x @ w + b) on whole numbers below 256.
+
+    Every precision holds those exactly, in any order of summing.
+    """
+    random = np.random.default_rng(0)
+    weights, bias = (random.integers(-1, 2, shape).astype(np.float32) for shape in ((_SIDE, _SIDE), (_SIDE,)))
+    first, last = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [_SIDE, _SIDE]) for name in "xy")
+    nodes = [helper.make_node("Gemm", ["x", "w", "b"], ["sum"]), helper.make_node("Relu", ["sum"], ["y"])]
+    constants = [numpy_helper.from_array(weights, "w"), numpy_helper.from_array(bias, "b")]
+    graph = helper.make_graph(nodes, "canary", [first], [last], constants)
+    onnx.save(
+        helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)]), folder / "model.onnx"
+    )
+    for number in range(2):
+        x = random.integers(-3, 4, (_SIDE, _SIDE)).astype(np.float32)
+        (data := folder / f"test_data_set_{number}").mkdir()
+        onnx.save_tensor(numpy_helper.from_array(x, "x"), data / "input_0.pb")
+        onnx.save_tensor(numpy_helper.from_array(np.maximum(x @ weights + bias, 0), "y"), data / "output_0.pb")
+    return make_request(folder, [target], _OPTIONS.model_copy(update={"rule": Rule(linf=1e-3)}))
+
+
+def job_from_file(model: Path, target: str) -> JobRequest:
+    """Read an operator's own canary, with its tensors beside it in ONNX's test layout.
+
+    It is judged by the default rule.
+    """
+    folder = model.absolute().parent
+    if model.is_file() and any(folder.glob("test_data_set_*/output_*")):
+        job = make_request(model, [target], _OPTIONS, inputs=[folder], expected=[folder])
+        if not make_plan(job.spec, job.locate).needs_reference:
+            return job
+    raise InputError(f"--canary {model} must be a model, with its inputs and outputs beside it in test_data_set_0/.")

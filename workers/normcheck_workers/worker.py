@@ -1,4 +1,4 @@
-"""One device's dealings with the service: register, claim, keep the lease, run, report."""
+"""One device's dealings with the service: register, claim, keep the lease, fetch the files, run, report."""
 
 import logging
 import shutil
@@ -8,20 +8,23 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, retry_if_not_exception_type, wait_fixed
 
+from normcheck.cache import Cache, trim_cache
 from normcheck.cache.blobs import Lend, sha256_of
 from normcheck.client import Client, NotFoundError, OutageError
 from normcheck.errors import InputError, ServiceError
 from normcheck.schema.fleet import Claim, Finish, Heartbeat, Lease, Standing
 from normcheck.schema.results import RunResult
+from normcheck.schema.spec import File, JobSpec, Locate
 from normcheck_workers.canary import Canary
-from normcheck_workers.runner import Runner, Task
+from normcheck_workers.device_engine import DeviceEngine
 
 logger = logging.getLogger(__name__)
 _Log: TypeAlias = "logging.LoggerAdapter[logging.Logger]"
@@ -33,34 +36,56 @@ _UNWOKEN_SECONDS = 30
 
 @dataclass(frozen=True)
 class _Work:
+    """The run that a worker holds now."""
+
     lease: Lease
     cancel: threading.Event = field(default_factory=threading.Event)
 
 
-class Agent:
+class BlobCache:
+    """A machine's copies of the service's blobs."""
+
+    def __init__(self, client: Client) -> None:
+        self._client, self._cache = client, Cache()
+        trim_cache()  # the bound may have been lowered
+
+    def lend(self, spec: JobSpec) -> AbstractContextManager[Locate]:
+        return self._cache.lend(spec.files(), self._fetch)
+
+    def _fetch(self, file: File) -> None:
+        try:
+            self._client.download(file.sha256, self._cache)
+        except NotFoundError:
+            raise ServiceError(
+                f"the service's copy of {file.filename} was lost or damaged. Submit the job again, to upload it anew."
+            ) from None
+
+
+class DeviceWorker:
     """The worker of one device.
 
     One thread does the runs and the canaries, one after another. Another sends the heartbeats.
     """
 
-    def __init__(self, runner: Runner, canary: Canary, client: Client, lend: Lend) -> None:
-        self.offer = runner.offer
+    def __init__(self, engine: DeviceEngine, canary: Canary, client: Client, lend: Lend) -> None:
+        self.offer = engine.offer
         # Why the service will not have this worker. Asking again would not help.
         self.refusal: InputError | None = None
-        self._runner, self._canary, self._client, self._lend = runner, canary, client, lend
+        self._engine, self._canary, self._client, self._lend = engine, canary, client, lend
         self._id = uuid.uuid4().hex
         self._log = logging.LoggerAdapter(logger, {"worker": self.offer.name})
         self._work: _Work | None = None
         self._dropped: Lease | None = None
         self._threads: list[threading.Thread] = []
-        self._bell, self._free, self._stopping, self._abandoning, self._gone = (threading.Event() for _ in range(5))
+        # `_woken` is set while a run may be waiting for this worker, and `_free` once a claim has found none.
+        self._woken, self._free, self._stopping, self._abandoning, self._gone = (threading.Event() for _ in range(5))
 
-    def join(self) -> str:
+    def start(self) -> str:
         """Register, start working, and give the name of the queue to listen on."""
         registration = self._client.register(self._id, self.offer)
         self._standing: Standing = registration
         self._canary_seconds, self._heartbeat_seconds = registration.canary_seconds, registration.heartbeat_seconds
-        self._threads = [threading.Thread(target=loop, daemon=True) for loop in (self._serve, self._beat)]
+        self._threads = [threading.Thread(target=loop, daemon=True) for loop in (self._serve, self._send_heartbeats)]
         for thread in self._threads:
             thread.start()
         return registration.queue
@@ -71,7 +96,7 @@ class Agent:
         It lasts until no run suits this worker, so that further tasks go to other workers.
         """
         self._free.clear()
-        self._bell.set()
+        self._woken.set()
         self._free.wait()
 
     def is_working(self) -> bool:
@@ -101,31 +126,31 @@ class Agent:
         asked_at = time.monotonic()
         while not self._stopping.is_set():
             if time.monotonic() - asked_at > _UNWOKEN_SECONDS:
-                self._bell.set()
-            targets = self._canary.due(self._standing, self._canary_seconds, work_waits=self._bell.is_set())
+                self._woken.set()
+            targets = self._canary.due(self._standing, self._canary_seconds, work_waits=self._woken.is_set())
             if targets is not None:
                 self._check_device(targets, self._stopping, self._log)
             if not self._standing.takes_runs:
                 self._stopping.wait(_LOOK_SECONDS)
-            elif not self._bell.is_set():
-                self._bell.wait(_LOOK_SECONDS)
+            elif not self._woken.is_set():
+                self._woken.wait(_LOOK_SECONDS)
             elif not self._stopping.is_set():
                 self._claim()
                 asked_at = time.monotonic()
 
     def _claim(self) -> None:
-        self._bell.clear()
+        self._woken.clear()
         try:
             claim = self._client.claim(self._id)
         except (ServiceError, InputError):
             # The heartbeat meets the same trouble, and deals with it.
             claim = None
-            self._bell.set()
+            self._woken.set()
             self._stopping.wait(_RETRY_SECONDS)
         if claim:
-            self._bell.set()
+            self._woken.set()
             self._attempt(claim)
-        elif not self._bell.is_set():
+        elif not self._woken.is_set():
             self._free.set()
 
     def _attempt(self, claim: Claim) -> None:
@@ -154,19 +179,19 @@ class Agent:
 
     def _run_and_report(self, claim: Claim, work: _Work, log: _Log) -> str | None:
         """Do a run and report its result. Gives the outcome, if the service took it."""
-        task = Task(claim.spec, self._lend, claim.target, claim.reference)
         try:
             with tempfile.TemporaryDirectory(prefix="normcheck-", ignore_cleanup_errors=True) as scratch:
-                result = _insist(lambda: self._runner.run(task, work.cancel, Path(scratch)), work.cancel, log)
+                run = partial(self._engine.run, claim.spec, self._lend, claim.target, work.cancel, claim.reference)
+                result = _despite_outages(lambda: run(Path(scratch)), work.cancel, log)
                 if result is None:
                     return None
                 # Before the report, so that a result from a broken device is never seen without its flag.
                 if (targets := self._canary.after_run(claim.target, result.outcome)) is not None:
                     self._check_device(targets, self._abandoning, log)
-                return _insist(lambda: self._report(work.lease, result), work.cancel, log)
+                return _despite_outages(lambda: self._report(work.lease, result), work.cancel, log)
         except (ServiceError, InputError, OSError) as error:
             failed = RunResult(outcome="error", message=f"{self.offer.name} could not deliver a result: {error}")
-            return _insist(lambda: self._report(work.lease, failed), work.cancel, log)
+            return _despite_outages(lambda: self._report(work.lease, failed), work.cancel, log)
 
     def _report(self, lease: Lease, result: RunResult) -> str | None:
         sha256 = None
@@ -192,12 +217,12 @@ class Agent:
         # No run is claimed until the service knows, or a broken device would carry on.
         try:
             with suppress(CancelledError):
-                self._heed(_retrying(ServiceError, cancel)(self._client.report_canary, self._id, result))
+                self._set_standing(_retrying(ServiceError, cancel)(self._client.report_canary, self._id, result))
         except InputError as error:
             self.refusal = error
             self.stop()
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         trouble = False
         while not self._gone.wait(self._heartbeat_seconds):
             try:
@@ -220,21 +245,21 @@ class Agent:
             reply = self._client.heartbeat(self._id, beat)
         except NotFoundError:  # forgotten while it was away
             if not self._gone.is_set():
-                self._heed(self._client.register(self._id, self.offer))
+                self._set_standing(self._client.register(self._id, self.offer))
             return
         self._canary_seconds = reply.canary_seconds
-        self._heed(reply)
+        self._set_standing(reply)
         if work and not reply.held:
             work.cancel.set()
 
-    def _heed(self, standing: Standing) -> None:
+    def _set_standing(self, standing: Standing) -> None:
         if standing.takes_runs != self._standing.takes_runs:
             pause = "quarantined" if standing.quarantined else "drained"
             self._log.info("taking runs again" if standing.takes_runs else f"{pause}, so it takes no more runs")
         self._standing = standing
 
 
-def _insist(attempt: Callable[[], _Result], cancel: threading.Event, log: _Log) -> _Result | None:
+def _despite_outages(attempt: Callable[[], _Result], cancel: threading.Event, log: _Log) -> _Result | None:
     """Repeat a call through an outage of any length, so that no finished work is lost. Gives None if cancelled."""
 
     def warn_once(state: RetryCallState) -> None:

@@ -24,34 +24,36 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Task:
-    spec: JobSpec
-    lend: Lend
-    target: str
-    reference: str | None = None
+class DeviceEngine:
+    """Does runs on a worker's device, with only the native code that its operator allows."""
 
-
-@dataclass(frozen=True)
-class Runner:
     offer: WorkerOffer
     code: NativeCode
     # Its fork servers last as long as this process.
     transport: Transport = field(default_factory=lambda: LocalTransport(ForkServers()))
 
-    def run(self, task: Task, cancel: threading.Event, reproducers: Path | None = None) -> RunResult:
-        """Whatever goes wrong is a result, except an outage of the service while files are fetched."""
+    def run(
+        self,
+        spec: JobSpec,
+        lend: Lend,
+        target: str,
+        cancel: threading.Event,
+        reference: str | None = None,
+        reproducers: Path | None = None,
+    ) -> RunResult:
+        """Do one run. Whatever goes wrong is a result, except an outage of the service while files are fetched."""
         # A software device is the CPU.
         device = "cpu" if self.offer.devices[0].software else self.offer.devices[0].id
         try:
             # The service should never send such a run, but this machine's operator decides, not the service.
-            if any(op.file for op in task.spec.custom_ops) and not self.code.allow_uploaded:
+            if any(op.file for op in spec.custom_ops) and not self.code.allow_uploaded:
                 raise InputError("its operator has not allowed uploaded native code.")
-            reference = self._on_own_device(task.reference) if task.reference else None
+            own_reference = self._on_own_device(reference) if reference else None
             # Fetching and hashing the files would disturb another worker's timing too.
-            with hold_device(str(device), cancel, self.transport) as supervision, task.lend(task.spec) as locate:
-                plan = make_plan(self._with_base_here(task.spec), locate, self.code.installed)
-                target = self._on_own_device(task.target)
-                [result] = run_targets(replace(plan, reference=reference), [target], supervision, reproducers)
+            with hold_device(str(device), cancel, self.transport) as supervision, lend(spec) as locate:
+                plan = make_plan(self._with_base_here(spec), locate, self.code.installed)
+                own_target = self._on_own_device(target)
+                [result] = run_targets(replace(plan, reference=own_reference), [own_target], supervision, reproducers)
                 return result
         except OutageError:
             raise
@@ -68,7 +70,7 @@ class Runner:
         return spec.model_copy(update={"base": base})
 
     def _on_own_device(self, text: str) -> Target:
-        """A target that names no index runs on whichever device its worker owns."""
+        """Parse a target. One that names no index runs on whichever device its worker owns."""
         target = Target.parse(text)
         own = [device for device in self.offer.devices if device.target == str(target.as_probed())]
         return target.at_index(own[0].index) if own else target
