@@ -50,6 +50,7 @@ def prune(service: Service, days: float, *, dry_run: bool, stop: threading.Event
 
 
 def prune_until(service: Service, stop: threading.Event) -> None:
+    """Prune by the hour until `stop` is set, if the operator has set a period of retention."""
     days = service.settings.retention_days
     # Not at start: an operator who has just set the period gets time for a dry run.
     while days and not stop.wait(min(_PERIOD_SECONDS, max(1, days * 86400))):

@@ -37,6 +37,7 @@ def reconcile(service: Service, *, judge_workers: bool = True) -> None:
 
 
 def reconcile_until(service: Service, stop: threading.Event) -> None:
+    """Reconcile about once a second until `stop` is set."""
     # While the service was away no heartbeat could land, so silence proves nothing at first.
     grace = _HEARTBEATS_OF_GRACE * service.settings.heartbeat_seconds
     period = min(_PERIOD_SECONDS, service.settings.heartbeat_seconds)
