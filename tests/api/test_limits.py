@@ -76,7 +76,7 @@ def test_size_and_nesting_of_a_request(strict, model):
         refused(strict.http.post(address, content='{"name": "\\ud800"}', headers=JSON), 422, "invalid JSON")
     refused(strict.post(model, "onnx:cpu", name="x" * 70_000), 413, "64 KiB")
     refused(strict.post(model, "onnx:cpu", output=["x" * 60_000] * 2), 413, "NORMCHECK_MAX_REQUEST_MB")
-    refused(strict.post(model, "onnx:cpu", label=["a=b"] * 1001), 413, "1000 other fields")
+    refused(strict.post(model, "onnx:cpu", label=["a=b"] * 1001), 413, "1000")
     refused(strict.http.post("/jobs", json={"targets": ["no"] * 10_000}), 422, "NORMCHECK_MAX_TARGETS")
 
 

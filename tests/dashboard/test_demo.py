@@ -21,7 +21,7 @@ def test_the_demo_fills_the_dashboard_with_real_runs_and_stays_up(tmp_path):
         code = demo.stop()
     assert {job["verdict"] for job in history} == {"pass"}
     assert [run["outcome"] for run in fault["runs"]] == ["pass", "mismatch"]
-    assert "Against the base" in pages[0]
+    assert 'id="comparison"' in pages[0]
     assert "Slowest nodes" in pages[0]
     assert "culprit: upscale" in pages[1]
     assert "v7" in over_commits
