@@ -9,9 +9,14 @@ from typing import Annotated
 
 import typer
 from pydantic import ValidationError
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from normcheck.conformance import check_conformance
 from normcheck.conformance.report import FAILURES, STATUSES, CaseResult, Change, Changes, Counts, Report, count
+from normcheck.conformance.suite import Settings
 from normcheck.errors import InputError, explain, quoted
+from normcheck.sandbox.supervision import RunError
 from normcheck.schema.targets import Target
 from normcheck_cli.flags import JsonFile
 from normcheck_cli.outputs import EXIT_CODES
@@ -39,10 +44,6 @@ def conformance(
     json: JsonFile = None,
 ) -> None:
     """Run ONNX's own test cases for its operators on one target."""
-    from normcheck.conformance import check_conformance
-    from normcheck.conformance.suite import Settings
-    from normcheck.sandbox.supervision import RunError
-
     if len(target) > 1:
         raise InputError("conformance takes one --target. Run it once for each.")
     try:
@@ -72,9 +73,6 @@ def _progress_bar() -> Iterator[Callable[[Sequence[CaseResult], int], None]]:
         with progress() as report:
             yield lambda done, total: report(f"{len(done)}/{total} cases: {tally(done)}")
         return
-    from rich.console import Console
-    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
     with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("preparing the cases", total=None)

@@ -31,7 +31,8 @@ class CommandGroup(TyperGroup):
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         _write_help(self, ctx, formatter)
-        self.format_commands(ctx, formatter)
+        with formatter.section("Commands"):  # Click's own list cuts each summary short
+            formatter.write_dl([(name, (one.help or "").partition("\n")[0]) for name, one in self.commands.items()])
 
 
 def _write_help(command: TyperCommand | TyperGroup, context: Any, formatter: Any) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_fixed
 
 from normcheck.client import OutageError
 from normcheck.errors import InputError, ServiceError
@@ -84,14 +85,18 @@ def worker(
 
 
 def _supervise(workers: "WorkerGroup") -> None:
+    # The service may simply start later than its workers.
+    for attempt in Retrying(retry=retry_if_exception_type(OutageError), wait=wait_fixed(2), before_sleep=_log_outage):
+        with attempt:
+            if workers.is_whole():
+                workers.start()
     while workers.is_whole():
-        try:
-            workers.start()
-            time.sleep(0.5)
-        except OutageError as error:  # the service may simply start later than its workers
-            logger.warning("%s Trying again.", error)
-            time.sleep(2)
+        time.sleep(0.5)
     raise ServiceError("a worker stopped; its log is above.")
+
+
+def _log_outage(state: RetryCallState) -> None:
+    logger.warning("%s Trying again.", state.outcome and state.outcome.exception())
 
 
 def _keep_touching(path: Path) -> None:

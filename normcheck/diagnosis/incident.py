@@ -31,7 +31,7 @@ class Incident:
 
     @classmethod
     def of(cls, plan: Plan, target: Target, expectation: Expectation, trace: Trace) -> "Incident | None":
-        """None if the trace has neither, as when only the signature is wrong."""
+        """The incident that a trace shows. None if it has none, as when only the signature is wrong."""
         checks = Checks(expectation, trace)
         wrong = [] if checks.failure else checks.wrong_answers()
         label = checks.failure.sample if checks.failure else wrong[0].sample.label if wrong else None

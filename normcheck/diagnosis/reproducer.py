@@ -49,7 +49,7 @@ def _outcome(plan: Plan, target: Target, supervision: Supervision) -> Outcome | 
     expectation = expect(plan, target.precision, supervision, not_on=target)
     trace = execute(plan, target, supervision)
     result = judge(expectation, trace)
-    if failed := jumps_to_measure(expectation, result):
+    if failed := jumps_to_measure(expectation, result):  # it has only one sample to judge, so once is enough
         result = judge(with_jumps(expectation, failed, plan, supervision, not_on=target), trace)
     return result.outcome
 

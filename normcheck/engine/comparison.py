@@ -22,11 +22,11 @@ def add_comparison(result: RunResult, plan: Plan, target: Target, supervision: S
         weigh(result, "inconclusive", f"No baseline: {missing}. Submit one without --baseline, under that --name.")
         return
     base_target = Target.parse(spec.base.target) if spec.base.target else target
-    with plan.base.staged() as staged:
+    with plan.base.staged() as staged, (plan.at_base_shapes or plan).staged() as candidate:
         with as_base():
             base = readable_by(staged, base_target, supervision)
         result.warnings += base.warnings
-        result.comparison = _compare(Side(base, base_target), Side(plan.at_base_shapes or plan, target), supervision)
+        result.comparison = _compare(Side(base, base_target), Side(candidate, target), supervision)
     weigh(result, *judge_comparison(result.comparison))
 
 

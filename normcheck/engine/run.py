@@ -13,10 +13,10 @@ from normcheck.engine.comparison import add_comparison
 from normcheck.engine.sweep import add_sweep
 from normcheck.execute import execute, readable_by
 from normcheck.execute.profile import profile
-from normcheck.expect import Answers, expect, with_jumps
+from normcheck.expect import ExpectedOutputs, expect, with_jumps
 from normcheck.formats import onnx
 from normcheck.judge import judge
-from normcheck.judge.checks import telling_sample, unreached
+from normcheck.judge.checks import hints_for, unreached
 from normcheck.judge.jumps import jumps_to_measure
 from normcheck.plan import Plan
 from normcheck.sandbox.host import is_installed, this_host
@@ -30,32 +30,29 @@ _NOT_FAILED = ("pass", "measured", "inconclusive")
 def run_targets(
     plan: Plan, targets: Sequence[Target], supervision: Supervision, reproducers: Path | None = None
 ) -> Iterator[RunResult]:
-    """One run for each target, one after another. They share the staged model and the reference's answers."""
-    answers = Answers()
+    """One run for each target, one after another. They share the staged model and the expected outputs."""
+    outputs = ExpectedOutputs()
     with plan.staged() as staged:
         for target in targets:
             # The samples of a model that only a runtime can read may differ from target to target.
-            yield _run(staged, target, supervision, None if plan.model.info.opaque else answers, reproducers)
+            yield _run(staged, target, supervision, None if plan.model.info.opaque else outputs, reproducers)
 
 
 def _run(
-    plan: Plan, target: Target, supervision: Supervision, answers: Answers | None, reproducers: Path | None
+    plan: Plan, target: Target, supervision: Supervision, outputs: ExpectedOutputs | None, reproducers: Path | None
 ) -> RunResult:
     """Accuracy first. The profile, the sweep and the comparison are for a target that has not failed it."""
     try:
         plan = readable_by(plan, target, supervision)
     except RunError as error:
         return _never_started(plan, target, error)
-    result = _check(plan, target, supervision, answers, reproducers)
+    result = _reach_verdict(plan, target, supervision, outputs, reproducers)
     try:
         if plan.spec.profile and result.outcome in _NOT_FAILED:
             result.profile, warnings = profile(plan, target, supervision)
             result.warnings += warnings
         if plan.sweep and result.outcome in _NOT_FAILED:
-            points = (
-                replace(one, reference=plan.reference or one.choose_reference(is_installed)) for one in plan.sweep
-            )
-            add_sweep(result, ((point, _check(point, target, supervision)) for point in points))
+            add_sweep(result, _sweep_points(plan, target, supervision))
         if (plan.base or plan.spec.baseline) and result.outcome in _NOT_FAILED:
             add_comparison(result, plan, target, supervision)
     except RunError as error:
@@ -63,19 +60,19 @@ def _run(
     return result
 
 
-def _check(
+def _reach_verdict(
     plan: Plan,
     target: Target,
     supervision: Supervision,
-    answers: Answers | None = None,
+    outputs: ExpectedOutputs | None = None,
     reproducers: Path | None = None,
 ) -> RunResult:
     """The picture above, for one plan and one target."""
     try:
-        expectation = expect(plan, target.precision, supervision, not_on=target, answers=answers)
+        expectation = expect(plan, target.precision, supervision, not_on=target, outputs=outputs)
     except RunError as error:
         return _never_started(plan, target, error)
-    trace = execute(plan, target, supervision, changed=telling_sample(expectation))
+    trace = execute(plan, target, supervision, hints_for(expectation))
     result = judge(expectation, trace)
     try:
         while failed := jumps_to_measure(expectation, result):
@@ -88,6 +85,13 @@ def _check(
 
         add_diagnosis(result, plan, target, expectation, trace, supervision, reproducers)
     return result
+
+
+def _sweep_points(plan: Plan, target: Target, supervision: Supervision) -> Iterator[tuple[Plan, RunResult]]:
+    """Each point of the sweep with its result. A point needs a reference even where the job's outputs are stored."""
+    for point in plan.sweep:
+        with replace(point, reference=plan.reference or point.choose_reference(is_installed)).staged() as staged:
+            yield point, _reach_verdict(staged, target, supervision)
 
 
 def _never_started(plan: Plan, target: Target, error: RunError) -> RunResult:

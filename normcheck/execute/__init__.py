@@ -9,7 +9,7 @@ from normcheck.plan import Plan
 from normcheck.plan.model import Model, stage
 from normcheck.plan.samples import Sample
 from normcheck.records.placement import TargetFacts, fallback_reason
-from normcheck.records.trace import Call, Failure, Trace
+from normcheck.records.trace import Call, Failure, Hints, Trace
 from normcheck.sandbox.host import lacks_vnni
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, RuntimeRaisedError, Supervision
@@ -18,14 +18,13 @@ from normcheck.schema.targets import Target
 from normcheck.signature import Array, Signature, TensorInfo, Tensors
 
 
-def execute(plan: Plan, target: Target, supervision: Supervision, changed: str | None = None) -> Trace:
+def execute(plan: Plan, target: Target, supervision: Supervision, hints: Hints | None = None) -> Trace:
     """Make the calls of the plan's checks, and time the model. Whatever the runtime does ends up in the trace.
 
-    All calls go to one process, because most checks are about what one call leaves for the next. Of several given
-    samples, `changed_input` takes the one that `changed` names, or else the second.
+    All calls go to one process, because most checks are about what one call leaves for the next.
     """
     session = Session(target, supervision.within(plan.spec), timed=bool(plan.spec.time))
-    recorder, failure, log = _Recorder(plan, session, changed), None, ""
+    recorder, failure, log = _Recorder(plan, session, hints or Hints()), None, ""
     try:
         with stage(plan.model) as model, session.started():
             recorder.run(model)
@@ -62,9 +61,9 @@ def readable_by(plan: Plan, target: Target, supervision: Supervision) -> Plan:
 class _Recorder:
     """Makes the calls of one session, and keeps them as it goes, so that they outlast a crash."""
 
-    def __init__(self, plan: Plan, session: Session, changed: str | None) -> None:
+    def __init__(self, plan: Plan, session: Session, hints: Hints) -> None:
         self._plan, self._session, self._first = plan, session, plan.first_sample()
-        self._changed, self._last_label = changed, self._first.label
+        self._hints, self._last_label = hints, self._first.label
         # Each different answer to a sample, by label and output.
         self._seen: dict[tuple[str, str], list[Array]] = {}
         self.target = TargetFacts.of(session.target)
@@ -110,7 +109,7 @@ class _Recorder:
         for sample in islice(self._plan.samples, 1, None):
             if sample.derived:
                 self._call(check, sample)
-            elif self._changed in (None, sample.label):
+            elif self._hints.telling in (None, sample.label):
                 self._call(check, self._first)  # so that the call before had other inputs
                 self._call(check, sample)
                 return
@@ -129,7 +128,7 @@ class _Recorder:
         try:
             self._keep(check, sample, self._session.infer(sample.inputs))
         except RuntimeRaisedError as error:
-            if not sample.derived:
+            if not sample.derived or sample.label in self._hints.valid:
                 raise
             self.calls.append(Call(check, sample.label, failure=self.failure(error)))
 

@@ -2,7 +2,7 @@
 
 from normcheck.expect.floors import with_floors
 from normcheck.expect.jumps import with_jumps
-from normcheck.expect.reference import Answers
+from normcheck.expect.reference import ExpectedOutputs
 from normcheck.plan import Plan
 from normcheck.records.expectation import Expectation
 from normcheck.records.floor import coarsest
@@ -10,21 +10,25 @@ from normcheck.records.placement import TargetFacts
 from normcheck.sandbox.supervision import Supervision
 from normcheck.schema.targets import Target
 
-__all__ = ["Answers", "expect", "with_jumps"]
+__all__ = ["ExpectedOutputs", "expect", "with_jumps"]
 
 
 def expect(
-    plan: Plan, precision: str, supervision: Supervision, not_on: Target | None = None, answers: Answers | None = None
+    plan: Plan,
+    precision: str,
+    supervision: Supervision,
+    not_on: Target | None = None,
+    outputs: ExpectedOutputs | None = None,
 ) -> Expectation:
     """The expectation for targets of one precision. A reference that fails raises `RunError`.
 
-    Floors are never measured on the kernels of `not_on`, unless those are the usual reference's. With `answers`,
+    Floors are never measured on the kernels of `not_on`, unless those are the usual reference's. With `outputs`,
     the expectations of one plan share what the reference gave.
     """
     spec, model, reference = plan.spec, plan.model, plan.reference
     # Its children end with it, so they disturb no timing.
     with supervision.within(spec).reusing() as supervision:
-        samples, version = (answers or Answers()).to(plan, supervision)
+        samples, version = (outputs or ExpectedOutputs()).get(plan, supervision)
         expectation = Expectation(
             samples=samples,
             signature=model.info.signature,

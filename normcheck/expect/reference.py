@@ -12,13 +12,13 @@ from normcheck.schema.targets import Target
 from normcheck.signature import Tensors
 
 
-class Answers:
+class ExpectedOutputs:
     """The expected outputs of one plan, or how its reference failed. The reference is asked only once."""
 
     def __init__(self) -> None:
         self._found: tuple[list[Expected], str | None] | RunError | None = None
 
-    def to(self, plan: Plan, supervision: Supervision) -> tuple[list[Expected], str | None]:
+    def get(self, plan: Plan, supervision: Supervision) -> tuple[list[Expected], str | None]:
         """Each sample's expected outputs, and the reference's version."""
         if plan.reference is None:
             return [_expected(sample, {}) for sample in plan.samples], None

@@ -8,7 +8,7 @@ from normcheck.judge.jumps import excuse_jumps
 from normcheck.judge.rules import histogram
 from normcheck.judge.signature import check_signature
 from normcheck.records.expectation import Expectation, Expected
-from normcheck.records.trace import Call, Trace
+from normcheck.records.trace import Call, Hints, Trace
 from normcheck.schema.results import Check
 from normcheck.schema.spec import CHECKS, CheckName
 
@@ -23,10 +23,11 @@ def unreached(selected: Collection[CheckName]) -> list[Check]:
     ]
 
 
-def telling_sample(expectation: Expectation) -> str | None:
-    """The label of the first given sample on which a stale answer to the very first would fail, if there is one."""
+def hints_for(expectation: Expectation) -> Hints:
+    """Which calls judging by this expectation needs, and when it needs no more."""
     (first, *others), rule = expectation.samples, AppliedRule(expectation)
-    return next((one.label for one in others if not one.derived and _would_show_a_stale_answer(one, first, rule)), None)
+    telling = (one.label for one in others if not one.derived and _would_show_a_stale_answer(one, first, rule))
+    return Hints(next(telling, None), frozenset(one.label for one in others if one.derived and one.outputs))
 
 
 class Checks:

@@ -111,12 +111,13 @@ class Plan:
 
     @contextmanager
     def staged(self) -> Iterator["Plan"]:
-        """The plan with its model and its original staged, so that the steps of its runs need not each do that."""
+        """The plan with its models staged and its inputs generated, so that each step need not do that anew."""
         with stage(self.model) as model, stage(self.original) if self.original else nullcontext() as original:
             yield replace(
                 self,
                 model=model,
                 original=original,
+                samples=list(self.samples) if isinstance(self.samples, InputSets) else self.samples,
                 at_base_shapes=self.at_base_shapes and replace(self.at_base_shapes, model=model),
                 sweep=[replace(point, model=model, original=original) for point in self.sweep],
             )

@@ -10,6 +10,16 @@ from normcheck.signature import Signature
 
 
 @dataclass(frozen=True)
+class Hints:
+    """What an expectation can tell whoever makes a trace, to spare calls. A trace can be made without it."""
+
+    # The given sample on which a stale answer would show, for `changed_input`. Without it, the second is taken.
+    telling: str | None = None
+    # The derived samples whose inputs are valid, so that an exception on one of them ends the run.
+    valid: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
 class Failure:
     """How a runtime refused, raised, died or was stopped."""
 
@@ -27,7 +37,7 @@ class Call:
     check: CheckName
     sample: str
     outputs: dict[str, RecordedArray] = field(default_factory=dict)
-    # Set if the runtime raised on a derived sample. Only an expectation can tell whether those inputs were valid.
+    # Set if the runtime raised on a derived sample that was not known to be valid.
     failure: Failure | None = None
 
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from normcheck import Options, verify
+from normcheck.plan import samples
+from normcheck.sandbox.supervision import Child
 from support import models
 from support.running import check_named, failed_checks, run_one
 
@@ -46,6 +48,21 @@ def test_a_wrong_answer_on_generated_inputs(fault, word, model):
 def test_a_fault_of_state_is_caught_by_its_own_check(fault, checks, model):
     run = run_one(model, f"faulty:cpu,fault={fault}", time=0.02)
     assert (run.outcome, failed_checks(run)) == ("mismatch", checks)
+
+
+def test_a_runtime_that_raises_on_valid_inputs_is_asked_nothing_more(model, monkeypatch):
+    asked, ask = [], Child.ask
+    monkeypatch.setattr(Child, "ask", lambda child, do, *rest, **how: asked.append(do) or ask(child, do, *rest, **how))
+    run = run_one(model, "faulty:cpu,fault=raises_later", time=0.02)
+    assert (run.outcome, run.latency.p50_ms) == ("crash", None)
+    assert asked[len(asked) - asked[::-1].index("start") :].count("infer") == 2
+
+
+def test_inputs_are_generated_once_for_all_steps_and_targets(model, monkeypatch):
+    draws, generate = [], samples.generate
+    monkeypatch.setattr(samples, "generate", lambda *arguments: draws.append(arguments[4:]) or generate(*arguments))
+    assert verify(model, ["onnxruntime:cpu", "openvino:cpu"], options=Options(time=0)).verdict == "pass"
+    assert draws == [(), (1,)]
 
 
 def test_a_net_that_is_wrong_after_a_swap(model):

@@ -8,7 +8,7 @@ import pytest
 
 from normcheck import InputError
 from normcheck.judge import judge
-from normcheck.judge.checks import telling_sample
+from normcheck.judge.checks import hints_for
 from normcheck.judge.outcome import agrees_without_numbers, weigh
 from normcheck.records.floor import Floor
 from normcheck.records.trace import Call, Failure
@@ -111,7 +111,7 @@ def test_only_the_cold_call_and_failures_get_a_histogram():
 
 
 def test_of_many_samples_the_first_that_can_show_a_stale_answer_is_chosen():
-    assert [telling_sample(expecting(*answers)) for answers in ((Y, Y, -Y, 2 * Y), (Y, Y))] == ["2", None]
+    assert [hints_for(expecting(*answers)).telling for answers in ((Y, Y, -Y, 2 * Y), (Y, Y))] == ["2", None]
 
 
 def test_a_telling_sample_that_the_target_was_not_given_checks_nothing():
