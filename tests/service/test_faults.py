@@ -38,10 +38,11 @@ class Faults:
         self.workers = [lab.start_worker() for _ in range(2)]
 
     def kill_worker(self):
-        _, victim = self._worker_in_a_run()
+        job, victim = self._worker_in_a_run()
         victim.signal(signal.SIGKILL)
         (self.pid_dir / "go").touch()
         self.workers[self.workers.index(victim)] = self.lab.start_worker()
+        self.jobs.wait(job["id"])  # or its second attempt could be taken for the next fault's run
 
     def freeze_worker(self):
         job, victim = self._worker_in_a_run()
