@@ -1,18 +1,24 @@
 """Running the product as a user does."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 
 from normcheck import Options, verify
 from normcheck.engine.local import plan_here
 from normcheck.plan.request import make_request
+from normcheck_cli.main import main
 
 NORMCHECK = [sys.executable, "-m", "normcheck_cli"]
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload(["normcheck_cli.jobs", "normcheck_cli.remote", "normcheck.diagnosis"])
 
 
 def run_one(model, target, inputs=(), expected=(), config=None, custom_ops=None, **options):
@@ -35,8 +41,28 @@ def check_named(run, name):
 
 
 def cli(*arguments, cwd=None, **environment):
-    command = [*NORMCHECK, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=os.environ | environment, timeout=200)
+    """The command in a process of its own: a fork that has done its imports, unless Python itself is set up anew."""
+    command, variables = [*NORMCHECK, *map(str, arguments)], os.environ | environment
+    if any(name.startswith(("PYTHON", "LC_", "LANG")) for name in environment):
+        return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=variables, timeout=200)
+    with tempfile.TemporaryDirectory() as folder:
+        streams = [Path(folder, name) for name in ("stdout", "stderr")]
+        process = _FORKS.Process(target=_command, args=(command, cwd or Path.cwd(), variables, streams))
+        process.start()
+        process.join(200)
+        process.kill()
+        assert process.exitcode is not None, f"{command} did not end"
+        return subprocess.CompletedProcess(command, process.exitcode, *(path.read_text() for path in streams))
+
+
+def _command(command, cwd, variables, streams):
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(variables)
+    for number, path in enumerate(streams, 1):
+        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
+    sys.argv = command[2:]
+    main()
 
 
 def strict_json(text):

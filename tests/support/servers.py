@@ -16,8 +16,10 @@ import redis
 
 from support.running import NORMCHECK, eventually
 
-# A service that has a browser and software GPUs to probe and check takes three times the work to start.
+_PLUGINS = Path(__file__).parents[1] / "plugins"
+# A service that has every runtime, a browser and software GPUs to probe and check takes far more work to start.
 CPU_ONLY = {"NORMCHECK_ORT_WEB": "", "VK_ICD_FILENAMES": os.devnull, "OCL_ICD_VENDORS": os.devnull}
+CPU_ONLY["PYTHONPATH"] = os.pathsep.join(str(_PLUGINS / name) for name in ("", "few_runtimes"))
 
 
 def free_port():
