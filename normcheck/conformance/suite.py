@@ -32,7 +32,6 @@ _LEAST_ATOL = 1e-5
 # Eight roundings of each type. ONNX's usual rtol, 1e-3, is two of f16 and a quarter of one of bf16.
 _COARSE = {"tf32": 2**-8, "f16": 2**-8, "bf16": 2**-5}
 _EXPANDED = re.compile(r"_expanded(_ver\d+)?$")
-_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
 class Settings(Request):
@@ -208,7 +207,7 @@ def _scale(array: Array) -> float | None:
 
 def _is_random(node: NodeProto, inputs: Sequence[Array]) -> bool:
     if node.op_type != "Dropout":
-        return node.op_type in _RANDOM
+        return node.op_type in onnx_format.RANDOM_OPERATORS
     values = dict(zip(filter(None, node.input), inputs, strict=True))
     _, ratio, training_mode, *_ = (*node.input, "", "")
     return bool(values.get(training_mode, False)) and bool(values.get(ratio, 0.5))

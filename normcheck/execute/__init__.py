@@ -137,7 +137,8 @@ class _Recorder:
         for name, got in outputs.items():
             seen = self._seen.setdefault((sample.label, name), [])
             outputs[name] = next((x for x in seen if x.dtype == got.dtype and np.array_equal(x, got)), got)
-            seen += [got] if outputs[name] is got else []
+            if outputs[name] is got:
+                seen.append(got)
         self.calls.append(Call(check, sample.label, outputs))
 
 

@@ -1,5 +1,7 @@
 """The step that finds what a right answer is: expected outputs, and how far rounding may move them."""
 
+from dataclasses import replace
+
 from normcheck.expect.floors import with_floors
 from normcheck.expect.jumps import with_jumps
 from normcheck.expect.reference import ExpectedOutputs
@@ -7,7 +9,7 @@ from normcheck.plan import Plan
 from normcheck.records.expectation import Expectation
 from normcheck.records.floor import coarsest
 from normcheck.records.placement import TargetFacts
-from normcheck.sandbox.supervision import Supervision
+from normcheck.sandbox.supervision import ReusedChildren, Supervision
 from normcheck.schema.targets import Target
 
 __all__ = ["ExpectedOutputs", "expect", "with_jumps"]
@@ -26,8 +28,9 @@ def expect(
     the expectations of one plan share what the reference gave.
     """
     spec, model, reference = plan.spec, plan.model, plan.reference
-    # Its children end with it, so they disturb no timing.
-    with supervision.within(spec).reusing() as supervision:
+    # The reference's child also measures the floors. It ends here, so that it disturbs no timing.
+    with ReusedChildren() as reuse:
+        supervision = replace(supervision.within(spec), reuse=supervision.reuse or reuse)
         samples, version = (outputs or ExpectedOutputs()).get(plan, supervision)
         expectation = Expectation(
             samples=samples,

@@ -40,7 +40,7 @@ def open_rounded(plan: Plan, supervision: Supervision, not_on: Target | None) ->
         raise UnmeasurableError("there is no other plain runtime to measure it on")
     limited = replace(supervision.within(plan.spec), timeout=min(plan.spec.timeout, _MOST_SECONDS))
     try:
-        with limited.reusing() as limited, ExitStack() as stack:
+        with ExitStack() as stack:
             session = stack.enter_context(Session(runtime, limited).started())
             yield (model := RoundedModel(plan, session, stack))
             if model.is_open:

@@ -25,6 +25,8 @@ def unreached(selected: Collection[CheckName]) -> list[Check]:
 
 def hints_for(expectation: Expectation) -> Hints:
     """Which calls judging by this expectation needs, and when it needs no more."""
+    if "changed_input" not in expectation.checks:
+        return Hints()
     (first, *others), rule = expectation.samples, AppliedRule(expectation)
     telling = (one.label for one in others if not one.derived and _would_show_a_stale_answer(one, first, rule))
     return Hints(next(telling, None), frozenset(one.label for one in others if one.derived and one.outputs))

@@ -8,8 +8,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from queue import Empty, SimpleQueue
 from typing import IO, Any, Self
@@ -62,12 +62,6 @@ class Supervision:
     def within(self, options: Options) -> "Supervision":
         """The same with a job's limits on time and memory."""
         return replace(self, timeout=options.timeout, memory_mb=options.memory_mb)
-
-    @contextmanager
-    def reusing(self) -> Iterator["Supervision"]:
-        """The same with children that are reused, at least until the block ends."""
-        with ReusedChildren() as reuse:
-            yield replace(self, reuse=self.reuse or reuse)
 
 
 class Child:

@@ -14,7 +14,14 @@ from normcheck.formats.onnx.proto import MOVERS, SHAPE_ONLY, add_outputs, dtype_
 from normcheck.formats.onnx.roles import input_roles
 from normcheck.signature import Dimension, Signature, TensorInfo
 
-_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+RANDOM_OPERATORS = {
+    "Bernoulli",
+    "Multinomial",
+    "RandomNormal",
+    "RandomNormalLike",
+    "RandomUniform",
+    "RandomUniformLike",
+}
 _FLOAT_TYPES: dict[int, str] = {
     TensorProto.FLOAT: "f32", TensorProto.DOUBLE: "f32", TensorProto.FLOAT16: "f16", TensorProto.BFLOAT16: "bf16"
 }  # fmt: skip
@@ -104,7 +111,7 @@ def _random(graph: GraphProto) -> frozenset[str]:
         bodies = list(graphs_in([node]))
         nodes = [node, *(inner for body in bodies for inner in body.node)]
         used = {name for one in nodes for name in one.input} | {value.name for body in bodies for value in body.output}
-        if any(one.op_type in _RANDOM for one in nodes) or (node.op_type not in SHAPE_ONLY and found & used):
+        if any(one.op_type in RANDOM_OPERATORS for one in nodes) or (node.op_type not in SHAPE_ONLY and found & used):
             found.update(filter(None, node.output))
     return frozenset(found)
 
