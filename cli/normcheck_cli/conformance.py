@@ -1,4 +1,4 @@
-"""`conformance`."""
+"""The `conformance` command: its flags, its progress bar and its report on the terminal."""
 
 import sys
 from collections import Counter, defaultdict

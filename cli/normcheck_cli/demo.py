@@ -99,7 +99,7 @@ def classifier(folder: Path, layers: int) -> Path:
 
 
 def upscaler(folder: Path, mode: str) -> Path:
-    """In the mode "cubic" it must ignore pixels outside the image. OpenVINO 2026.5 does not, at the borders."""
+    """A model that enlarges a picture. A "cubic" one must ignore pixels outside it, and OpenVINO 2026.5 does not."""
     cubic = {"cubic_coeff_a": -0.5, "exclude_outside": 1} if mode == "cubic" else {}
     resize = helper.make_node("Resize", ["mixed", "", "scales"], ["large"], "upscale", mode=mode)
     resize.attribute.extend(helper.make_attribute(name, value) for name, value in cubic.items())

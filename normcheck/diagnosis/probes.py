@@ -75,7 +75,7 @@ class Probes:
     def __init__(
         self, incident: Incident, suspect: Target, trusted: Target, budget: Budget, scratch: tuple[Model, Model]
     ) -> None:
-        """`scratch` are where the cuts of the job's model are written, and those of the reference's model."""
+        """Compute every inner tensor. Cuts of the job's model and of the reference's are written over `scratch`."""
         self.incident, self.suspect, self.trusted = incident, suspect, trusted
         self._budget, (self.scratch, self._true_scratch) = budget, scratch
         self.count = 0

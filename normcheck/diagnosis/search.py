@@ -17,7 +17,7 @@ class Search:
     """A bisection of the graph's nodes. `best` is a failing set at every moment, so the search can be cut short."""
 
     def __init__(self, graph: Graph, damage: Callable[[Sequence[int]], float], whole_damage: float) -> None:
-        """`damage` is how wrong the model's outputs are when only these nodes run on the target; 0 if not wrong."""
+        """Start from all nodes. `damage` is how wrong the outputs are with only some on the target; 0 if not wrong."""
         self._graph, self._damage, self._current = graph, damage, whole_damage
         self.best = list(range(len(graph)))
 

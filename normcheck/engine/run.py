@@ -41,7 +41,7 @@ def run_targets(
 def _run(
     plan: Plan, target: Target, supervision: Supervision, outputs: ExpectedOutputs | None, reproducers: Path | None
 ) -> RunResult:
-    """Accuracy first. The profile, the sweep and the comparison are for a target that has not failed it."""
+    """One target's run: its accuracy and, unless that has failed, the profile, the sweep and the comparison."""
     try:
         plan = readable_by(plan, target, supervision)
     except RunError as error:
