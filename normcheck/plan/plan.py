@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 
 from normcheck.errors import InputError, suggest
 from normcheck.plan.model import Model, stage
+from normcheck.plan.pairs import Pairing
 from normcheck.plan.samples import InputSets, Sample, Samples
 from normcheck.schema.spec import JobSpec, Locate
 from normcheck.schema.targets import Target
-from normcheck.signature import Signature
+from normcheck.signature import Signature, Tensors
 from normcheck.tensors.generate import check_generation
 from normcheck.tensors.given import given_inputs, stored_outputs
 from normcheck.tensors.shapes import bind_shapes
@@ -24,6 +25,7 @@ class Plan:
     model: Model
     # The model of `--reference-model`. Its outputs pair with those of `model` in order.
     original: Model | None = None
+    pairing: Pairing = field(default_factory=Pairing)
     # The target that gives expected outputs. Whoever knows which ones are at hand sets it: see `choose_reference`.
     reference: Target | None = None
     samples: Samples = ()
@@ -50,6 +52,15 @@ class Plan:
     def reference_names(self) -> dict[str, str]:
         """That model's name for each compared output."""
         return dict(zip(self.model.outputs, self.reference_model.outputs, strict=True))
+
+    def to_reference(self, inputs: Tensors) -> Tensors:
+        """A sample's inputs as that model takes them: by its names, and in its order, layouts and types."""
+        return self.reference_model.in_file_order(self.pairing.to_other(inputs))
+
+    def from_reference(self, outputs: Tensors) -> Tensors:
+        """Those of that model's outputs that are compared, by the names and in the layouts of the job's model."""
+        named = {ours: outputs[theirs] for ours, theirs in self.reference_names.items() if theirs in outputs}
+        return self.pairing.from_other(named)
 
     @property
     def needs_reference(self) -> bool:
