@@ -47,6 +47,8 @@ def expect(
             reference=TargetFacts.of(reference) if reference else None,
             reference_version=version,
             original=plan.original.filename if plan.original else None,
+            pairing=plan.pairing,
+            generated=not (spec.inputs or spec.zero_missing),
             warnings=plan.warnings,
         )
         return with_floors(expectation, plan, supervision, not_on)

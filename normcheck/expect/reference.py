@@ -51,7 +51,15 @@ def _ask(plan: Plan, reference: Target, supervision: Supervision) -> tuple[list[
 
 def _expected(sample: Sample, answer: Tensors) -> Expected:
     """One sample's expected outputs. Stored ones win over the reference's."""
-    return Expected(sample.label, answer | sample.stored, frozenset(sample.stored), sample.unshaped, sample.derived)
+    return Expected(
+        sample.label,
+        answer | sample.stored,
+        frozenset(sample.stored),
+        sample.unshaped,
+        sample.derived,
+        shapes={name: array.shape for name, array in sample.inputs.items()},
+        files=sample.files,
+    )
 
 
 def _answer(session: Session, model: Model, sample: Sample) -> Tensors:

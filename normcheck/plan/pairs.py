@@ -24,6 +24,10 @@ class Pairing:
 
     inputs: dict[str, Counterpart] = field(default_factory=dict)
     outputs: dict[str, Counterpart] = field(default_factory=dict)
+    # The other model's outputs for which the job's has none.
+    lost: tuple[str, ...] = ()
+    # What the files left open, and how it was settled. It may explain a mismatch.
+    guesses: tuple[str, ...] = ()
 
     def to_other(self, inputs: Tensors) -> Tensors:
         """The job's inputs as the other model takes them."""

@@ -95,7 +95,7 @@ class Plan:
         for name in spec.rule.outputs:
             if name not in model.outputs:
                 raise InputError(f"a limit is set for {name!r}, which is not compared: {suggest(name, model.outputs)}")
-        given = given_inputs(spec, model.format, info, self.locate)
+        given, files = given_inputs(spec, model.format, info, self.locate)
         if given:
             shapes = {name: array.shape for name, array in given[0].items()}
         else:
@@ -112,7 +112,7 @@ class Plan:
         return replace(
             self,
             model=model,
-            samples=InputSets(info, shapes, spec, given, stored, unshaped),
+            samples=InputSets(info, shapes, spec, given, stored, unshaped, files),
             shapes=shapes,
             stored_sets=len(stored),
             all_stored=bool(stored) and all(model.outputs.keys() <= tensors.keys() for tensors in stored),

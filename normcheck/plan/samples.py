@@ -23,6 +23,8 @@ class Sample:
     unshaped: dict[str, Unshaped] = field(default_factory=dict)
     # Made by changing another sample. Such inputs may be invalid through no fault of the user's.
     derived: bool = False
+    # The names of the user's files that hold the inputs.
+    files: tuple[str, ...] = ()
 
 
 # A stream that gives the same samples each time that it is read, the derived ones last. The steps of a run only
@@ -40,6 +42,8 @@ class InputSets:
     given: Sequence[Tensors] = ()
     stored: Sequence[Tensors] = ()
     unshaped: Mapping[str, Unshaped] = field(default_factory=dict)
+    # The names of each given set's files.
+    files: Sequence[tuple[str, ...]] = ()
 
     def __iter__(self) -> Iterator[Sample]:
         ranges, seed = self.options.ranges, self.options.seed
@@ -47,7 +51,8 @@ class InputSets:
         for number, inputs in enumerate(sets):
             stored = self.stored[number] if self.stored else {}
             unshaped = {name: how for name, how in self.unshaped.items() if name in stored}
-            yield Sample(str(number) if self.given else "generated", inputs, stored, unshaped)
+            files = self.files[number] if self.files else ()
+            yield Sample(str(number) if self.given else "generated", inputs, stored, unshaped, files=files)
         if "changed_input" in self.options.checks and len(sets) == 1:
             varied = vary(self.model, sets[0], ranges)
             if self.shapes and not self.given:

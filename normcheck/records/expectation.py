@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass, field
 
+from normcheck.plan.pairs import Pairing
 from normcheck.records.floor import Floor, Jumps
 from normcheck.records.folder import Record, RecordedArray
 from normcheck.records.placement import TargetFacts
-from normcheck.schema.spec import CHECKS, CheckName, Declared, Rule
-from normcheck.signature import Array, Signature, TensorInfo
+from normcheck.schema.spec import CHECKS, CheckName, Declared, Limits, Rule
+from normcheck.signature import COMPARABLE, Array, Signature, TensorInfo
 from normcheck.tensors.sets import Unshaped
+
+_QUANTISED = ("int8", "uint8", "int16", "uint16")
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,9 @@ class Expected:
     stored: frozenset[str] = frozenset()
     unshaped: dict[str, Unshaped] = field(default_factory=dict)
     derived: bool = False
+    # Of the sample's inputs: their shapes, and the names of the user's files.
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    files: tuple[str, ...] = ()
     floors: dict[str, Floor] = field(default_factory=dict)
     # Measured only for outputs that failed. None where nothing can jump, or where that cannot be measured.
     jumps: dict[str, Jumps | None] = field(default_factory=dict)
@@ -55,6 +61,9 @@ class Expectation(Record):
     reference_version: str | None = None
     # The file name of the model that the reference ran, if that is another one.
     original: str | None = None
+    pairing: Pairing = field(default_factory=Pairing)
+    # Whether the user gave no inputs.
+    generated: bool = False
     # Whether the model has 8-bit products whose pairwise sums overflow 16 bits. Found together with the jumps.
     may_saturate: bool = False
     # What the user should know of the inputs, and of the default rule.
@@ -67,3 +76,28 @@ class Expectation(Record):
 
     def has_default_rule(self, output: str) -> bool:
         return not self.rule.limits_for(output)
+
+    def limits_for(self, output: str) -> dict[str, float]:
+        """The user's limits for one output. Of the plain ones, labels get only `agreement`, as the share `equal`."""
+        if not self.holds_labels(output):
+            return self.rule.limits_for(output)
+        own = self.rule.outputs.get(output, Limits()).model_dump(exclude_none=True)
+        if "top_k" in own:
+            return own
+        share = own.pop("agreement", None if own else self.rule.agreement)
+        return own if share is None else own | {"equal": share}
+
+    def holds_labels(self, output: str) -> bool:
+        """Whether an output's values are labels or indices, for which a near miss is as wrong as any other.
+
+        Narrow integers are quantised amounts instead, if there is no float output that a limit could be meant for.
+        """
+        if self._dtype(output) in _QUANTISED:
+            return any("float" in self._dtype(name) for name in self.outputs)
+        return self._dtype(output).startswith(("int", "uint", "bool", "str"))
+
+    def _dtype(self, output: str) -> str:
+        info, known = self.outputs.get(output), self.samples[0].outputs
+        if info and info.dtype in COMPARABLE:
+            return info.dtype
+        return (TensorInfo.of(output, known[output]).dtype if output in known else None) or "float32"

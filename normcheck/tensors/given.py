@@ -16,7 +16,10 @@ from normcheck.tensors.sets import EVERY_TENSOR, SetReader, Unshaped
 from normcheck.tensors.shapes import bind_shapes
 
 
-def given_inputs(spec: JobSpec, model_format: Format, model: ModelInfo, locate: Locate) -> list[Tensors]:
+def given_inputs(
+    spec: JobSpec, model_format: Format, model: ModelInfo, locate: Locate
+) -> tuple[list[Tensors], list[tuple[str, ...]]]:
+    """The user's sets of inputs, and the names of each set's files."""
     inputs = {info.name: info for info in model.signature.inputs}
     outputs = {info.name for info in model.signature.outputs}
     for name in spec.layouts.keys() - {*inputs, *outputs, *spec.outputs, EVERY_TENSOR}:
@@ -24,8 +27,8 @@ def given_inputs(spec: JobSpec, model_format: Format, model: ModelInfo, locate: 
     if spec.image != type(spec.image)() and not any(file.suffix in image.SUFFIXES for file in spec.inputs):
         raise InputError("the --image flags are for pictures, and --inputs names none.")
     defaults = {name: shape for name, shape in model.default_shapes.items() if name not in spec.shapes}
-    sets = SetReader(spec, locate, "inputs", inputs, list(inputs), model_format.usual_layout, defaults).read()
-    sets = sets or ([{}] if spec.zero_missing else [])
+    reader = SetReader(spec, locate, "inputs", inputs, list(inputs), model_format.usual_layout, defaults)
+    sets = reader.read() or ([{}] if spec.zero_missing else [])
     if sets and spec.ranges:
         raise InputError("--range is for generated inputs, and this job has its own. Leave one of them out.")
     for number, tensors in enumerate(sets):
@@ -42,7 +45,7 @@ def given_inputs(spec: JobSpec, model_format: Format, model: ModelInfo, locate: 
             tensors |= _zeros(spec, model, tensors)
     if sets and not spec.zero_missing and (other := spec.shapes.keys() - inputs.keys()):
         raise InputError(f"--shape {quoted(other)} is for generated inputs, and this job has its own.")
-    return [{name: tensors[name] for name in inputs} for tensors in sets]
+    return [{name: tensors[name] for name in inputs} for tensors in sets], reader.files
 
 
 def _check_input(what: str, got: TensorInfo, wanted: TensorInfo, spec: JobSpec) -> None:

@@ -46,6 +46,8 @@ class SetReader:
     # Shapes to try for a file that has none, where the model leaves sizes open.
     default_shapes: Mapping[str, tuple[Dimension, ...]] = field(default_factory=dict)
     unshaped: dict[str, Unshaped] = field(default_factory=dict)
+    # The names of each set's files, once they are read.
+    files: list[tuple[str, ...]] = field(default_factory=list)
 
     def read(self) -> list[Tensors]:
         """Read the files into sets. Files fill one set until a name comes again or the folder changes.
@@ -59,7 +61,9 @@ class SetReader:
                 folder = PurePosixPath(file.filename).parent
                 if folder != last_folder or not tensors.keys().isdisjoint(sets[-1]):
                     sets.append({})
+                    self.files.append(())
                 sets[-1].update(tensors)
+                self.files[-1] += (file.filename,)
                 last_folder = folder
         return sets
 
