@@ -22,7 +22,7 @@ from normcheck.conformance.suite import Settings, Suite, open_suite
 from normcheck.engine.batch import Settled, run_batch
 from normcheck.engine.local import plan_here
 from normcheck.errors import InputError
-from normcheck.judge.outcome import agrees_without_numbers
+from normcheck.judge.outcome import agrees_but_proves_little
 from normcheck.plan import Plan
 from normcheck.plan.request import make_request
 from normcheck.sandbox.host import require_installed
@@ -112,8 +112,8 @@ def _run(
         nonlocal environment
         name, result, first = settled
         status, message = STATUS_OF.get(result.outcome, "skipped"), None if result.outcome == "pass" else result.message
-        if agrees_without_numbers(result):
-            status, message = "pass", "An output is empty or has no finite value, exactly as the case expects."
+        if agrees_but_proves_little(result):
+            status, message = "pass", "It gives what the case expects, though that is too plain to prove much."
         if result.outcome == "pass" and result.environment:
             environment = result.environment.model_copy(update={"placement": {}, "fallback_nodes": []})
         unconfirmed = first and f"{first.outcome}: {first.message}"

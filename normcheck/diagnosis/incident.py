@@ -38,7 +38,9 @@ class Incident:
         for sample, expected in zip(plan.samples, expectation.samples, strict=True):
             if sample.label == label:
                 answers = [answer for answer in wrong if answer.sample is expected]
-                rule = AppliedRule(expectation, trace.target.loose_tensors)
+                # Invented inputs have limits of their own, in place of the user's.
+                limits = {one.result.name: one.result.limits for one in answers if one.result.rule == "explicit"}
+                rule = AppliedRule(expectation, trace.target.loose_tensors, limits)
                 return cls(plan, target, rule, sample, expected, answers)
         return None
 

@@ -9,7 +9,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 from normcheck.engine.run import run_targets
-from normcheck.judge.outcome import agrees_without_numbers
+from normcheck.judge.outcome import agrees_but_proves_little
 from normcheck.plan import Plan
 from normcheck.sandbox.supervision import ReusedChildren, RunError, Supervision
 from normcheck.schema.results import RunResult
@@ -65,7 +65,7 @@ def run_batch(
 
 def _badness(result: RunResult) -> int:
     """0 for a right answer, and then ever more for none, for a wrong one, and for taking the process down."""
-    if result.outcome == "pass" or agrees_without_numbers(result):
+    if result.outcome == "pass" or agrees_but_proves_little(result):
         return 0
     return 3 if result.outcome in _CRASHES else 2 if result.outcome == "mismatch" else 1
 

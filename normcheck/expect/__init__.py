@@ -47,6 +47,8 @@ def expect(
             reference=TargetFacts.of(reference) if reference else None,
             reference_version=version,
             original=plan.original.filename if plan.original else None,
+            indices=model.info.indices.intersection(model.outputs),
+            sized_by_values=model.info.sized_by_values.intersection(model.outputs),
             pairing=plan.pairing,
             generated=not (spec.inputs or spec.zero_missing),
             warnings=plan.warnings,

@@ -32,6 +32,9 @@ class ModelInfo:
     precision: str = "f32"
     # The tensors that depend on random numbers.
     random: frozenset[str] = frozenset()
+    # The tensors that hold indices, and those whose size may depend on the inputs' values.
+    indices: frozenset[str] = frozenset()
+    sized_by_values: frozenset[str] = frozenset()
     # Files that the model refers to by relative path, and the bytes that it needs of each.
     external_data: Mapping[str, int] = field(default_factory=dict)
     # The bytes that it needs of its second file.

@@ -1,6 +1,7 @@
 """The step that decides. It starts no process, reads no file, and changes neither the expectation nor the trace."""
 
 from normcheck.errors import InputError
+from normcheck.judge.answers import input_set
 from normcheck.judge.checks import Checks
 from normcheck.judge.outcome import conclude, placement_warnings
 from normcheck.records.expectation import Expectation
@@ -29,6 +30,10 @@ def judge(expectation: Expectation, trace: Trace) -> RunResult:
         result.warnings += placement_warnings(trace)
     if failure := checks.failure or (fallback and Failure("fallback", fallback, trace.log)):
         result.outcome, result.message, result.log = failure.outcome, failure.message, failure.log
+        # A runtime that failed before it had loaded the model saw no inputs.
+        if trace.signature and failure.outcome in ("crash", "timeout", "unsupported"):
+            fed = (sample for sample in expectation.samples if sample.label == failure.sample)
+            result.message += "".join(f" That was on {input_set(sample)}." for sample in fed)
     else:
         result.outcome, result.message, warnings = conclude(expectation, trace, result.checks)
         result.warnings += expectation.rule_warnings + checks.warnings + warnings

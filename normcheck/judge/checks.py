@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterable
 from itertools import takewhile
 
-from normcheck.judge.answers import Answer, AppliedRule
+from normcheck.judge.answers import Answer, AppliedRule, input_set
+from normcheck.judge.invented import InventedRule
 from normcheck.judge.jumps import excuse_jumps
 from normcheck.judge.rules import histogram
 from normcheck.judge.signature import check_signature
@@ -37,6 +38,7 @@ class Checks:
 
     def __init__(self, expectation: Expectation, trace: Trace) -> None:
         self._expectation, self._rule = expectation, AppliedRule(expectation, trace.target.loose_tensors)
+        self._invented = InventedRule(self._rule, trace)
         self._samples = {sample.label: sample for sample in expectation.samples}
         self._checks = {check.name: check for check in unreached(expectation.checks)}
         self._answers: dict[CheckName, list[Answer]] = {}
@@ -47,8 +49,7 @@ class Checks:
         self.failure = raised.failure if raised else trace.failure
         # Also after a crash, which a wrong signature may explain.
         if trace.signature and "signature" in expectation.checks:
-            loose = trace.target.loose_tensors
-            self._checks["signature"], self.warnings = check_signature(expectation, trace.signature, loose=loose)
+            self._checks["signature"], self.warnings = check_signature(expectation, trace)
         for name in takewhile(lambda name: not raised or name != raised.check, trace.finished):
             calls = [call for call in trace.calls if call.check == name and not call.failure]
             if name == "changed_input":
@@ -61,7 +62,7 @@ class Checks:
             excuse_jumps(self.wrong_answers(), expectation, trace)
 
     def results(self) -> list[Check]:
-        judged = {name: _check(name, answers) for name, answers in self._answers.items()}
+        judged = {name: self._check(name, answers) for name, answers in self._answers.items()}
         return list((self._checks | judged).values())
 
     def wrong_answers(self) -> list[Answer]:
@@ -71,8 +72,7 @@ class Checks:
     def _changed_input(self, calls: list[Call]) -> None:
         first, called = self._expectation.samples[0], {call.sample for call in calls}
         changed = [sample for sample in self._expectation.samples[1:] if sample.derived or sample.label in called]
-        telling = any(_would_show_a_stale_answer(sample, first, self._rule) for sample in changed)
-        # A derived sample that leaves an output with no finite value says nothing against the job's own.
+        telling = any(self._invented.tells_apart(sample, name) for sample in changed for name in first.outputs)
         answers = [answer for answer in self._judged(calls) if answer.result.passed is not None]
         check = self._checks["changed_input"]
         if telling or not all(answer.result.passed for answer in answers):
@@ -83,7 +83,6 @@ class Checks:
             check.message = "inferred but not judged: give a second set or a --reference"
         else:
             check.message = "the rule cannot tell apart the answers to the inputs that were tried"
-            self.warnings.append(f"A stale answer would go unnoticed: {check.message}. Give a second set of inputs.")
 
     def _judged(self, calls: Iterable[Call], cold: Call | None = None) -> list[Answer]:
         """Every expected output of these calls. The cold call's get a histogram, and so do those that fail."""
@@ -92,23 +91,38 @@ class Checks:
             sample = self._samples[call.sample]
             for name in sample.outputs:
                 got = call.outputs.get(name)
-                result = self._rule.judge(sample, name, got)
+                result = self._invented.judge(sample, name, got)
                 if got is not None and result.l1 is not None and (call is cold or result.passed is False):
                     result.histogram = histogram(got, sample.output_like(name, got))
                 answers.append(Answer(sample, got, result))
+        for answer in answers:
+            if answer.result.passed is None and self._is_rightly_empty(answer):
+                answer.result.passed = True
         return answers
+
+    def _is_rightly_empty(self, answer: Answer) -> bool:
+        """Whether an output is empty as expected, beside others that are not. A detector must find something once."""
+        name, samples = answer.result.name, self._expectation.samples
+        if answer.sample.outputs[name].size:
+            return False
+        if any(sample.outputs[name].size for sample in samples if name in sample.outputs and not sample.derived):
+            return True
+        return name not in self._expectation.sized_by_values and any(x.size for x in answer.sample.outputs.values())
+
+    def _check(self, name: CheckName, answers: list[Answer]) -> Check:
+        """A check by its answers. One that gives no verdict counts only if it is to the job's own inputs."""
+        answers = [one for one in answers if one.result.passed is not None or not one.sample.derived]
+        check = Check(name=name, passed=True if answers else None, outputs=[answer.result for answer in answers])
+        if not answers:
+            check.skipped, check.message = True, "the inputs that were tried give no verdict"
+        unpassed = (answer for answer in answers if not answer.result.passed)
+        if worst := min(unpassed, key=lambda answer: answer.result.passed is None, default=None):
+            result = worst.result
+            check.passed = result.passed
+            check.message = f"output {result.name!r} of {input_set(worst.sample)} {result.message}"
+        return check
 
 
 def _would_show_a_stale_answer(sample: Expected, before: Expected, rule: AppliedRule) -> bool:
     shared = sample.outputs.keys() & before.outputs.keys()
     return any(rule.judge(sample, name, before.outputs[name], loose=True).passed is False for name in shared)
-
-
-def _check(name: CheckName, answers: list[Answer]) -> Check:
-    results = [answer.result for answer in answers]
-    check = Check(name=name, passed=True if results else None, outputs=results)
-    worst = next((r for r in results if r.passed is False), None) or next((r for r in results if not r.passed), None)
-    if worst:
-        where = f" of input set {worst.input_set}" if len({result.input_set for result in results}) > 1 else ""
-        check.passed, check.message = worst.passed, f"output {worst.name!r}{where} {worst.message}"
-    return check

@@ -11,6 +11,8 @@ from normcheck.schema.results import Element, ErrorBin, OutputResult, WorstEleme
 from normcheck.signature import Array, TensorInfo
 from normcheck.tensors.norms import Difference, mask_bar, measure, top_agreement
 
+# The limits that bound how far an output may be off. The others look only at its direction or its order.
+SIZE_LIMITS = frozenset(["l1", "linf", "rel_max", "rtol", "atol"])
 _MOST_ELEMENTS = 2**18
 _LOWEST, _HIGHEST = -45, 38
 
@@ -44,8 +46,13 @@ def judge_output(
         result.message = f"is {found.dtype}, expected {info.dtype}"
     elif "str" in (found.dtype, wanted.dtype):
         wrong = int(np.count_nonzero(got != expected)) if found.dtype == wanted.dtype else got.size
-        result.rule, result.passed = "exact", not wrong if got.size else None
-        result.message = f"differs in {wrong} of {got.size} strings" if wrong else None if got.size else "is empty"
+        least = limits.get("equal", 1)
+        result.rule, result.limits = ("explicit", {"equal": least}) if least < 1 else ("exact", {})
+        if got.size:
+            result.passed = (got.size - wrong) / got.size >= least
+            result.message = None if result.passed else f"differs in {wrong} of {got.size} strings"
+        else:
+            result.passed, result.message = None, "is empty"
     else:
         if limits:
             result.rule, result.limits = "explicit", dict(limits)
@@ -90,12 +97,25 @@ def _compare(result: OutputResult, got: Array, expected: Array, floor: Floor | N
         result.worst = WorstElement(
             index=[int(i) for i in index], got=_element(got[index]), expected=_element(expected[index])
         )
-    if breaches := list(_breaches(difference, result)):
+    breaches = list(_breaches(difference, result))
+    if "equal" in limits and got.size and (share := np.count_nonzero(got == expected) / got.size) < limits["equal"]:
+        breaches.append(f"agreement {share:.3g} (at least {limits['equal']:.3g} is needed)")
+    if breaches:
         result.message = "has " + " and ".join(breaches)
-    elif difference.compared:
-        result.passed = True
-    else:
+    elif not difference.compared:
         result.passed, result.message = None, "has no finite value to compare" if got.size else "is empty"
+    elif _has_few_finite(expected, difference.compared):
+        result.passed, result.message = None, f"has only {difference.compared:,} of {got.size:,} values finite"
+    else:
+        result.passed = True
+
+
+def _has_few_finite(expected: Array, finite: int) -> bool:
+    """Whether too little of an output is left to compare. Minus infinity is a mask's value, and may fill most of it."""
+    if 4 * finite >= expected.size:
+        return False
+    unmasked = expected.size - int(np.count_nonzero(np.isneginf(expected)))
+    return 4 * finite < unmasked or (finite < 8 and 100 * finite < expected.size)
 
 
 def _breaches(difference: Difference, result: OutputResult) -> Iterator[str]:
@@ -116,7 +136,7 @@ def _breaches(difference: Difference, result: OutputResult) -> Iterator[str]:
             yield f"a single value, so no top {k}: set --top-k for other outputs by name"
         elif result.top_k_agreement < least:
             yield f"top-{k} agreement {result.top_k_agreement:.3g} (at least {least:g} is needed)"
-    for norm in ("l1", "linf", "l2_rel"):
+    for norm in ("l1", "linf", "l2_rel", "rms"):
         if norm in limits and not (value := getattr(difference, norm)) <= limits[norm]:
             yield f"{norm} {value:.3g} (limit {limits[norm]:.3g})"
     if "rel_max" in limits and not difference.linf <= (limit := limits["rel_max"] * difference.max_expected):

@@ -3,14 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from normcheck.judge.sizes import broken_sizes
 from normcheck.records.expectation import Expectation
+from normcheck.records.trace import Trace
 from normcheck.schema.results import Check
 from normcheck.schema.spec import Declared
 from normcheck.signature import Signature, TensorInfo
 
 
-def check_signature(expectation: Expectation, seen: Signature, *, loose: bool) -> tuple[Check, list[str]]:
-    """The check of a runtime's view, and warnings of outputs that the file declares wrongly."""
+def check_signature(expectation: Expectation, trace: Trace) -> tuple[Check, list[str]]:
+    """The check of a runtime's view and of its outputs' sizes, and warnings of what the file declares wrongly."""
+    assert trace.signature
+    seen, loose = trace.signature, trace.target.loose_tensors
     # Files often declare their outputs' shapes wrongly. Where the expected output says so, it is no fault here.
     first, outputs = expectation.samples[0], expectation.outputs
     stale = {
@@ -20,7 +24,8 @@ def check_signature(expectation: Expectation, seen: Signature, *, loose: bool) -
         and name not in first.unshaped
         and not TensorInfo(name, shape=info.shape).fits(TensorInfo.of(name, first.outputs[name]), loose=True)
     }
-    problems = dict.fromkeys(_problems(replace(expectation, outputs=outputs | stale), seen, loose))
+    views = _problems(replace(expectation, outputs=outputs | stale), seen, loose)
+    problems = dict.fromkeys([*views, *broken_sizes(expectation, trace)])
     warnings = [f"The file declares {name!r} as {outputs[name]}, unlike its expected output." for name in stale]
     return Check(name="signature", passed=not problems, message="; ".join(problems) or None), warnings
 

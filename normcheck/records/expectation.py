@@ -56,6 +56,9 @@ class Expectation(Record):
     # Inputs that a runtime may drop, and outputs that depend on random numbers.
     unused_inputs: frozenset[str] = frozenset()
     random: frozenset[str] = frozenset()
+    # Outputs that hold indices, and those whose size depends on values, where the graph shows it.
+    indices: frozenset[str] = frozenset()
+    sized_by_values: frozenset[str] = frozenset()
     # None if the stored outputs say everything.
     reference: TargetFacts | None = None
     reference_version: str | None = None
@@ -75,7 +78,7 @@ class Expectation(Record):
         return all(self.outputs.keys() <= sample.stored for sample in self.samples if not sample.derived)
 
     def has_default_rule(self, output: str) -> bool:
-        return not self.rule.limits_for(output)
+        return not self.limits_for(output)
 
     def limits_for(self, output: str) -> dict[str, float]:
         """The user's limits for one output. Of the plain ones, labels get only `agreement`, as the share `equal`."""
@@ -92,7 +95,7 @@ class Expectation(Record):
 
         Narrow integers are quantised amounts instead, if there is no float output that a limit could be meant for.
         """
-        if self._dtype(output) in _QUANTISED:
+        if self._dtype(output) in _QUANTISED and output not in self.indices:
             return any("float" in self._dtype(name) for name in self.outputs)
         return self._dtype(output).startswith(("int", "uint", "bool", "str"))
 

@@ -111,7 +111,7 @@ def measure(
 def top_agreement(got: Array, expected: Array, k: int = 1) -> float | None:
     """The share of the target's k largest elements that are among the expected k largest, ties included.
 
-    Rows run along the last axis longer than 1.
+    Rows run along the last axis longer than 1. A row that is all one value ranks nothing, unless it should be so.
     """
     classes = next((size for size in reversed(expected.shape) if size != 1), 0)
     if not (classes and expected.size):
@@ -128,7 +128,12 @@ def top_agreement(got: Array, expected: Array, k: int = 1) -> float | None:
         else:
             chosen, bar = np.argpartition(g, -k, axis=1)[:, -k:], np.partition(e, -k, axis=1)[:, -k, None]
         picked = np.take_along_axis(e, chosen, 1)
-        shared += int(np.count_nonzero((picked >= bar) | (picked != picked)))
+        # Elements that tie with the k-th may fill only the places that the larger ones leave.
+        tied = np.minimum((picked == bar).sum(1), k - (e > bar).sum(1)) if k > 1 else (picked == bar)[:, 0]
+        hits = ((picked > bar) | (picked != picked)).sum(1) + tied
+        rows = np.flatnonzero(g[:, 0] == g[:, -1])
+        hits[rows[(g[rows] == g[rows, :1]).all(1) & (e[rows] != e[rows, :1]).any(1)]] = 0
+        shared += int(hits.sum())
     return shared / (len(got) * k)
 
 

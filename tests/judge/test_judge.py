@@ -9,19 +9,15 @@ import pytest
 from normcheck import InputError
 from normcheck.judge import judge
 from normcheck.judge.checks import hints_for
-from normcheck.judge.outcome import agrees_without_numbers, weigh
+from normcheck.judge.outcome import agrees_but_proves_little, weigh
 from normcheck.records.floor import Floor
 from normcheck.records.trace import Call, Failure
 from normcheck.schema.results import RunResult
 from normcheck.schema.spec import Declared
 from normcheck.signature import Signature, TensorInfo
 from normcheck.tensors.sets import Unshaped
-from support.records import TARGET, Y, changing, expected, expecting, tracing
+from support.records import TARGET, Y, changing, expected, expecting, judged, tracing
 from support.running import check_named, failed_checks
-
-
-def judged(expectation, *answer, **changes):
-    return judge(expectation, tracing(expectation, *answer, **changes))
 
 
 def test_right_answers_pass_every_check_that_had_a_call():
@@ -121,7 +117,6 @@ def test_a_telling_sample_that_the_target_was_not_given_checks_nothing():
 def test_a_changed_input_with_the_same_answer_is_no_check():
     run = judged(expecting(Y, Y))
     assert (run.outcome, check_named(run, "changed_input").skipped) == ("pass", True)
-    assert "stale" in run.warnings[0]
 
 
 def test_a_derived_sample_with_no_finite_answer_says_nothing():
@@ -166,6 +161,14 @@ def test_what_is_doubtful_about_the_device_is_said(seen, word):
     assert word in warning
 
 
+def test_a_failure_names_its_input_set_and_that_sets_files():
+    expectation = expecting(Y, expected("1", -Y, files=("night.npz",)))
+    wrong = judged(expectation, changing(lambda y: y + 1, only="1"))
+    crashed = judged(expectation, failure=Failure("crash", "It died.", sample="1"))
+    assert all("set 1" in run.message and "night.npz" in run.message for run in (wrong, crashed))
+    assert "generated" in judged(expecting(expected("generated", Y)), changing(np.negative)).message
+
+
 def test_a_runtime_that_sees_another_signature():
     expectation = expecting()
     seen = Signature((TensorInfo("x", "float32", (7, 4)),), expectation.signature.outputs)
@@ -201,33 +204,14 @@ def test_no_checks_only_measures():
 @pytest.mark.parametrize("answer", [Y * np.nan, Y[:0]], ids=["NaN", "empty"])
 def test_an_output_with_no_finite_value_proves_nothing_of_a_model(answer):
     run = judged(expecting(answer))
-    assert (run.outcome, agrees_without_numbers(run)) == ("inconclusive", True)
-    assert not agrees_without_numbers(judged(expecting(reference=TARGET)))
+    assert (run.outcome, agrees_but_proves_little(run)) == ("inconclusive", True)
+    assert not agrees_but_proves_little(judged(expecting(answer), changing(lambda y: Y)))
 
 
 def test_stored_values_with_no_shape_take_the_targets():
     flat = expected("0", Y.reshape(-1), stored=True, unshaped={"y": Unshaped()})
     expectation = expecting(flat, outputs={"y": TensorInfo("y", "float32")}, checks=["first_run"])
     assert [judged(expectation, lambda *_, y=y: {"y": y}).outcome for y in (Y, Y.T)] == ["pass", "mismatch"]
-
-
-@pytest.mark.parametrize(
-    ("rule", "decoy"), [({"rtol": 1}, "zeros"), ({"linf": 99}, "zeros"), ({"cosine": 0.5}, "input")]
-)
-def test_a_limit_that_cannot_fail_draws_a_warning(rule, decoy):
-    run = judged(expecting(Y, 2 * Y, rule=rule, checks=["first_run"]))
-    assert run.outcome == "pass"
-    assert decoy in run.warnings[0]
-
-
-def test_a_default_rule_that_cannot_fail_gives_no_verdict():
-    run = judged(expecting(expected("0", Y, floors={"y": Floor(1, 1, 100)})))
-    assert (run.outcome, "zeros" in run.message) == ("inconclusive", True)
-
-
-def test_a_constant_output_is_no_decoy():
-    run = judged(expecting({"y": Y, "z": 0 * Y}, {"y": -Y, "z": 0 * Y}))
-    assert (run.outcome, run.warnings) == ("pass", [])
 
 
 @pytest.mark.parametrize(("wrong", "outcome"), [("z", "inconclusive"), ("y", "mismatch")])

@@ -28,7 +28,7 @@ def test_a_jump_excuses_only_the_elements_that_it_moved_and_about_as_far(error, 
 
 def test_nothing_is_excused_where_nothing_can_jump_or_the_user_set_the_limit():
     assert judged([1, 0, 0, 0], jumps=None).outcome == "mismatch"
-    assert judged([1, 0, 0, 0], rule={"linf": 0}).outcome == "mismatch"
+    assert judged([1, 0, 0, 0], rule={"outputs": {"y": {"linf": 0}}}).outcome == "mismatch"
 
 
 @pytest.mark.parametrize(("reshaped", "outcome"), [(True, "inconclusive"), (False, "mismatch")])
@@ -63,4 +63,4 @@ def test_the_other_samples_are_measured_only_once_the_first_is_excused():
     assert wanted() == ["0"]
     assert wanted(FIRST_CAN_TIP) == ["1", "2"]
     assert wanted(None) == wanted(FIRST_CAN_TIP, None, None) == wanted(FIRST_CAN_TIP, error=(0, 1, 0, 0)) == []
-    assert wanted(error=0) == wanted(rule={"linf": 0}) == []
+    assert wanted(error=0) == wanted(rule={"outputs": {"y": {"linf": 0}}}) == []

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from normcheck.judge import judge
 from normcheck.records.expectation import Expectation, Expected
 from normcheck.records.placement import TargetFacts
 from normcheck.records.trace import Call, Trace
@@ -46,6 +47,10 @@ def tracing(expectation, answer=lambda check, label, right: right, seen=None, **
     observed = {"device": "npu", "precision": target.precision, "placement": {"npu": 3}} | (seen or {})
     environment = Environment(host=HOST, runtime="acme", **observed)
     return replace(Trace(target, environment, calls, finished, expectation.signature), **changes)
+
+
+def judged(expectation, *answer, **changes):
+    return judge(expectation, tracing(expectation, *answer, **changes))
 
 
 def changing(change, name="y", only=None):

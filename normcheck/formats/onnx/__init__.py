@@ -10,6 +10,7 @@ from onnx import GraphProto, TensorProto, ValueInfoProto
 
 from normcheck.formats.base import Format, ModelInfo
 from normcheck.formats.onnx.files import external_data
+from normcheck.formats.onnx.outputs import indices, sized_by_values
 from normcheck.formats.onnx.proto import MOVERS, SHAPE_ONLY, add_outputs, dtype_name, graphs_in, load, outline, save
 from normcheck.formats.onnx.roles import input_roles
 from normcheck.signature import Dimension, Signature, TensorInfo
@@ -53,6 +54,8 @@ def read(path: Path, config: Path | None) -> ModelInfo:
         roles=input_roles(graphs, inputs),
         precision=_precision(graph),
         random=_random(graph),
+        indices=indices(graph),
+        sized_by_values=sized_by_values(graph),
         external_data=external_data(model),
     )
 
