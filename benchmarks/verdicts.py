@@ -1,7 +1,8 @@
 """How good the default rule and the diagnosis are. Exits with 1 if a part misses its mark.
 
+python benchmarks/verdicts.py table [FOLDER]    false greens and false alarms on trained models, and on real faults
+python benchmarks/verdicts.py survey            each target against plain ONNX Runtime, on which the table's labels rest
 python benchmarks/verdicts.py faults FOLDER     real faults, against their stored outputs
-python benchmarks/verdicts.py alarms            right answers on trained models, over seeds
 python benchmarks/verdicts.py planted           one fault at a random node of a trained model
 python benchmarks/verdicts.py memory            a diagnosis's peak memory over a plain run's
 """
@@ -12,20 +13,19 @@ import os
 import random
 import subprocess
 import sys
+import tempfile
 import time
-from collections import Counter, defaultdict
 from contextlib import suppress
 from pathlib import Path
 
 import onnx
 import psutil
-from trained import minilm, resnet18
+from trained import MODELS, PRECISIONS, minilm, resnet18
+from verdict_table import Selection, print_survey, table
 
 from normcheck import Options, verify
-from normcheck.execute.devices import probe_devices
 from normcheck.formats.onnx.editing import to_ir, varying
 from normcheck.formats.onnx.proto import inferred_types
-from normcheck.schema.targets import Target
 
 # The tests' runtime that plants a fault, or simulates bfloat16.
 PLUGINS = str(Path(__file__).parents[1] / "tests/plugins")
@@ -49,29 +49,6 @@ def faults(folder: Path) -> bool:
         print(line, flush=True)
     print(f"{sum(map(bool, good))} of {len(good)} right")
     return bool(good) and all(good)
-
-
-def alarms(seeds: int, targets: list[str]) -> bool:
-    present = (found.target for found in probe_devices() if found.available and not found.target.startswith("faulty"))
-    targets = targets or [
-        *(target for target in present if "onnx" in Target.parse(target).adapter.formats and target != "planted:cpu"),
-        "openvino:cpu,precision=bf16",
-        "planted:cpu,precision=bf16",
-    ]
-    quiet = True
-    for name, model in (("ResNet-18", resnet18()), ("MiniLM", minilm()), ("quantised", minilm("model_quantized"))):
-        outcomes, floors, running = defaultdict(Counter), defaultdict(list), targets
-        for seed in range(seeds):
-            options = Options(seed=seed, time=0, diagnose=False, checks=["first_run"])
-            runs = verify(model, running, options=options).runs
-            for run in runs:
-                outcomes[run.target][run.outcome] += 1
-                floors[run.target].append(run.worst_norms().floors or 0)
-            running = [run.target for run in runs if run.outcome not in ("unsupported", "fallback", "unavailable")]
-        for target, counts in outcomes.items():
-            print(f"{name:10} {target:28} at most {max(floors[target]):8.1f} floors  {dict(counts)}", flush=True)
-            quiet &= not counts["mismatch"]
-    return quiet
 
 
 def planted(trials: int, seed: int) -> bool:
@@ -129,17 +106,23 @@ def _float_nodes(path: Path) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["faults", "alarms", "planted", "memory"])
-    parser.add_argument("folder", nargs="?", type=Path, default=Path())
-    parser.add_argument("--seeds", type=int, default=10)
-    parser.add_argument("--target", action="append", default=[])
+    parser.add_argument("part", choices=["table", "survey", "faults", "planted", "memory"])
+    parser.add_argument("folder", nargs="?", type=Path)
+    parser.add_argument("--model", action="append", default=[], choices=[*MODELS, "tuning", "held out", "none"])
+    parser.add_argument("--precision", action="append", default=[], choices=PRECISIONS)
+    parser.add_argument("--target", action="append", default=[], help="default: all that open, but the browser")
+    parser.add_argument("--everywhere", action="store_true", help="each planted fault and conversion on every target")
+    parser.add_argument("--results", type=Path, help="a JSON Lines file to resume, which several processes may share")
     parser.add_argument("--trials", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    parts = {
-        "faults": lambda: faults(given.folder),
-        "alarms": lambda: alarms(given.seeds, given.target),
-        "planted": lambda: planted(given.trials, given.seed),
-        "memory": memory,
-    }
-    sys.exit(0 if parts[given.part]() else 1)
+    selection = Selection(given.model, given.precision, given.target, given.folder, given.seed, given.everywhere)
+    with tempfile.TemporaryDirectory() as scratch:
+        parts = {
+            "table": lambda: table(selection, given.results or Path(scratch, "results.jsonl")),
+            "survey": lambda: print_survey(selection),
+            "faults": lambda: faults(given.folder or Path()),
+            "planted": lambda: planted(given.trials, given.seed),
+            "memory": memory,
+        }
+        sys.exit(0 if parts[given.part]() else 1)
