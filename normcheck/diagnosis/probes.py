@@ -81,6 +81,8 @@ class Probes:
         self.count = 0
         self.graph = self._true_graph = Graph(incident.plan.model.path, incident.wrong)
         if original := incident.plan.original:
+            if not incident.plan.pairing.is_plain:
+                raise FindingError("unknown", "The two models' inputs or outputs differ, so no node can be compared.")
             self._true_graph = Graph(original.path, incident.wrong)
             everything = [graph.made_by(range(len(graph))) for graph in (self.graph, self._true_graph)]
             if everything[0] != everything[1] or len(self.graph) != len(self._true_graph):

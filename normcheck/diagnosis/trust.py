@@ -86,8 +86,8 @@ def find_trusted(incident: Incident, budget: Budget) -> Target:
         if not is_installed(candidate) or candidate.kernels == target.kernels:
             continue
         with suppress(RunError):
-            [answer] = budget.whole(plan.reference_model, candidate, incident.sample.inputs)
-            answer = {ours: answer[theirs] for ours, theirs in plan.reference_names.items() if theirs in answer}
+            [answer] = budget.whole(plan.reference_model, candidate, plan.to_reference(incident.sample.inputs))
+            answer = plan.from_reference(answer)
             if incident.crashed or _reproduces(incident, answer):
                 return candidate
             if incident.passes(incident.got, {name: answer[name] for name in incident.wrong if name in answer}):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from normcheck.errors import quoted
+from normcheck.judge.answers import AppliedRule
 from normcheck.judge.doubts import doubts
 from normcheck.records.expectation import Expectation
 from normcheck.records.placement import partial_fallback
@@ -24,6 +25,13 @@ def conclude(expectation: Expectation, trace: Trace, checks: Sequence[Check]) ->
         if all(check.outputs for check in failed) and all(o.rule and o.name in expectation.random for o in wrong):
             doubt = f"Output {wrong[0].name!r} depends on random numbers, so no two runtimes need agree."
             return "inconclusive", f"{doubt} Compare other tensors with --output.", []
+        if _are_swapped(wrong, expectation, trace):
+            doubt = f"The outputs match those of {expectation.original}, but in another order, and their names do not"
+            return (
+                "inconclusive",
+                f"{doubt} say which is which. Name {quoted(expectation.pairing.unsure)} as it does.",
+                [],
+            )
         return "mismatch", f"{failed[0].name}: {failed[0].message}.", list(_advice(wrong, expectation))
     if reason := next(doubts(expectation, trace, checks), None):
         return "inconclusive", reason, []
@@ -63,6 +71,15 @@ def agrees_but_proves_little(result: RunResult) -> bool:
     outputs = [output for check in result.checks for output in check.outputs]
     agree = all(output.passed or (output.passed is None and output.rule) for output in outputs)
     return result.outcome == "inconclusive" and bool(outputs) and agree
+
+
+def _are_swapped(wrong: Sequence[OutputResult], expectation: Expectation, trace: Trace) -> bool:
+    """Whether the wrong outputs were paired by order alone, and would all be right if paired in another way."""
+    names, first = {output.name for output in wrong}, expectation.samples[0]
+    if not names or not names <= set(expectation.pairing.unsure) or not names <= trace.calls[0].outputs.keys():
+        return False
+    rule, got = AppliedRule(expectation, trace.target.loose_tensors), trace.calls[0].outputs
+    return all(any(rule.judge(first, name, got[other]).passed for other in names - {name}) for name in names)
 
 
 def _advice(wrong: Sequence[OutputResult], expectation: Expectation) -> Iterator[str]:

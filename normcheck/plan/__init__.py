@@ -9,6 +9,7 @@ from normcheck import formats
 from normcheck.errors import InputError
 from normcheck.plan import pairing
 from normcheck.plan.model import Model, ModelReader
+from normcheck.plan.pairs import Pairing
 from normcheck.plan.plan import Plan
 from normcheck.plan.samples import Sample
 from normcheck.schema.spec import Base, Declared, ImageOptions, JobSpec, Locate, Rule
@@ -46,7 +47,11 @@ def make_plan(spec: JobSpec, locate: Locate, installed_ops: Mapping[str, Path] |
 def _plan(spec: JobSpec, locate: Locate, model: Model, original: Model | None = None) -> Plan:
     plan = Plan(spec, locate, model)
     plan = plan if model.info.opaque else plan.with_signature(model.info.signature)
-    return replace(plan, original=pairing.paired_original(plan, original)) if original else plan
+    if original and not (spec.inputs or spec.shapes or original.info.opaque or model.info.opaque):
+        # An original may fix a size that its conversion leaves open.
+        shapes = pairing.shapes_like(plan, original, pairing.nearest_shapes(plan, original))
+        plan = _plan(spec.model_copy(update={"shapes": _listed(shapes)}), locate, model) if shapes else plan
+    return pairing.with_original(plan, original) if original else plan
 
 
 def _sweep_point(plan: Plan, point: Mapping[str, Sequence[int]]) -> Plan:
@@ -65,12 +70,12 @@ def _with_base(plan: Plan, base: Base, reader: ModelReader) -> Plan:
     if not plan.spec.time:
         raise InputError("a comparison of latency needs --time above 0.")
     try:
-        other, names = _base(plan, base, reader)
+        other, paired = _base(plan, base, reader)
     except InputError as error:
         raise InputError(f"the base: {error}") from None
-    if names is None:
+    if paired is None:
         matched = None
-        if shapes := pairing.shapes_like(plan, other):
+        if shapes := pairing.shapes_like(plan, other.model, other.shapes):
             spec = plan.spec.model_copy(update=_ALONE | _GENERATED | _ONLY_TIMED | {"shapes": _listed(shapes)})
             matched = _plan(spec, plan.locate, plan.model)
         warning = (
@@ -78,15 +83,15 @@ def _with_base(plan: Plan, base: Base, reader: ModelReader) -> Plan:
             f"{spelt(other.shapes)}, and the candidate at {spelt((matched or plan).shapes)}."
         )
         return replace(plan, base=replace(other, warnings=[warning]), at_base_shapes=matched)
-    if names and (plan.spec.inputs or plan.spec.zero_missing):
+    if paired.inputs and (plan.spec.inputs or plan.spec.zero_missing):
         first = plan.first_sample()
-        inputs = other.model.in_file_order({names[name]: array for name, array in first.inputs.items()})
+        inputs = other.model.in_file_order(paired.to_other(first.inputs))
         other = replace(other, samples=[Sample(first.label, inputs)])
     return replace(plan, base=other)
 
 
-def _base(plan: Plan, base: Base, reader: ModelReader) -> tuple[Plan, dict[str, str] | None]:
-    """The base as a job that only measures, and its name for each input; None if it cannot take the same ones."""
+def _base(plan: Plan, base: Base, reader: ModelReader) -> tuple[Plan, Pairing | None]:
+    """The base as a job that only measures, and how it takes the job's inputs; None if it cannot."""
     spec = plan.spec.model_copy(update=_ALONE | _ONLY_TIMED | ({"targets": [base.target]} if base.target else {}))
     if base.model:
         # Two sets of weights for one prototxt are the usual case.
@@ -96,17 +101,15 @@ def _base(plan: Plan, base: Base, reader: ModelReader) -> tuple[Plan, dict[str, 
         model = reader.read(spec, spec.model, spec.config, spec.external_data)
     info = model.info
     if info.opaque or plan.model.info.opaque:
-        return _plan(spec, plan.locate, model), {}
-    names = pairing.same_inputs(plan, info)
-    renamed = {"*": "*"} | (names or {name: name for name in info.input_names})
+        return _plan(spec, plan.locate, model), Pairing()
+    renamed = {"*": "*"} | {name: its.name for name, its in pairing.paired_inputs(plan, model).inputs.items()}
     known = {*info.inner, *(output.name for output in info.signature.outputs)}
-    shapes = {new: plan.shapes[old] for old, new in names.items()} if names else pairing.nearest_shapes(plan, info)
     changes = _GENERATED | {
         "outputs": spec.outputs if known.issuperset(spec.outputs) else [],
-        "shapes": _listed(shapes),
+        "shapes": pairing.nearest_shapes(plan, model),
         "ranges": {renamed[name]: limits for name, limits in spec.ranges.items() if name in renamed},
     }
-    return _plan(spec.model_copy(update=changes), plan.locate, model), names
+    return _plan(spec.model_copy(update=changes), plan.locate, model), pairing.same_inputs(plan, model)
 
 
 def _listed(shapes: Mapping[str, Sequence[int]]) -> dict[str, list[int]]:

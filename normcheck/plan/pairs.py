@@ -26,8 +26,15 @@ class Pairing:
     outputs: dict[str, Counterpart] = field(default_factory=dict)
     # The other model's outputs for which the job's has none.
     lost: tuple[str, ...] = ()
+    # The outputs that only their order paired.
+    unsure: tuple[str, ...] = ()
     # What the files left open, and how it was settled. It may explain a mismatch.
     guesses: tuple[str, ...] = ()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether both models have the same names, layouts and types."""
+        return all(its == Counterpart(name) for name, its in (*self.inputs.items(), *self.outputs.items()))
 
     def to_other(self, inputs: Tensors) -> Tensors:
         """The job's inputs as the other model takes them."""

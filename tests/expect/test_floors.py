@@ -114,7 +114,7 @@ def test_a_tie_that_tips_is_no_failure_and_a_real_error_is(last, signature, x, t
     ]
     # A float output's floor may itself take the jump in.
     assert first_output(run).linf > 0
-    assert "tie" in run.message or (run.outcome, first_output(run).rule) == ("pass", "floor")
+    assert "tie" in run.message or (first_output(run).passed, first_output(run).rule) == (True, "floor")
     assert run.outcome != "mismatch"
     wrong = models.save(tmp_path / "wrong.onnx", text, weights | {"nudge": np.float32([[0, 0], [20, 0]])})
     assert (
