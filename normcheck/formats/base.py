@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from normcheck.formats.sketch import Sketch
 from normcheck.signature import Dimension, Signature, TensorInfo
 
 
@@ -17,6 +18,18 @@ class InputRole:
     mask: bool = False
     # Sizes that the weights fix although the signature leaves them open, by axis.
     sizes: Mapping[int, int] = field(default_factory=dict)
+    # Values must lie between these.
+    bounds: tuple[float, float] | None = None
+    # Values are the lengths of sequences that are padded to this one. 0 if the graph does not say to which.
+    length: int | None = None
+    # Each value must be one of these.
+    choices: tuple[float | str, ...] = ()
+    # The very values, of an input that is a parameter such as a shape. One stands for all.
+    values: tuple[float, ...] = ()
+    # Values say where to write, and ONNX leaves the result open if two are the same.
+    distinct: bool = False
+    # The roles of single places along the last axis, where they have their own.
+    columns: Mapping[int, "InputRole"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,8 @@ class ModelInfo:
     # The other tensors that `--output` can name.
     inner: Mapping[str, TensorInfo] = field(default_factory=dict)
     unused_inputs: frozenset[str] = frozenset()
+    # A format gives either its graph, or the roles that it has found itself.
+    sketch: Sketch | None = field(default=None, compare=False, repr=False)
     roles: Mapping[str, InputRole] = field(default_factory=dict)
     # The float type in which the file asks to be computed.
     precision: str = "f32"

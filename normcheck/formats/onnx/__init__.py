@@ -13,6 +13,7 @@ from normcheck.formats.onnx.files import external_data
 from normcheck.formats.onnx.outputs import indices, sized_by_values
 from normcheck.formats.onnx.proto import MOVERS, SHAPE_ONLY, add_outputs, dtype_name, graphs_in, load, outline, save
 from normcheck.formats.onnx.roles import input_roles
+from normcheck.formats.onnx.sketching import sketch
 from normcheck.signature import Dimension, Signature, TensorInfo
 
 RANDOM_OPERATORS = {
@@ -51,6 +52,7 @@ def read(path: Path, config: Path | None) -> ModelInfo:
         Signature(inputs, outputs),
         inner={name: described.get(name, TensorInfo(name)) for node in graph.node for name in node.output if name},
         unused_inputs=frozenset(info.name for info in inputs if info.name not in used),
+        sketch=sketch(model, [info.name for info in inputs]),
         roles=input_roles(graphs, inputs),
         precision=_precision(graph),
         random=_random(graph),
