@@ -1,6 +1,7 @@
 """The verdict table: trained models on every target, with and without faults, judged by normcheck and by Polygraphy.
 
-normcheck gets no flags but those that turn timing and the diagnosis off, and that admit a software device.
+normcheck gets no flags but those that turn timing and the diagnosis off, and on a software device
+--allow-software and --allow-fallback.
 It needs polygraphy==0.53.6, and the models of `trained`.
 """
 
@@ -100,7 +101,7 @@ def _run(case: Case, software: bool) -> Row:
 
 
 def _verdict(case: Case, path: Path, software: bool) -> Row:
-    options = Options(time=0, diagnose=False)
+    options = Options(time=0, diagnose=False, allow_software=software, allow_arithmetic_fallback=software)
     try:
         [run] = verify(path, case.target, reference_model=case.original, inputs=case.inputs, options=options).runs
     except InputError as error:

@@ -46,12 +46,12 @@ def distance(got: list[Answer], expected: list[Answer]) -> float:
 
 
 def answers_on(path: Path, target: str, feeds: list[Feed]) -> tuple[list[Answer], float]:
-    """A target's answers through its adapter, and the processor seconds of its last call. A refusal raises `RunError`."""
+    """A target's answers through its adapter, and the processor seconds of its last call, or `RunError`."""
     request, parsed = make_request(path, [target], Options()), Target.parse(target)
     spec = request.spec
     model = ModelReader(request.locate, {}).read(spec, spec.model, spec.config, spec.external_data).returning([])
-    answers = []
-    with stage(model) as staged, Session(parsed, Supervision(timeout=_MOST_SECONDS)).started() as session:
+    answers, supervision = [], Supervision(timeout=_MOST_SECONDS, allow_software=True)
+    with stage(model) as staged, Session(parsed, supervision).started() as session:
         session.open(staged.setup(parsed, model.in_file_order(feeds[0])))
         for feed in feeds:
             before = _processor_seconds()

@@ -17,6 +17,7 @@ from normcheck.conformance.report import FAILURES, STATUSES, CaseResult, Change,
 from normcheck.conformance.suite import Settings
 from normcheck.errors import InputError, explain, quoted
 from normcheck.sandbox.supervision import RunError
+from normcheck.schema.spec import FLAGS
 from normcheck.schema.targets import Target
 from normcheck_cli.flags import JsonFile
 from normcheck_cli.outputs import EXIT_CODES
@@ -41,13 +42,22 @@ def conformance(
     processes: Annotated[
         int | None, typer.Option(metavar="N", help="Cases at a time. Default: up to 4 on a CPU, 1 elsewhere.")
     ] = None,
+    allow_fallback: Annotated[bool, typer.Option("--allow-fallback", help=FLAGS["allow_fallback"].help)] = False,
+    allow_software: Annotated[bool, typer.Option("--allow-software", help=FLAGS["allow_software"].help)] = False,
     json: JsonFile = None,
 ) -> None:
     """Run ONNX's own test cases for its operators on one target."""
     if len(target) > 1:
         raise InputError("conformance takes one --target. Run it once for each.")
     try:
-        settings = Settings(rtol=rtol, atol=atol, timeout=timeout, processes=processes)
+        settings = Settings(
+            rtol=rtol,
+            atol=atol,
+            timeout=timeout,
+            processes=processes,
+            allow_fallback=allow_fallback,
+            allow_software=allow_software,
+        )
     except ValidationError as error:
         raise InputError(f"--{explain(error.errors()[:1])}") from None
     operators = [name.strip() for names in op or () for name in names.split(",")]

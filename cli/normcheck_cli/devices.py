@@ -49,7 +49,7 @@ def default_targets(job: JobRequest) -> list[str]:
     if not targets:
         raise InputError(
             f"no real device that runs {plan.model.format.title} models opens here. "
-            "`normcheck devices` says why, and lists any software devices, which --target can name."
+            "`normcheck devices` says why, and lists any software devices, for --target and --allow-software."
         )
     reference = plan.choose_reference(is_installed)
     if reference and not (plan.all_stored or plan.original):

@@ -23,4 +23,4 @@ trap 'kill "$server"; rm -rf "$work"' EXIT
 read -r _ _ _ _ _ port _ <&3
 
 normcheck "${NORMCHECK_COMMAND:-run}" "http://127.0.0.1:$port/softmax.onnx" --l1 1e-5 --no-fallback --time 0.5 \
-    --target onnxruntime:cpu --target onnxruntime:webgpu --target browser:webgpu
+    --target onnxruntime:cpu --target onnxruntime:webgpu --target browser:webgpu --allow-software

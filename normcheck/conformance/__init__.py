@@ -53,7 +53,7 @@ def check_conformance(
         raise InputError(f"a file fits one model, not every case. Leave {next(iter(target.files))}= out.")
     earlier = read_baseline(baseline, target) if baseline else None
     statuses = {case.name: case.status for case in earlier.cases} if earlier else {}
-    created_at, environment = datetime.now(UTC), _probe(target)
+    created_at, environment = datetime.now(UTC), _probe(target, settings)
     with open_suite(operators) as suite:
         if earlier and not any(case.name in statuses for case in suite.cases):
             raise InputError(
@@ -124,11 +124,11 @@ def _run(
     return [done[name] for name in operators], environment
 
 
-def _probe(target: Target) -> Environment:
+def _probe(target: Target, settings: Settings) -> Environment:
     require_installed([target])
-    with Session(target, Supervision(timeout=_PROBE_SECONDS)).started() as session:
-        session.probe(target.device)
-    return session.environment
+    supervision = Supervision(timeout=_PROBE_SECONDS, allow_software=settings.allow_software)
+    with Session(target, supervision).started() as session:
+        return session.environment
 
 
 def _usual_processes(target: Target) -> int:

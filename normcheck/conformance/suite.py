@@ -41,6 +41,8 @@ class Settings(Request):
     atol: Limit | None = None
     timeout: float = Field(default=30, gt=0, le=86400)
     processes: int | None = Field(default=None, ge=1, le=256)
+    allow_fallback: bool = False
+    allow_software: bool = False
 
 
 @dataclass(frozen=True)
@@ -84,6 +86,8 @@ class NodeCase:
             time=0,
             timeout=settings.timeout,
             diagnose=False,
+            allow_arithmetic_fallback=settings.allow_fallback,
+            allow_software=settings.allow_software,
         )
 
 

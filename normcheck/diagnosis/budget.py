@@ -60,13 +60,18 @@ class Budget:
         return self._execute(model, target, inputs, twice=False, in_place=in_place)[0]
 
     def _execute(self, model: Model, target: Target, inputs: Tensors, *, twice: bool, in_place: bool) -> list[Tensors]:
-        changes = {"checks": ["repeat"] * twice, "time": 0, "timeout": self.seconds_left(), "allow_fallback": True}
+        changes = {
+            "checks": ["repeat"] * twice,
+            "time": 0,
+            "timeout": self.seconds_left(),
+            "allow_arithmetic_fallback": True,
+        }
         plan = Plan(self._plan.spec.model_copy(update=changes), self._plan.locate, model, samples=[Sample("", inputs)])
         trace = execute(plan, target, self._supervision)
         if failure := trace.failure:
             if failure.outcome in ("timeout", "cancelled"):
                 raise OutOfTimeError
             raise RunError(failure.outcome, failure.message, failure.log)
-        if in_place and (reason := fallback_reason(trace.target, trace.environment, allow_partial=True)):
+        if in_place and (reason := fallback_reason(trace.target, trace.environment)):
             raise RunError("fallback", reason)
         return [call.outputs for call in trace.calls]

@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from normcheck.diagnosis.budget import Budget
 from normcheck.diagnosis.probes import Probes
@@ -36,12 +37,20 @@ def write_reproducer(
             folder = Path(scratch, "case")
             _write_case(probes, part, folder)
             for rule in rules:
-                options = Options(rule=Rule.model_validate(rule), time=0, timeout=budget.seconds_left())
+                options = Options(
+                    rule=Rule.model_validate(rule), time=0, timeout=budget.seconds_left(), **_allowed(plan)
+                )
                 request = make_request(folder, [str(probes.suspect)], options, custom_ops=plan.model.custom_ops)
                 outcome = _outcome(make_plan(request.spec, request.locate), probes.suspect, supervision)
                 if outcome == ("crash" if incident.crashed else "mismatch"):
                     _publish(diagnosis, probes, folder, parent, rule)
                     return
+
+
+def _allowed(plan: Plan) -> dict[str, Any]:
+    """The job's flags on where the model may run. Without them, the reproducer would not get to its fault."""
+    flags = {"allow_fallback": plan.spec.fallback == "any", "allow_software": plan.spec.allow_software}
+    return {name: True for name, given in flags.items() if given}
 
 
 def _outcome(plan: Plan, target: Target, supervision: Supervision) -> Outcome | None:
@@ -73,6 +82,7 @@ def _publish(diagnosis: Diagnosis, probes: Probes, folder: Path, parent: Path, r
     plan, target = probes.incident.plan, probes.suspect.without("pool", "index")
     flags = ["--target", str(target), "--time", "0", "--no-diagnose"]
     flags += [word for name, value in rule.items() for word in (f"--{name.replace('_', '-')}", repr(value))]
+    flags += [f"--{name.replace('_', '-')}" for name in _allowed(plan)]
     flags += [word for name in plan.model.custom_ops for word in ("--custom-op", f"{name}={name}.so")]
     diagnosis.command = shlex.join(["normcheck", "run", ".", *flags])
     (folder / "README.txt").write_text(

@@ -5,10 +5,11 @@ from itertools import islice, takewhile
 
 import numpy as np
 
+from normcheck.execute.placement import observe_fallback, stage_for
 from normcheck.plan import Plan
 from normcheck.plan.model import Model, stage
 from normcheck.plan.samples import Sample
-from normcheck.records.placement import TargetFacts, fallback_reason
+from normcheck.records.placement import TargetFacts
 from normcheck.records.trace import Call, Failure, Hints, Trace
 from normcheck.sandbox.host import lacks_vnni
 from normcheck.sandbox.session import Session
@@ -26,7 +27,7 @@ def execute(plan: Plan, target: Target, supervision: Supervision, hints: Hints |
     session = Session(target, supervision.within(plan.spec), timed=bool(plan.spec.time))
     recorder, failure, log = _Recorder(plan, session, hints or Hints()), None, ""
     try:
-        with stage(plan.model) as model, session.started():
+        with stage_for(plan, target) as model, session.started():
             recorder.run(model)
             log = session.log_tail()
     except RunError as error:
@@ -78,7 +79,7 @@ class _Recorder:
         self._call("first_run", first)
         self.signature = _completed(self.signature, first.inputs, self.calls[0].outputs, model.info.signature)
         # Whatever another device does from here on says nothing of the one that was asked for.
-        if not self._is_in_place():
+        if observe_fallback(session, model, spec.fallback):
             return
         self._make("first_run", self._other_given_samples)
         self._make("changed_input", self._changed_samples)
@@ -89,7 +90,7 @@ class _Recorder:
             session.time(first.inputs, spec.time)
         self._make("after_timing", lambda check: self._call(check, first) if spec.time else None)
         # Again, since a runtime may give up on its device at any call.
-        if not (spec.checks or spec.time) or self._is_in_place():
+        if not (spec.checks or spec.time) or not observe_fallback(session, model, spec.fallback):
             session.close()
 
     def failure(self, error: RunError) -> Failure:
@@ -118,10 +119,6 @@ class _Recorder:
         self._last_label = self._first.label
         for outputs in self._session.infer_swapped(self._first.inputs):
             self._keep(check, self._first, outputs)
-
-    def _is_in_place(self) -> bool:
-        self._session.observe()
-        return not fallback_reason(self.target, self._session.environment, allow_partial=self._plan.spec.allow_fallback)
 
     def _call(self, check: CheckName, sample: Sample) -> None:
         self._last_label = sample.label

@@ -67,7 +67,7 @@ def _probe(targets: list[Target]) -> list[Device]:
     while waiting:
         session = Session(waiting[0], Supervision(timeout=_PROBE_SECONDS))
         try:
-            with session.started():
+            with session.imported():
                 while waiting:
                     found += _present(waiting[0], session)
                     del waiting[0]

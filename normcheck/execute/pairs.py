@@ -8,9 +8,8 @@ from statistics import median
 from time import monotonic
 from typing import NamedTuple
 
+from normcheck.execute.placement import observe_fallback, stage_for
 from normcheck.plan import Plan
-from normcheck.plan.model import stage
-from normcheck.records.placement import TargetFacts, fallback_reason
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import ReusedChildren, RunError, Supervision
 from normcheck.schema.results import Outcome
@@ -106,10 +105,11 @@ class _TimedSide:
         stack.enter_context(self._own).child(self._target, self._supervision, timed=True)
 
     def open(self, stack: ExitStack) -> None:
-        model, inputs = stack.enter_context(stage(self._plan.model)), self._plan.first_sample().inputs
+        self._model = stack.enter_context(stage_for(self._plan, self._target))
+        inputs = self._plan.first_sample().inputs
         with self._blame():
             stack.enter_context(self.session.started())
-            self.session.open(model.setup(self._target, inputs))
+            self.session.open(self._model.setup(self._target, inputs))
             self.session.infer(inputs)
             self._confirm_placement()
         self.session.pause()
@@ -124,7 +124,5 @@ class _TimedSide:
             self.session.close()
 
     def _confirm_placement(self) -> None:
-        self.session.observe()
-        target, allowed = TargetFacts.of(self._target), self._plan.spec.allow_fallback
-        if reason := fallback_reason(target, self.session.environment, allow_partial=allowed):
+        if reason := observe_fallback(self.session, self._model, self._plan.spec.fallback):
             raise RunError("fallback", reason, self.session.log_tail())

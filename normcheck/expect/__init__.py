@@ -41,7 +41,7 @@ def expect(
             checks=spec.checks,
             rule=spec.rule,
             declared=spec.declared,
-            allow_fallback=spec.allow_fallback,
+            fallback=spec.fallback,
             unused_inputs=model.info.unused_inputs,
             random=model.info.random,
             reference=TargetFacts.of(reference) if reference else None,

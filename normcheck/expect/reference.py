@@ -78,7 +78,7 @@ def _answer(session: Session, model: Model, sample: Sample) -> Tensors:
         raise
     if session.environment.device is None:
         session.observe()
-    if reason := fallback_reason(TargetFacts.of(session.target), session.environment, allow_partial=True):
+    if reason := fallback_reason(TargetFacts.of(session.target), session.environment):
         raise RunError("fallback", reason)
     if absent := [name for name in model.outputs if name not in outputs]:
         raise RunError("error", f"{session.target} gave no output {absent[0]!r}.")

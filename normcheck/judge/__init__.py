@@ -25,7 +25,7 @@ def judge(expectation: Expectation, trace: Trace) -> RunResult:
         signature=trace.signature,
         log=trace.log,
     )
-    fallback = fallback_reason(trace.target, seen, allow_partial=expectation.allow_fallback)
+    fallback = fallback_reason(trace.target, seen, expectation.fallback)
     if not fallback:
         result.warnings += placement_warnings(trace)
     if failure := checks.failure or (fallback and Failure("fallback", fallback, trace.log)):

@@ -6,7 +6,7 @@ from normcheck.plan.pairs import Pairing
 from normcheck.records.floor import Floor, Jumps
 from normcheck.records.folder import Record, RecordedArray
 from normcheck.records.placement import TargetFacts
-from normcheck.schema.spec import CHECKS, CheckName, Declared, Limits, Rule
+from normcheck.schema.spec import CHECKS, CheckName, Declared, Fallback, Limits, Rule
 from normcheck.signature import COMPARABLE, Array, Signature, TensorInfo
 from normcheck.tensors.sets import Unshaped
 
@@ -52,7 +52,7 @@ class Expectation(Record):
     checks: list[CheckName] = field(default_factory=lambda: list(CHECKS))
     rule: Rule = field(default_factory=Rule)
     declared: Declared = field(default_factory=Declared)
-    allow_fallback: bool = True
+    fallback: Fallback = "shapes"
     # Inputs that a runtime may drop, and outputs that depend on random numbers.
     unused_inputs: frozenset[str] = frozenset()
     random: frozenset[str] = frozenset()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from normcheck.errors import quoted
 from normcheck.schema.results import Environment
+from normcheck.schema.spec import Fallback
 from normcheck.schema.targets import Target
 
 
@@ -29,7 +30,7 @@ class TargetFacts:
         return self.name
 
 
-def fallback_reason(target: TargetFacts, seen: Environment, *, allow_partial: bool) -> str | None:
+def fallback_reason(target: TargetFacts, seen: Environment, allowed: Fallback = "any") -> str | None:
     """Why what was seen is not what was asked for. None if it is."""
     if seen.device != target.device:
         return f"{target} ran on {seen.device}, not on {target.device}."
@@ -40,7 +41,9 @@ def fallback_reason(target: TargetFacts, seen: Environment, *, allow_partial: bo
             f"{target} computed in {seen.precision}, not in {target.precision}; "
             f"to test that, ask for precision={seen.precision}."
         )
-    return None if allow_partial else partial_fallback(target, seen)
+    if allowed == "shapes" and seen.fallback_arithmetic:
+        return f"{partial_fallback(target, seen)} To accept that, give --allow-fallback."
+    return partial_fallback(target, seen) if allowed == "none" else None
 
 
 def partial_fallback(target: TargetFacts, seen: Environment) -> str | None:
@@ -48,7 +51,9 @@ def partial_fallback(target: TargetFacts, seen: Environment) -> str | None:
     elsewhere = {device: count for device, count in seen.placement.items() if device != target.device}
     if not elsewhere:
         return None
-    return (
-        f"{target} left {sum(elsewhere.values())} of {sum(seen.placement.values())} nodes to "
-        f"{' and '.join(elsewhere)}, among them {quoted(seen.fallback_nodes[:5])}."
+    left = (
+        f"{target} left {sum(elsewhere.values())} of {sum(seen.placement.values())} nodes to {' and '.join(elsewhere)}"
     )
+    if seen.fallback_arithmetic:
+        return f"{left}, among them the arithmetic of {quoted(seen.fallback_arithmetic[:5])}."
+    return f"{left}, all for shapes, indices or copies, such as {quoted(seen.fallback_nodes[:5])}."

@@ -91,6 +91,12 @@ class Observation:
     precision: str | None
     # Each device that got work, with the names of its nodes.
     placement: dict[str, list[str]]
+    # The operator of a node, in ONNX's words. It tells what a node does that the runtime has renamed, fused or added.
+    operators: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def elsewhere(self) -> list[str]:
+        return [node for device, nodes in self.placement.items() if device != self.device for node in nodes]
 
 
 class Adapter(ABC):

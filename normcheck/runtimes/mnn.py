@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from normcheck.errors import InputError
+from normcheck.runtimes import vulkan
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, UnavailableError
 from normcheck.runtimes.prototext import TextMessage, read_text
 from normcheck.signature import Array, Signature, TensorInfo, Tensors
@@ -60,7 +61,7 @@ class Mnn(Adapter):
                 f"The published wheel is CPU only; name a build made with -DMNN_{device.upper()}=ON with env=."
             )
         # From Python, MNN neither names its devices nor lets one be chosen.
-        return [Hardware(f"MNN's default {device} device")]
+        return [Hardware(f"MNN's default {device} device", software=device == "vulkan" and vulkan.has_only_software())]
 
     def load(self) -> None:
         setup = self.setup
@@ -115,7 +116,7 @@ class Mnn(Adapter):
         return self.net.run(inputs)
 
     def observe(self) -> Observation:
-        return Observation(self.net.device(), self._precision, self.net.placement())
+        return Observation(self.net.device(), self._precision, *self.net.placement())
 
     @cached_property
     def _precision(self) -> str:
@@ -217,21 +218,24 @@ class _Net:
         number = self._interpreter.getSessionInfo(self._session, _BACKENDS)
         return _DEVICES.get(number, f"forward type {number}")
 
-    def placement(self) -> dict[str, list[str]]:
-        """Each device's operators.
+    def placement(self) -> tuple[dict[str, list[str]], dict[str, str]]:
+        """Each device's operators, and the type of each.
 
         A GPU session leaves to the CPU what it cannot do. Only those operators write to host memory.
         """
         device = self.device()
         placement: dict[str, list[str]] = {}
+        types = {}
 
         def note(outputs: tuple[Any, ...], operator: Any) -> bool:
             placement.setdefault("cpu" if any(map(_on_host, outputs)) else device, []).append(operator.getName())
+            # MNN lowers all that only moves values to one operator.
+            types[operator.getName()] = operator.getType().replace("Raster", "Identity")
             return True
 
         # False from the first callback skips the operator's work.
         _check(self._interpreter.runSessionWithCallBackInfo(self._session, lambda inputs, operator: False, note))
-        return placement
+        return placement, types
 
 
 def _caffe_names(net: TextMessage) -> dict[str, str]:

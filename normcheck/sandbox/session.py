@@ -17,7 +17,7 @@ from normcheck.schema.targets import Target
 from normcheck.signature import Signature, Tensors
 
 _SIGNATURE = TypeAdapter(Signature)
-_MOST_NAMED_NODES = 200
+MOST_NAMED_NODES = 200
 
 
 class Session:
@@ -31,6 +31,14 @@ class Session:
 
     @contextmanager
     def started(self) -> Iterator["Session"]:
+        """Start the child, and find the target's device."""
+        with self.imported():
+            self._find_device()
+            yield self
+
+    @contextmanager
+    def imported(self) -> Iterator["Session"]:
+        """Start the child, which imports the runtime."""
         with ExitStack() as stack:
             if reuse := self._supervision.reuse:
                 self._child = reuse.child(self.target, self._supervision, timed=self._timed)
@@ -51,21 +59,27 @@ class Session:
             raise RunError("unavailable", error.message, error.log) from None
         return [Hardware(**found) for found in reply["found"]]
 
-    def open(self, setup: Setup) -> None:
-        wanted = self.target.probed_options
-        found = {hardware.index: hardware for hardware in self.probe(setup.device) if hardware.options == wanted}
+    def _find_device(self) -> None:
+        target, environment = self.target, self.environment
+        found = {one.index: one for one in self.probe(target.device) if one.options == target.probed_options}
         if not found:
-            lacking = ", ".join(f"{key}={value}" for key, value in wanted.items())
-            message = (
-                f"{self.target} is not available: this build has no {lacking}. One that has can be named with env=."
-            )
+            lacking = ", ".join(f"{key}={value}" for key, value in target.probed_options.items())
+            message = f"{target} is not available: this build has no {lacking}. One that has can be named with env=."
             raise RunError("unavailable", message)
-        if setup.index not in found:
-            raise RunError("unavailable", f"{self.target} is not available: the indexes here are {sorted(found)}.")
-        hardware, environment = found[setup.index], self.environment
+        if target.index not in found:
+            raise RunError("unavailable", f"{target} is not available: the indexes here are {sorted(found)}.")
+        hardware = found[target.index]
         environment.device_name = hardware.name or environment.host.cpu
         environment.device_index, environment.driver_version = hardware.index, hardware.driver
         environment.software_device = hardware.software
+        if hardware.software and not self._supervision.allow_software:
+            raise RunError(
+                "unavailable",
+                f"{target} is not available: {environment.device_name} is a software device, not an accelerator. "
+                "Check the GPU's driver, or accept it with --allow-software.",
+            )
+
+    def open(self, setup: Setup) -> None:
         self.latency.first_ms, setup = None, self._as_the_child_sees(setup)
         with self._refusals():
             self.latency.load_ms = self._child.ask("load", "loading the model", setup=asdict(setup))["ms"]
@@ -83,13 +97,13 @@ class Session:
             self.latency.first_ms = reply["ms"]
         return self._collect("outputs", reply["outputs"])
 
-    def observe(self) -> None:
+    def observe(self) -> Observation:
         reply = self._child.ask("observe", "reporting where the model ran")
-        seen = Observation(reply["device"], reply["precision"], reply["placement"])
-        elsewhere = [node for device, nodes in seen.placement.items() if device != seen.device for node in nodes]
+        seen = Observation(reply["device"], reply["precision"], reply["placement"], reply["operators"])
         self.environment.device, self.environment.precision = seen.device, seen.precision
         self.environment.placement = {device: len(nodes) for device, nodes in seen.placement.items() if nodes}
-        self.environment.fallback_nodes = elsewhere[:_MOST_NAMED_NODES]
+        self.environment.fallback_nodes = seen.elsewhere[:MOST_NAMED_NODES]
+        return seen
 
     def infer_swapped(self, inputs: Tensors) -> list[Tensors]:
         """The outputs of two nets that have traded back ends; none where the runtime cannot do that."""

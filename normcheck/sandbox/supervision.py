@@ -50,6 +50,8 @@ class Supervision:
     transport: Transport = field(default_factory=LocalTransport)
     timeout: float = 600
     memory_mb: int | None = None
+    # Whether a session may open a GPU that the CPU emulates.
+    allow_software: bool = False
     cancel: threading.Event = field(default_factory=threading.Event)
     # Told each step as it begins.
     progress: Callable[[str], None] = lambda step: None
@@ -60,8 +62,10 @@ class Supervision:
     turns: Turns = field(default_factory=Turns)
 
     def within(self, options: Options) -> "Supervision":
-        """The same with a job's limits on time and memory."""
-        return replace(self, timeout=options.timeout, memory_mb=options.memory_mb)
+        """The same with a job's limits on time, memory and devices."""
+        return replace(
+            self, timeout=options.timeout, memory_mb=options.memory_mb, allow_software=options.allow_software
+        )
 
 
 class Child:

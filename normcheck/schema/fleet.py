@@ -1,7 +1,7 @@
 """What workers and the service say to each other, and which worker can take which run."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime
 from typing import Literal, TypeAlias
 
@@ -13,6 +13,10 @@ from normcheck.schema.spec import JobSpec, Text
 from normcheck.schema.targets import Target
 
 UPLOADED_CODE = "leave to run uploaded native code"
+_REAL_DEVICE = "a device that is not software"
+# A worker ignores the fields of a job that it does not know, and keeps its own defaults. So each change that bears on a
+# verdict has a name here, workers list those that they have, and `needs` asks for them.
+FEATURES = ("placement",)
 WorkerState: TypeAlias = Literal["idle", "busy", "draining", "drained", "quarantined", "offline"]
 
 
@@ -43,12 +47,15 @@ class WorkerOffer(Document):
     references: list[Device] = Field(description="What it can run references on: that device, and the CPU.")
     custom_ops: list[Text] = Field(default=[], description="The libraries that its operator installed.")
     allows_uploaded_code: bool = False
+    features: list[Text] = Field(default=[], description="The changes to verdicts that its version has.")
 
     def capabilities(self) -> frozenset[str]:
         """List what the worker can do. It can take a run whose `needs` are all among these."""
         found = {f"pool {self.pool}"} if self.pool else set()
         found |= {f"custom op {name}" for name in self.custom_ops}
         found |= {UPLOADED_CODE} if self.allows_uploaded_code else set()
+        found |= set(map(_feature, self.features))
+        found |= {_REAL_DEVICE} if self.devices[0].kind != "cpu" and not self.devices[0].software else set()
         for role, devices in (("target", self.devices), ("reference", self.references)):
             for device in devices:
                 found |= {f"{role} {device.target}", f"{role} {device.target} index {device.index}"}
@@ -59,7 +66,17 @@ class WorkerOffer(Document):
         return f"{self.devices[0].kind}.{digest[:8]}"
 
 
-def needs(spec: JobSpec, target: Target, reference: Target | None) -> frozenset[str]:
+def _feature(name: str) -> str:
+    return f"a version that has the feature {name!r}"
+
+
+def needs(
+    spec: JobSpec, target: Target, reference: Target | None, online: Collection[WorkerOffer] = ()
+) -> frozenset[str]:
+    """List what a worker must have for a run.
+
+    If only a software device is `online` for it, the run goes there and is `unavailable` at once, with the reason.
+    """
     found = {f"pool {target.keys['pool']}"} if "pool" in target.keys else set()
     found |= {UPLOADED_CODE if op.file else f"custom op {op.name}" for op in spec.custom_ops}
     base = Target.parse(spec.base.target) if spec.base and spec.base.target else None
@@ -67,7 +84,12 @@ def needs(spec: JobSpec, target: Target, reference: Target | None) -> frozenset[
     for role, asked in (("target", target), ("reference", reference), ("reference", base)):
         if asked:
             found.add(f"{role} {asked.as_probed()}" + (f" index {asked.index}" if asked.index else ""))
-    return frozenset(found)
+            # The defaults on fallback and on software devices.
+            found |= {_feature("placement")} if asked.device_type.kind != "cpu" or asked.probed_options else set()
+    anywhere, real = frozenset(found), frozenset(found | {_REAL_DEVICE})
+    if spec.allow_software or all(not one or one.device_type.kind == "cpu" for one in (target, reference, base)):
+        return anywhere
+    return anywhere if can_serve(online, anywhere) and not can_serve(online, real) else real
 
 
 def can_serve(offers: Iterable[WorkerOffer], wanted: frozenset[str]) -> bool:

@@ -166,6 +166,7 @@ class Environment(Document):
     precision: str | None = None
     placement: dict[str, int] = Field(default={}, description="The number of nodes on each device.")
     fallback_nodes: list[str] = Field(default=[], description="Nodes that ran elsewhere; the first 200.")
+    fallback_arithmetic: list[str] = Field(default=[], description="Those of them that do real arithmetic.")
     reference_version: str | None = None
 
 

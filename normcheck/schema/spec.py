@@ -19,6 +19,8 @@ from normcheck.signature import TensorInfo
 CheckName: TypeAlias = Literal["signature", "first_run", "changed_input", "repeat", "swap_backends", "after_timing"]
 CHECKS: tuple[CheckName, ...] = get_args(CheckName)
 JOB, FILES, GIVEN, GENERATED, SIGNATURE, RULE, LATENCY, LIMITS, LABELS = Group
+# The nodes that may run on another device than the target's. "shapes" are those that do no real arithmetic.
+Fallback: TypeAlias = Literal["none", "shapes", "any"]
 _TARGET, _DECLARATION, _DERIVED = "RUNTIME:DEVICE", "NAME=float32[1,8]", "from the rounding floor"
 
 # Databases and terminals cannot be trusted with control characters.
@@ -154,6 +156,17 @@ class Options(Request):
     allow_fallback: bool = option(
         True, JOB, "", "Fail if any node runs on another device.", codecs.NEGATED, "no_fallback"
     )
+    allow_arithmetic_fallback: bool = option(
+        False,
+        JOB,
+        "",
+        "Let arithmetic run on another device too, and not only shape and index nodes.",
+        key="allow_fallback",
+        page=("Let arithmetic leave the device", ""),
+    )
+    allow_software: bool = option(
+        False, JOB, "", "Accept a GPU that is emulated in software.", page=("Accept a software device", "")
+    )
     diagnose: bool = option(True, JOB, "", "Do not look for the node at fault.", codecs.NEGATED, "no_diagnose")
     diagnose_time: Seconds = option(60, JOB, "SECONDS", "Seconds for each diagnosis.")
     queue_timeout: float | None = option(
@@ -183,8 +196,22 @@ class Options(Request):
         {}, LABELS, "KEY=VALUE", "Free labels.", codecs.LABELS, "label", page=("Label", "key=value"), repeat=False
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_fallback_as_its_flag(cls, given: Any) -> Any:
+        """Alone, `allow_fallback: true` is the flag. A job's document has it by default, but beside the other key."""
+        if isinstance(given, dict) and given.get("allow_fallback") is True:
+            return {"allow_arithmetic_fallback": True} | given
+        return given
+
+    @property
+    def fallback(self) -> Fallback:
+        return "any" if self.allow_arithmetic_fallback else "shapes" if self.allow_fallback else "none"
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.allow_arithmetic_fallback and not self.allow_fallback:
+            raise ValueError("--allow-fallback and --no-fallback contradict each other")
         for name, (low, high) in self.ranges.items():
             if low > high:
                 raise ValueError(f"the range of {name!r} must go from low to high, not {low:g} to {high:g}")

@@ -129,8 +129,9 @@ def test_right_answers_from_another_device(fault, model):
     assert "dsp" in run.message
 
 
-def test_partial_fallback_is_reported_and_fails_on_request(model):
-    run = run_one(model, "faulty:cpu,fault=partly_elsewhere")
+def test_a_node_that_left_and_is_known_only_by_a_strange_name_is_a_fallback(model):
+    assert run_one(model, "faulty:cpu,fault=partly_elsewhere").outcome == "fallback"
+    run = run_one(model, "faulty:cpu,fault=partly_elsewhere", allow_fallback=True)
     assert (run.outcome, run.environment.fallback_nodes) == ("pass", ["stray"])
     assert "dsp" in run.warnings[0]
     assert run_one(model, "faulty:cpu,fault=partly_elsewhere", allow_fallback=False).outcome == "fallback"

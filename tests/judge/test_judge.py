@@ -150,7 +150,7 @@ def test_right_answers_from_another_device_or_precision(seen):
 
 def test_partial_fallback_is_reported_and_fails_on_request():
     seen = {"placement": {"npu": 3, "cpu": 1}, "fallback_nodes": ["stray"]}
-    allowed, forbidden = (judged(expecting(allow_fallback=allow), seen=seen) for allow in (True, False))
+    allowed, forbidden = (judged(expecting(fallback=allow), seen=seen) for allow in ("shapes", "none"))
     assert (allowed.outcome, forbidden.outcome) == ("pass", "fallback")
     assert "'stray'" in allowed.warnings[0]
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -15,8 +16,11 @@ from normcheck import Rule
 from normcheck.execute.devices import probe_devices
 from normcheck.schema.fleet import Device
 from normcheck.schema.targets import Target
-from support import models
-from support.running import check_named, run_one
+from support import models, running
+from support.running import check_named
+
+# On PoCL, some of OpenCV's kernels do not compile, and run on the CPU.
+run_one = partial(running.run_one, allow_fallback=True)
 
 
 class OnnxModels:

@@ -115,7 +115,7 @@ def test_a_schedule_for_another_onnx_net_is_an_error(tmp_path):
 def test_layers_that_halide_leaves_are_reported(device, elsewhere, tmp_path):
     target = f"opencv:{device},backend=halide,env=halide"
     run = run_one(models.two_outputs(tmp_path / "m.onnx"), target, {"x": models.X}, models.ANSWER)
-    assert run.outcome == "pass", run.message
+    assert run.outcome == "fallback", run.message
     assert run.environment.placement == {device: 1, elsewhere: 2}
     assert run.environment.fallback_nodes == ["n1", "n2"]
     only_sums = models.save(tmp_path / "sum.onnx", "(float[2,4] x) => (float[2,4] y) { y = Add(x, x) }")

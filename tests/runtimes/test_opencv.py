@@ -20,6 +20,9 @@ def softmax(x):
     return np.exp(x) / np.exp(x).sum(1, keepdims=True)
 
 
+ON_POCL = ("--allow-software", "--allow-fallback")
+
+
 def test_the_nine_caffe_layers_give_eight_passes_and_one_mismatch_on_both_devices(shared):
     folder = shared / "public/caffe_layers"
     outcomes = {}
@@ -30,7 +33,7 @@ def test_the_nine_caffe_layers_give_eight_passes_and_one_mismatch_on_both_device
             ["opencv:cpu", "opencv:opencl"],
             inputs=[own if own.exists() else folder / "blob.npy"],
             expected=[prototxt.with_suffix(".npy")],
-            options=Options(rule=RULE, time=0, diagnose=False),
+            options=Options(rule=RULE, time=0, diagnose=False, allow_software=True, allow_fallback=True),
         )
         outcomes[prototxt.stem] = [run.outcome for run in job.runs]
     assert outcomes.pop("layer_mvn") == ["mismatch", "mismatch"]
@@ -205,7 +208,9 @@ def test_the_example_job_file_runs_on_stand_ins_for_inception_and_enet(tmp_path)
     last = Module("SpatialFullConvolution", weight=W.reshape(3, 3, 1, 1), bias=B, nOutputPlane=3, **sizes)
     net = Module("Sequential", *(Module("Identity") for _ in range(366)), last)
     classic.torch7(tmp_path / "models/Enet-model-best.net", net)
-    done = cli("run", "-f", job_file, "--only", "Inception-5h", "--only", "ENet", "--time", "0", "--json", "-")
+    done = cli(
+        "run", "-f", job_file, "--only", "Inception-5h", "--only", "ENet", "--time", "0", "--json", "-", *ON_POCL
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     runs = [run for job in strict_json(done.stdout)["jobs"] for run in job["runs"]]
     first_outputs = [(run["target"], run["checks"][1]["outputs"][0]) for run in runs]
@@ -220,7 +225,7 @@ def test_the_example_job_file_runs_on_stand_ins_for_inception_and_enet(tmp_path)
 def test_a_kernel_that_does_not_compile_is_fallback(tmp_path, monkeypatch):
     monkeypatch.setenv("OPENCV_OPENCL_BUILD_EXTRA_OPTIONS", "-D__kernel=broken")
     model = models.save(tmp_path / "m.onnx", "(float[2,4] x) => (float[2,4] y) { y = Relu(x) }")
-    run = run_one(model, "opencv:opencl", allow_fallback=False)
+    run = run_one(model, "opencv:opencl")
     if run.outcome == "unavailable":
         pytest.skip(run.message)
     assert run.outcome == "fallback"

@@ -6,17 +6,19 @@ import subprocess
 from functools import cache
 
 import numpy as np
+import onnx
 import psutil
 import pytest
 from onnxruntime.capi import _pybind_state as native
 
+from normcheck import Options, verify
 from normcheck.execute.devices import probe_devices
 from normcheck.runtimes.base import Setup
 from normcheck.runtimes.onnxruntime import OnnxRuntime
 from normcheck.runtimes.onnxruntime.builds import placement_in
 from normcheck.sandbox.sampling import sample
 from support import models
-from support.running import NORMCHECK, eventually, is_gone, run_one
+from support.running import NORMCHECK, cli, eventually, is_gone, run_one
 
 NATIVE, BROWSER = "onnxruntime:webgpu", "browser:webgpu"
 MATRIX = np.array([[2, -1], [1, 3]], np.float32)
@@ -35,9 +37,44 @@ def present(target):
 @pytest.mark.parametrize(("target", "rest"), [(NATIVE, "cpu"), (BROWSER, "wasm")])
 def test_a_node_that_webgpu_lacks_is_named(target, rest, tmp_path):
     model = models.save(tmp_path / "m.onnx", RELU_THEN_DET)
-    run = run_one(model, present(target), {"x": MATRIX}, {"y": np.float32(6)}, allow_fallback=False)
+    run = run_one(model, present(target), {"x": MATRIX}, {"y": np.float32(6)})
     assert run.outcome == "fallback", run.message
     assert (run.environment.placement, run.environment.fallback_nodes) == ({"webgpu": 1, rest: 1}, ["n1"])
+    assert "--allow-fallback" in run.message
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_shape_arithmetic_may_leave_the_device_and_the_same_operator_on_data_may_not(named, tmp_path):
+    def outcomes(text, *options):
+        model = onnx.load(models.save(tmp_path / "m.onnx", text, {"two": np.int64([2]), "rest": np.int64([-1])}))
+        for node in model.graph.node:
+            node.name = node.name if named else ""
+        onnx.save(model, tmp_path / "m.onnx")
+        return [run_one(tmp_path / "m.onnx", present(NATIVE), **one).outcome for one in options]
+
+    reshaped = """s = Shape<end=1>(x) \n rows = Mul(s, two) \n to = Concat<axis=0>(rows, rest) \n r = Reshape(x, to)
+        y = Mul(r, r)"""
+    light = f"(float[n,4] x) => (float[?,?] y) {{ {reshaped} }}"
+    assert outcomes(light, {}, {"allow_fallback": False}) == ["pass", "fallback"]
+    heavy = f"(float[n,4] x, double[3] d) => (float[?,?] y, double[3] e) {{ {reshaped} \n e = Mul(d, d) }}"
+    assert outcomes(heavy, {}, {"allow_fallback": True}) == ["fallback", "pass"]
+
+
+def test_a_software_device_needs_its_flag_in_every_role(tmp_path):
+    if not devices()[present(NATIVE)].software:
+        pytest.skip("this is a real GPU")
+    model = models.two_outputs(tmp_path / "m.onnx")
+    roles = [["--target", NATIVE], ["--target", "onnx:cpu", "--reference", NATIVE]]
+    for role in roles:
+        # The second run finds the first one's outputs in the cache.
+        assert cli("run", model, *role, "--time", 0, "--allow-software").returncode == 0
+        done = cli("run", model, *role, "--time", 0)
+        assert (done.returncode, "--allow-software" in done.stdout) == (3, True)
+    based = verify(model, "onnxruntime:cpu", base_target=NATIVE, options=Options(time=0.01))
+    assert based.runs[0].outcome == "unavailable"
+    refused = cli("conformance", "--target", NATIVE, "--op", "Relu")
+    assert (refused.returncode, "--allow-software" in refused.stderr) == (3, True)
+    assert cli("conformance", "--target", NATIVE, "--op", "Relu", "--allow-software").returncode == 0
 
 
 @pytest.mark.parametrize("target", [NATIVE, BROWSER])
@@ -67,6 +104,7 @@ def test_each_kind_of_tensor_with_external_data_and_what_the_result_says(target,
         inputs,
         {"y": models.X @ weights, "j": -i, "c": ~b, "g": np.fmod(h, 1), "t": s},
         time=0.01,
+        allow_fallback=True,
     )
     assert run.outcome == "pass", run.message
     seen = run.environment
@@ -108,6 +146,7 @@ def test_a_wrong_setting_is_named(setting, tmp_path, monkeypatch):
 def test_no_browser_outlives_a_killed_run(tmp_path):
     model = models.two_outputs(tmp_path / "m.onnx")
     command = [*NORMCHECK, "run", model, "--target", present(BROWSER), "--checks", "none", "--time", "200"]
+    command.append("--allow-software")
 
     def family_with_a_page():
         family = run.children(recursive=True)

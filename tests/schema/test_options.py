@@ -33,6 +33,8 @@ EXAMPLES = {
     "output": [["y"], ["y", "a b"]],
     "checks": ["signature,repeat", "Signature first-run", "none"],
     "no_fallback": [True],
+    "allow_fallback": [True],
+    "allow_software": [True],
     "no_diagnose": [True],
     "diagnose_time": [5, 0.5],
     "config": ["in.npz"],
@@ -91,6 +93,7 @@ def consistent(typed):
     if "base_config" in typed:
         typed = typed | {"base_model": "other.onnx"}
     dropped = {"baseline"} if "base_model" in typed else set()
+    dropped |= {"allow_fallback"} if "no_fallback" in typed else set()
     dropped |= {"declare_input", "declare_output"} if typed.get("checks") == "none" else set()
     return {key: value for key, value in typed.items() if key not in dropped}
 

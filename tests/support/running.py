@@ -24,6 +24,7 @@ _FORKS.set_forkserver_preload(["normcheck_cli.jobs", "normcheck_cli.remote", "no
 def run_one(model, target, inputs=(), expected=(), config=None, custom_ops=None, **options):
     options.setdefault("time", 0)
     options.setdefault("diagnose", False)
+    options.setdefault("allow_software", True)
     files = {"inputs": inputs, "expected": expected, "config": config, "custom_ops": custom_ops}
     return verify(model, target, **files, options=Options(**options)).runs[0]
 

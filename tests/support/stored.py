@@ -3,7 +3,7 @@
 import uuid
 
 from normcheck.sandbox.host import this_host
-from normcheck.schema.fleet import Device, WorkerOffer
+from normcheck.schema.fleet import FEATURES, Device, WorkerOffer
 from normcheck.schema.results import Check, Environment, Latency, OutputResult, RunResult
 from normcheck.schema.spec import JobSpec
 from normcheck_api.store import jobs, queue
@@ -11,7 +11,7 @@ from normcheck_api.store import jobs, queue
 
 def offer(*targets, name="gpu-box", device="Lab GPU"):
     devices = [Device(target=each.partition(",")[0], kind="gpu", available=True, name=device) for each in targets]
-    return WorkerOffer(name=name, host=this_host(), devices=devices, references=devices)
+    return WorkerOffer(name=name, host=this_host(), devices=devices, references=devices, features=FEATURES)
 
 
 def result(outcome="pass", p50=None, error=None, runtime_version="1.0", **more):

@@ -28,7 +28,9 @@ _QUIET_SECONDS = 10
 _SETTLE_SECONDS = 1
 _REFUSALS = ("unsupported", "fallback")
 _SIDE = 64
-_OPTIONS = Options(checks=["first_run", "changed_input", "repeat"], time=0, timeout=120, diagnose=False)
+_OPTIONS = Options(
+    checks=["first_run", "changed_input", "repeat"], time=0, timeout=120, diagnose=False, allow_fallback=True
+)
 
 
 class Canary:
@@ -112,7 +114,9 @@ class Canary:
 
     def _try(self, target: str, cancel: threading.Event) -> RunResult:
         job = self._jobs[target]
-        attempt = partial(self._engine.run, job.spec, lambda spec: nullcontext(job.locate), target, cancel)
+        # A worker that offers a real device fails its canary when a software one has taken that one's place.
+        spec = job.spec.model_copy(update={"allow_software": self._engine.offer.devices[0].software})
+        attempt = partial(self._engine.run, spec, lambda spec: nullcontext(job.locate), target, cancel)
         run = attempt()
         # A wrong answer gets no second chance. A device that was only out of breath does.
         if run.outcome in ("crash", "timeout", "unavailable") or (run.outcome in _REFUSALS and target in self._proven):

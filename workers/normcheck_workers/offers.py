@@ -6,7 +6,7 @@ from pathlib import Path
 
 from normcheck.errors import InputError, suggest
 from normcheck.sandbox.host import this_host
-from normcheck.schema.fleet import Device, WorkerOffer
+from normcheck.schema.fleet import FEATURES, Device, WorkerOffer
 from normcheck.schema.targets import check_word
 
 
@@ -49,6 +49,7 @@ def make_offers(
             pool=check_word("pool", pool) if pool else None,
             custom_ops=sorted(code.installed),
             allows_uploaded_code=code.allow_uploaded,
+            features=list(FEATURES),
             devices=own,
             references=own + (by_id.get("cpu", []) if key != "cpu" else []),
         )

@@ -120,7 +120,7 @@ def create(
                 connection.execute(insert(job_labels), labels)
             rows = []
             for target in spec.targets:
-                wanted = needs(spec, Target.parse(target), reference)
+                wanted = needs(spec, Target.parse(target), reference, offers)
                 waiting = queue.waiting(wanted, moment, queue_timeout, served=can_serve(offers, wanted))
                 rows.append(
                     {"id": uuid.uuid4().hex, "target": target, "needs": queue.encode(wanted), **fixed, **waiting}

@@ -146,18 +146,21 @@ class OnnxRuntime(Adapter):
 
     def observe(self) -> Observation:
         device = device_of(self.session.get_providers()[0])
-        return Observation(device, self._precision(device), self._placement)
+        return Observation(device, self._precision(device), *self._placement)
 
     @cached_property
-    def _placement(self) -> dict[str, list[str]]:
+    def _placement(self) -> tuple[dict[str, list[str]], dict[str, str]]:
+        """Each device's nodes, and each node's operator."""
         placement: dict[str, list[str]] = {}
+        operators: dict[str, str] = {}
         if hasattr(self.session, "get_provider_graph_assignment_info"):
             for part in self.session.get_provider_graph_assignment_info():
                 nodes = placement.setdefault(device_of(part.ep_name), [])
                 nodes.extend(node.name or node.op_type for node in part.get_nodes())
+                operators |= {node.name or node.op_type: node.op_type for node in part.get_nodes()}
             # Version 1.30 leaves a plugin's nodes out.
             if self.setup.device != "webgpu" or "webgpu" in placement:
-                return placement
+                return placement, operators
         # Older versions only log it. A second session does that, since logging would slow the timed one.
         return placement_in(printed_by(lambda: self._initialize(self._read(verbose=True))))
 

@@ -65,15 +65,16 @@ class Browser(Adapter):
         return self.page_ms
 
     def observe(self) -> Observation:
-        device = "webgpu" if self._placement.get("webgpu") or not self._placement else "wasm"
+        placement, operators = self._placement
+        device = "webgpu" if placement.get("webgpu") or not placement else "wasm"
         # WebGPU converts nothing: it computes in the model's own types.
-        return Observation(device, self.setup.model_precision, self._placement)
+        return Observation(device, self.setup.model_precision, placement, operators)
 
     @cached_property
-    def _placement(self) -> dict[str, list[str]]:
-        """Each device's nodes. What WebGPU leaves runs as WebAssembly, which ONNX Runtime calls its CPU."""
-        placement = placement_in(self.page.call("verboseLog"))
-        return {"wasm" if device == "cpu" else device: nodes for device, nodes in placement.items()}
+    def _placement(self) -> tuple[dict[str, list[str]], dict[str, str]]:
+        """Each device's nodes, and their operators. What WebGPU leaves to the "CPU" runs as WebAssembly."""
+        placement, operators = placement_in(self.page.call("verboseLog"))
+        return {"wasm" if device == "cpu" else device: nodes for device, nodes in placement.items()}, operators
 
     def _send(self, number: int, name: str, array: Array) -> dict[str, Any]:
         if array.dtype.kind == "U":

@@ -20,13 +20,17 @@ def device_of(provider: str) -> str:
     return next((device for device, known in PROVIDERS.items() if known == provider), provider)
 
 
-def placement_in(log: str) -> dict[str, list[str]]:
-    """Each device's nodes, from the verbose log of a session's start. If one has them all, it names none."""
+def placement_in(log: str) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """Each device's nodes and each node's operator, from the verbose log of a session's start.
+
+    If one device has all the nodes, the log names none.
+    """
     lines = re.findall(r"VerifyEachNodeIsAssignedToAnEp\] +(.*)", log)
     if not lines:
         raise RuntimeError("this build of ONNX Runtime does not say where it placed the nodes")
     placement: dict[str, list[str]] = {}
     nodes: list[str] = []
+    operators = {}
     for line in lines:
         if group := re.match(r"(All nodes|Node\(s\)) placed on \[(\w+)\]\. Number of nodes: (\d+)", line):
             nodes = placement.setdefault(device_of(group[2]), [])
@@ -34,4 +38,5 @@ def placement_in(log: str) -> dict[str, list[str]]:
                 nodes.extend(["(not named)"] * int(group[3]))
         elif (node := re.match(r"(\S+) \((.*)\)", line)) and node[1] not in _COPIES:
             nodes.append(node[2] or node[1])
-    return placement
+            operators[nodes[-1]] = node[1]
+    return placement, operators

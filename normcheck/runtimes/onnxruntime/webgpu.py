@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from normcheck.runtimes import vulkan
 from normcheck.runtimes.base import Hardware, UnavailableError
-from normcheck.runtimes.onnxruntime import chromium, vulkan
+from normcheck.runtimes.onnxruntime import chromium
 from normcheck.runtimes.onnxruntime.builds import PROBE_MODEL, PROVIDERS
 
 _ALLOW_SOFTWARE = "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER"

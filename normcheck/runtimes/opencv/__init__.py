@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 
 from normcheck.errors import InputError
-from normcheck.runtimes import nvidia
+from normcheck.runtimes import nvidia, vulkan
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, Option, Setup, UnavailableError
 from normcheck.runtimes.native import printed_so_far
 from normcheck.runtimes.opencv import dumps, halide_schedule
@@ -30,6 +30,8 @@ _NEEDS = {
     "name such a build with env=",
 }
 _NOT_WORK = {"Const", "Dropout", "Identity", "Silence", "Split"}
+# ONNX's names for the layers that only move values, where OpenCV's differ.
+_OPERATORS = {"Crop": "Slice", "Padding": "Pad", "Permute": "Transpose", "Reorg": "SpaceToDepth"}
 _TEXT_SUFFIXES = (".prototxt", ".cfg", ".pbtxt")
 
 
@@ -98,7 +100,7 @@ class OpenCv(Adapter):
         elif device == "cuda":
             found = [Hardware(gpu.name, index, gpu.driver) for index, gpu in enumerate(nvidia.gpus())]
         elif device == "vulkan":
-            found = [Hardware("the Vulkan device that OpenCV chooses")]
+            found = [Hardware("the Vulkan device that OpenCV chooses", software=vulkan.has_only_software())]
         if _offered("HALIDE", device.upper()):
             found += [replace(hardware, options={"backend": "halide"}) for hardware in found]
         return found
@@ -267,7 +269,9 @@ class OpenCv(Adapter):
             placement.setdefault("cpu", []).append(f"whatever needs kernel {kernel}, which did not compile")
         # Even a layer that fell back is labelled with the target that the net settled on.
         device, _, half = next(iter(labels.values())).partition("/")[2].partition("_")
-        return Observation(_LABELLED_DEVICES[device], "f16" if half else "f32", placement)
+        types = {name.removeprefix("onnx_node!"): self.net.getLayer(name).type for name in labels}
+        operators = {name: _OPERATORS.get(kind, kind) for name, kind in types.items()}
+        return Observation(_LABELLED_DEVICES[device], "f16" if half else "f32", placement, operators)
 
     def _place(self, label: str) -> str:
         backend, _, target = label.partition("/")

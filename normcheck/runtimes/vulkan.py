@@ -4,6 +4,7 @@ import ctypes
 import os
 import re
 import struct
+import sys
 from collections.abc import Callable
 
 from normcheck.runtimes.base import Hardware, UnavailableError
@@ -35,6 +36,11 @@ def log_opened_devices() -> None:
     Call it before anything loads the loader, which reads this setting once.
     """
     os.environ["VK_LOADER_DEBUG"] = ",".join(filter(None, [os.environ.get("VK_LOADER_DEBUG"), "layer"]))
+
+
+def has_only_software() -> bool:
+    """Whether a runtime that does not say which Vulkan device it opened can only have got a software one."""
+    return sys.platform == "linux" and all(device.software for device in devices())
 
 
 def devices() -> list[Hardware]:
