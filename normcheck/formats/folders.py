@@ -6,10 +6,13 @@ A model from a stranger's archive or branch may come with links. `submit` would 
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from normcheck.errors import InputError
 
+# Linux follows no more.
+_MOST_LINKS = 40
 _EXAMPLE = '{"models": ["model.tflite"], "model-types": ["tflite"]}'
 
 
@@ -17,9 +20,31 @@ def stays_with(naming: Path, folder: Path, named: Path) -> bool:
     """Whether a file that another names lies in their folder, or in the store that both are links into."""
     # Unlike Path.resolve, this does not raise for a loop of links.
     real, store = Path(os.path.realpath(named)), os.path.dirname(os.path.realpath(naming))  # noqa: PTH120
-    # The Hugging Face cache keeps all of a model's files in one folder; git-annex and DVC give each its own.
+    # git-annex and DVC give each file a folder of its own.
     store = re.sub(r"(/\.git/annex/objects|/\.dvc/cache)/.*", r"\1", store)
-    return real.is_relative_to(os.path.realpath(folder)) or real.is_relative_to(store)
+    if real.is_relative_to(os.path.realpath(folder)) or real.is_relative_to(store):
+        return True
+    return any(_is_blob_of(repository, real) for link in _links(naming) for repository in link.parents)
+
+
+def _links(path: Path) -> Iterator[Path]:
+    """A path and each that it leads to in turn."""
+    for _ in range(_MOST_LINKS):
+        yield (path := Path(os.path.realpath(path.parent), path.name))
+        if not path.is_symlink():
+            return
+        path = path.parent / path.readlink()
+
+
+def _is_blob_of(repository: Path, file: Path) -> bool:
+    """Whether the first is a repository's folder in a Hugging Face cache, and the second lies where its files do.
+
+    That is its own `blobs` or, for a file that came by Xet, `blobs/XX/HASH` of the whole cache.
+    """
+    if not re.match(r"(models|datasets|spaces)--", repository.name):
+        return False
+    shared = file.parent.parent == repository.parent / "blobs" and re.fullmatch("[0-9a-f]{2}", file.parent.name)
+    return bool(shared) or file.parent == repository / "blobs"
 
 
 def model_in_package(folder: Path) -> Path | None:
