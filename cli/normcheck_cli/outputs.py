@@ -79,15 +79,18 @@ def show_job(job: Job) -> None:
     rows = [figures(run) for run in runs]
     header = [name for name in rows[0] if name != "over base" or any(run.comparison for run in runs)]
     table(header, [[row[name] for name in header] for row in rows], [_STYLES[standing(run)] for run in runs])
-    for run in runs:
-        _show_run(run)
+    for place, run in enumerate(runs):
+        _show_run(run, runs[:place])
     say()
     verdict = job.verdict or "inconclusive"
     say(f"verdict: {verdict}", f"bold {_STYLES[verdict]}")
 
 
-def _show_run(run: Run) -> None:
+def _show_run(run: Run, earlier: list[Run]) -> None:
     if lines := details(run):
+        # A reference's error ends every target's run.
+        same = next((one for one in earlier if run.outcome == "error" and details(one) == lines), None)
+        lines = [f"The same as for {same.target}."] if same else lines
         say()
         say(f"{run.target}: {run.outcome}", "bold")
         for line in lines:

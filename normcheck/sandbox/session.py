@@ -1,6 +1,6 @@
 """One target in one child process, as typed calls."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,10 +14,11 @@ from normcheck.sandbox.supervision import Child, RunError, RuntimeRaisedError, S
 from normcheck.sandbox.wire import Packed, pack, unpack
 from normcheck.schema.results import Environment, Latency
 from normcheck.schema.targets import Target
-from normcheck.signature import Signature, Tensors
+from normcheck.signature import Signature, TensorInfo, Tensors
 
 _SIGNATURE = TypeAdapter(Signature)
 MOST_NAMED_NODES = 200
+_MOST_ALIKE = 4
 
 
 class Session:
@@ -83,6 +84,7 @@ class Session:
         self.latency.first_ms, setup = None, self._as_the_child_sees(setup)
         with self._refusals():
             self.latency.load_ms = self._child.ask("load", "loading the model", setup=asdict(setup))["ms"]
+        with self._refusals(), _naming(TensorInfo(name, None, tuple(shape)) for name, shape in setup.shapes.items()):
             self.latency.prepare_ms = self._child.ask("prepare", "preparing the model")["ms"]
 
     def signature(self) -> Signature:
@@ -91,7 +93,7 @@ class Session:
 
     def infer(self, inputs: Tensors) -> Tensors:
         self._feed(inputs)
-        with self._refusals():
+        with self._refusals(), _naming(TensorInfo.of(name, array) for name, array in inputs.items()):
             reply = self._child.ask("infer", "inferring")
         if self.latency.first_ms is None:
             self.latency.first_ms = reply["ms"]
@@ -172,3 +174,22 @@ class Session:
             if self.latency.first_ms is None:
                 error.outcome = "unsupported"
             raise
+
+
+@contextmanager
+def _naming(inputs: Iterable[TensorInfo]) -> Iterator[None]:
+    """Add the inputs' shapes to a runtime's error. Many of one shape, as a cache's are, go by the first name."""
+    try:
+        yield
+    except RunError as error:
+        alike: dict[str, list[str]] = {}
+        for info in inputs:
+            alike.setdefault(str(info), []).append(info.name)
+        shapes = [
+            f"{name} {shape}"
+            for shape, names in alike.items()
+            for name in (names if len(names) <= _MOST_ALIKE else [f"{names[0]} and {len(names) - 1} more"])
+        ]
+        if shapes and error.outcome != "cancelled":
+            error.message = f"{error.message.rstrip('.')}. It was fed {', '.join(shapes)}."
+        raise

@@ -27,8 +27,12 @@ from normcheck.schema.targets import Target
 _POLL_SECONDS = 0.1
 # A step that has taken this long is stopped midway for another worker's timing. Shorter ones may end first.
 _PATIENCE_SECONDS = 2
+# A step that has taken this long says so, once a second.
+_LONG_SECONDS = 2
 _LOG_TAIL_BYTES = 4000
 _MESSAGE_CHARACTERS = 700
+# A line of the log repeats an error if it ends with this much of it. Its start is the logger's own.
+_REPEATED_CHARACTERS = 40
 
 
 class RunError(Exception):
@@ -53,7 +57,7 @@ class Supervision:
     # Whether a session may open a GPU that the CPU emulates.
     allow_software: bool = False
     cancel: threading.Event = field(default_factory=threading.Event)
-    # Told each step as it begins.
+    # Told each step as it begins, and again while it lasts.
     progress: Callable[[str], None] = lambda step: None
     # Open files that every child holds too, such as the device's lock.
     inherit: tuple[int, ...] = ()
@@ -66,6 +70,11 @@ class Supervision:
         return replace(
             self, timeout=options.timeout, memory_mb=options.memory_mb, allow_software=options.allow_software
         )
+
+    def doing(self, step: str) -> "Supervision":
+        """Announce a larger step, such as "measuring the floors". Its name goes before all that is told within it."""
+        self.progress(step)
+        return replace(self, progress=lambda part: self.progress(f"{step}: {part}"))
 
 
 class Child:
@@ -147,16 +156,13 @@ class Child:
             reply["ms"] -= stood_still * 1000
         self._note_memory(reply["peak_mb"] or self.process.resident_mb(), step)
         if failure := reply.get("failure"):
-            message = " ".join(reply["message"].encode(errors="replace").decode().split())
-            if len(message) > _MESSAGE_CHARACTERS and self._log:
-                self._log.write(reply["message"].encode(errors="replace") + b"\n")
-                message = f"{message[: _MESSAGE_CHARACTERS // 2]} [...] {message[-_MESSAGE_CHARACTERS // 2 :]}"
+            message, log = _said_once(reply["message"], self.log_tail())
             if failure == "unavailable":
-                raise RunError("unavailable", f"{self._label} is not available: {message}", self.log_tail())
+                raise RunError("unavailable", f"{self._label} is not available: {message}", log)
             if failure == "input":
-                raise RunError("error", f"{self._label}: {message}", self.log_tail())
+                raise RunError("error", f"{self._label}: {message}", log)
             kind = RuntimeRaisedError if failure == "raised" else RunError
-            raise kind("crash", f"{self._label} failed while {step}: {message}", self.log_tail())
+            raise kind("crash", f"{self._label} failed while {step}: {message}", log)
         return reply
 
     def log_tail(self) -> str:
@@ -166,7 +172,7 @@ class Child:
 
     def _await_reply(self, step: str, deadline: float) -> tuple[bytes, float]:
         """The reply, and the seconds for which the child was stopped meanwhile."""
-        started, stood_still = time.monotonic(), 0.0
+        started, stood_still, told_at = time.monotonic(), 0.0, _LONG_SECONDS - 1
         while True:
             # Read before the queue, so that a reply written just before the end is not missed.
             ended = self.process.exit_code() is not None
@@ -179,6 +185,8 @@ class Child:
                 raise self._stop("crash", f"{self._how_it_ended()} while {step}")
             self._stop_if_cancelled()
             self._note_memory(self.process.resident_mb(), step)
+            if (seconds := int(time.monotonic() - started)) > told_at:
+                self._supervision.progress(f"{self._label}: {step}, for {(told_at := seconds)} s")
             if time.monotonic() - started > _PATIENCE_SECONDS:
                 stood_still += self._supervision.turns.give_way()
                 self._resume()
@@ -214,6 +222,20 @@ class Child:
     def _stop(self, outcome: Outcome, what: str) -> RunError:
         self.process.kill()
         return RunError(outcome, f"{self._label} {what}.", self.log_tail())
+
+
+def _said_once(error: str, log: str) -> tuple[str, str]:
+    """A runtime's error as one line, and its log without the lines that repeat it.
+
+    The middle of a long error moves to the log.
+    """
+    message = " ".join(error.encode(errors="replace").decode().split())
+    lines = [line for line in log.splitlines() if " ".join(line.split())[-_REPEATED_CHARACTERS:] not in message]
+    if len(message) > _MESSAGE_CHARACTERS:
+        half = _MESSAGE_CHARACTERS // 2
+        lines.append(f"[...] {message[half:-half][-_LOG_TAIL_BYTES:]} [...]")
+        message = f"{message[:half]} [...] {message[-half:]}"
+    return message, "\n".join(lines)
 
 
 class ReusedChildren(ExitStack):

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from normcheck import Options, verify
+from normcheck.execute import execute
 from normcheck.sandbox.forks import ForkServers
 from normcheck.sandbox.local import LocalTransport
 from normcheck.sandbox.supervision import Child, RunError, Supervision
@@ -16,7 +17,7 @@ from normcheck.sandbox.wire import pack, unpack
 from normcheck.schema.targets import Target
 from normcheck.signature import COMPARABLE
 from support import models
-from support.running import NORMCHECK, eventually, is_gone, pids_in, run_one
+from support.running import NORMCHECK, cli, eventually, is_gone, pids_in, plan_of, run_one
 
 pytestmark = pytest.mark.own_processes
 
@@ -47,6 +48,21 @@ def test_a_hang_is_a_timeout_and_leaves_no_process(model, pid_dir):
     assert (run.outcome, run.log) == ("timeout", "waiting for the device")
     assert len(pids_in(pid_dir)) == 2
     eventually(lambda: all(map(is_gone, pids_in(pid_dir))), 5)
+
+
+def test_a_step_that_lasts_is_told_again_under_its_callers_name(model, pid_dir):
+    told, target = [], Target.parse("faulty:cpu,fault=hangs_with_helper")
+    execute(plan_of(model, target, checks=[], timeout=5), target, Supervision(progress=told.append).doing("waiting"))
+    assert sum(step.startswith("waiting") and "inferring" in step for step in told) > 1
+
+
+def test_an_error_is_printed_once_with_the_shapes_that_were_fed(tmp_path):
+    text = "(float[n,4] x) => (float[?,?] y) { y = Reshape(x, to) }"
+    model, inputs = models.save(tmp_path / "m.onnx", text, {"to": [7, 5]}), models.npz(tmp_path / "x.npz", x=models.X)
+    stored = ["--expected", models.npz(tmp_path / "y.npz", y=np.ones((7, 5), np.float32))]
+    for more in (["--target", "onnx:cpu"], stored):
+        printed = cli("run", model, "--inputs", inputs, "--target", "onnxruntime:cpu", *more).stdout
+        assert (printed.count("cannot be reshaped"), printed.count("float32[2,4]")) == (1, 1), printed
 
 
 def test_timing_does_not_count_against_the_time_limit(model):
