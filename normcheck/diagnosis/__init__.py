@@ -48,7 +48,7 @@ def add_diagnosis(
 def _diagnose(incident: Incident, supervision: Supervision, reproducers: Path | None) -> tuple[Diagnosis, bool]:
     with ExitStack() as stack:
         reuse = stack.enter_context(ReusedChildren())
-        budget = Budget(incident.plan, replace(supervision, reuse=reuse))
+        budget = Budget(incident.plan, incident.target, replace(supervision, reuse=reuse))
         inquiry = _Inquiry(incident, budget, stack)
         diagnosis = inquiry.diagnosis
         try:

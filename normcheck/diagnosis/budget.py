@@ -23,8 +23,8 @@ class OutOfTimeError(Exception):
 class Budget:
     """Executes models within what is left of the time. A runtime that fails raises `RunError`."""
 
-    def __init__(self, plan: Plan, supervision: Supervision) -> None:
-        self._plan, self._seconds = plan, plan.spec.diagnose_time
+    def __init__(self, plan: Plan, suspect: Target, supervision: Supervision) -> None:
+        self._plan, self._suspect, self._seconds = plan, suspect, plan.spec.diagnose_time
         self._supervision = replace(supervision, progress=lambda step: supervision.progress(f"diagnosing: {step}"))
         self._started = time.monotonic()
         self._deadline = self._started + self._seconds
@@ -66,6 +66,7 @@ class Budget:
             "timeout": self.seconds_left(),
             "allow_arithmetic_fallback": True,
         }
+        model = replace(model, as_truth=target.runtime != self._suspect.runtime)
         plan = Plan(self._plan.spec.model_copy(update=changes), self._plan.locate, model, samples=[Sample("", inputs)])
         trace = execute(plan, target, self._supervision)
         if failure := trace.failure:

@@ -11,10 +11,11 @@ from normcheck.judge.checks import Checks
 from normcheck.plan import Plan
 from normcheck.plan.samples import Sample
 from normcheck.records.expectation import Expectation, Expected
+from normcheck.records.floor import masks_in
 from normcheck.records.trace import Trace
 from normcheck.schema.targets import Target
 from normcheck.signature import Array, Tensors
-from normcheck.tensors.norms import mask_bar, measure
+from normcheck.tensors.norms import measure
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def distance(outputs: Mapping[str, Array], expected: Mapping[str, Array]) -> flo
         if "U" in (got.dtype.kind, right.dtype.kind):
             total += float(np.mean(got != right))
             continue
-        found = measure(got.reshape(right.shape), right, masks=mask_bar(right))
+        found = measure(got.reshape(right.shape), right, masks=masks_in(right, "f16"))
         if found.nonfinite_mismatches:
             return math.inf
         total += found.l2_rel if math.isfinite(found.l2_rel) else found.rms

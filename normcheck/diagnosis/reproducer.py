@@ -13,9 +13,9 @@ from normcheck.diagnosis.budget import Budget
 from normcheck.diagnosis.probes import Probes
 from normcheck.errors import InputError
 from normcheck.execute import execute
-from normcheck.expect import expect, with_jumps
+from normcheck.expect import expect, look_closer
 from normcheck.judge import judge
-from normcheck.judge.jumps import jumps_to_measure
+from normcheck.judge.jumps import worth_a_closer_look
 from normcheck.plan import Plan, make_plan
 from normcheck.plan.request import make_request
 from normcheck.sandbox.supervision import Supervision
@@ -58,8 +58,9 @@ def _outcome(plan: Plan, target: Target, supervision: Supervision) -> Outcome | 
     expectation = expect(plan, target.precision, supervision, not_on=target)
     trace = execute(plan, target, supervision)
     result = judge(expectation, trace)
-    if failed := jumps_to_measure(expectation, result):  # it has only one sample to judge, so once is enough
-        result = judge(with_jumps(expectation, failed, plan, supervision, not_on=target), trace)
+    while failed := worth_a_closer_look(expectation, result):
+        expectation = look_closer(expectation, failed, plan, supervision, not_on=target)
+        result = judge(expectation, trace)
     return result.outcome
 
 

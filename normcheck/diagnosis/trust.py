@@ -54,7 +54,9 @@ def check_that_it_repeats(incident: Incident, budget: Budget) -> None:
 def check_that_it_is_more_than_rounding(incident: Incident) -> None:
     """End the diagnosis if a limit is merely too tight. At f32 no finer precision can be tried, so size must tell."""
     got, expectation = incident.got, incident.rule.expectation
-    if incident.crashed or expectation.precision != "f32" or any(map(expectation.has_default_rule, got)):
+    if incident.crashed or any(
+        expectation.precision_of(name) != "f32" or expectation.has_default_rule(name) for name in got
+    ):
         return
     expected = incident.expected_like(got)
     if all(

@@ -10,15 +10,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from normcheck.engine.comparison import add_comparison
+from normcheck.engine.opinions import needs_second_opinion, second_opinion
 from normcheck.engine.sweep import add_sweep
 from normcheck.execute import execute, readable_by
 from normcheck.execute.profile import profile
-from normcheck.expect import ExpectedOutputs, expect, with_jumps
+from normcheck.expect import ExpectedOutputs, expect, look_closer
 from normcheck.formats import onnx
 from normcheck.judge import judge
 from normcheck.judge.checks import hints_for, unreached
-from normcheck.judge.jumps import jumps_to_measure
+from normcheck.judge.jumps import worth_a_closer_look
 from normcheck.plan import Plan
+from normcheck.records.expectation import Expectation
+from normcheck.records.trace import Trace
 from normcheck.sandbox.host import is_installed, this_host
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.results import Environment, RunResult
@@ -75,16 +78,47 @@ def _reach_verdict(
     trace = execute(plan, target, supervision, hints_for(expectation))
     result = judge(expectation, trace)
     try:
-        while failed := jumps_to_measure(expectation, result):
-            expectation = with_jumps(expectation, failed, plan, supervision, not_on=target)
-            result = judge(expectation, trace)
-    except RunError as cancellation:
-        result.outcome, result.message = cancellation.outcome, cancellation.message
+        expectation, result = _look_closer(plan, target, expectation, trace, result, supervision)
+        if needs_second_opinion(plan, target, expectation, result):
+            plan, expectation, result = _with_second_opinion(plan, target, expectation, trace, result, supervision)
+    except RunError as error:
+        result.outcome, result.message = error.outcome, error.message
     if plan.spec.diagnose and plan.model.format is onnx.FORMAT and result.outcome in ("mismatch", "crash"):
         from normcheck.diagnosis import add_diagnosis  # with onnx-ir and SymPy, which a run that passes can do without
 
         add_diagnosis(result, plan, target, expectation, trace, supervision, reproducers)
     return result
+
+
+def _look_closer(
+    plan: Plan, target: Target, expectation: Expectation, trace: Trace, result: RunResult, supervision: Supervision
+) -> tuple[Expectation, RunResult]:
+    """Extend the expectation for the outputs that failed, and judge the same trace again, until that is no use."""
+    while failed := worth_a_closer_look(expectation, result):
+        expectation = look_closer(expectation, failed, plan, supervision, not_on=target)
+        result = judge(expectation, trace)
+    return expectation, result
+
+
+def _with_second_opinion(
+    plan: Plan, target: Target, expectation: Expectation, trace: Trace, result: RunResult, supervision: Supervision
+) -> tuple[Plan, Expectation, RunResult]:
+    """The verdict once the reference has been confirmed, replaced, or left in doubt."""
+
+    def judging(plan: Plan, expectation: Expectation, trace: Trace) -> RunResult:
+        return _look_closer(plan, target, expectation, trace, judge(expectation, trace), supervision)[1]
+
+    opinion = second_opinion(plan, target, expectation, supervision, judging)
+    if opinion.better:
+        plan = replace(plan, reference=opinion.better)
+        expectation = expect(plan, target.precision, supervision, not_on=target)
+        expectation, result = _look_closer(plan, target, expectation, trace, judge(expectation, trace), supervision)
+        result.warnings.append(opinion.message)
+    elif not opinion.confirmed:
+        result.outcome, result.message = "inconclusive", opinion.message
+    elif result.outcome == "pass":
+        result.message = f"{result.message} {opinion.message}"
+    return plan, expectation, result
 
 
 def _sweep_points(plan: Plan, target: Target, supervision: Supervision) -> Iterator[tuple[Plan, RunResult]]:

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
+from normcheck.expect.closer import look_closer
 from normcheck.expect.floors import with_floors
-from normcheck.expect.jumps import with_jumps
 from normcheck.expect.reference import ExpectedOutputs
+from normcheck.expect.simulations import allowances
 from normcheck.plan import Plan
 from normcheck.records.expectation import Expectation
-from normcheck.records.floor import coarsest
 from normcheck.records.placement import TargetFacts
 from normcheck.sandbox.supervision import ReusedChildren, Supervision
 from normcheck.schema.targets import Target
 
-__all__ = ["ExpectedOutputs", "expect", "with_jumps"]
+__all__ = ["ExpectedOutputs", "expect", "look_closer"]
 
 
 def expect(
@@ -24,20 +24,24 @@ def expect(
 ) -> Expectation:
     """The expectation for targets of one precision. A reference that fails raises `RunError`.
 
-    Floors are never measured on the kernels of `not_on`, unless those are the usual reference's. With `outputs`,
-    the expectations of one plan share what the reference gave.
+    `not_on` is the target, if it is known. The floors then allow for its algorithms, and are never measured on its
+    kernels, unless those are the usual reference's. With `outputs`, the expectations of one plan share what the
+    reference gave.
     """
     spec, model, reference = plan.spec, plan.model, plan.reference
     # The reference's child also measures the floors. It ends here, so that it disturbs no timing.
     with ReusedChildren() as reuse:
         supervision = replace(supervision.within(spec), reuse=supervision.reuse or reuse)
         samples, version = (outputs or ExpectedOutputs()).get(plan, supervision)
+        simulations, precisions = allowances(plan, precision, not_on)
         expectation = Expectation(
             samples=samples,
             signature=model.info.signature,
             outputs=model.outputs,
             target_precision=precision,
-            precision=coarsest(model.info.precision, precision, reference.precision if reference else precision),
+            precisions=precisions,
+            simulations=simulations,
+            unordered=plan.unordered,
             checks=spec.checks,
             rule=spec.rule,
             declared=spec.declared,

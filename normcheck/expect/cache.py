@@ -5,11 +5,13 @@ import json
 import uuid
 import zipfile
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from normcheck.cache import cache_folder, trim_cache
 from normcheck.plan.model import Model
+from normcheck.sandbox.host import this_host
 from normcheck.sandbox.session import Session
 from normcheck.signature import Array, Tensors
 
@@ -17,14 +19,15 @@ from normcheck.signature import Array, Tensors
 class CacheEntry:
     """Arrays that are kept by model, inputs, runtime and its version. A damaged or unwritable cache only costs time."""
 
-    def __init__(self, what: str, model: Model, session: Session, inputs: Tensors) -> None:
-        environment = session.environment
+    def __init__(self, what: str, model: Model, session: Session | None, inputs: Tensors) -> None:
+        host = this_host()
         facts = [
             what,
             model.hashes,
             [(name, str(path), path.stat().st_mtime_ns) for name, path in model.custom_ops.items()],
             list(model.outputs),
-            [str(session.target), environment.runtime_version, environment.host.cpu, environment.host.normcheck],
+            session and [str(session.target), session.environment.runtime_version],
+            [host.cpu, host.normcheck],
             [(name, array.dtype.str, array.shape) for name, array in inputs.items()],
         ]
         digest = hashlib.sha256(json.dumps(facts).encode())
@@ -40,6 +43,14 @@ class CacheEntry:
             path.touch()
             return arrays
         return None
+
+    def read_json(self) -> dict[str, Any] | None:
+        arrays = self.read()
+        return json.loads(arrays[0].tobytes()) if arrays else None
+
+    def write_json(self, content: dict[str, Any]) -> dict[str, Any]:
+        self.write([np.frombuffer(json.dumps(content).encode(), np.uint8)])
+        return content
 
     def write(self, arrays: list[Array]) -> None:
         with suppress(OSError):

@@ -1,6 +1,15 @@
 """Expected outputs: those that the user stored, and the reference's for the rest."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+
+from onnx.shape_inference import InferenceError
+
 from normcheck.expect.cache import CacheEntry
+from normcheck.expect.outlined import outlined
+from normcheck.formats import onnx
+from normcheck.formats.onnx.proto import save
 from normcheck.plan import Plan
 from normcheck.plan.model import Model, stage
 from normcheck.plan.samples import Sample
@@ -10,6 +19,11 @@ from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, RuntimeRaisedError, Supervision
 from normcheck.schema.targets import Target
 from normcheck.signature import Tensors
+
+# These runtimes read external data, and so can be given a model in outline.
+_READ_OUTLINES = ("onnxruntime", "openvino", "onnx")
+# A smaller file is parsed faster than it is outlined.
+_LARGE_BYTES = 2**25
 
 
 class ExpectedOutputs:
@@ -23,7 +37,7 @@ class ExpectedOutputs:
         if plan.reference is None:
             return [_expected(sample, {}) for sample in plan.samples], None
         try:
-            self._found = self._found or _ask(plan, plan.reference, supervision)
+            self._found = self._found or _ask(plan, supervision)
         except RunError as error:
             self._found = error
         if isinstance(self._found, RunError):
@@ -31,20 +45,25 @@ class ExpectedOutputs:
         return self._found
 
 
-def _ask(plan: Plan, reference: Target, supervision: Supervision) -> tuple[list[Expected], str | None]:
-    session, names, found = Session(reference, supervision), plan.reference_names, []
+def _ask(plan: Plan, supervision: Supervision) -> tuple[list[Expected], str | None]:
+    found, answer = [], None
     try:
-        with stage(plan.reference_model) as model, session.started():
+        with open_reference(plan, supervision) as answer:
             for sample in plan.samples:
-                answer = {} if sample.stored.keys() >= names.keys() else _answer(session, model, sample)
-                found.append(_expected(sample, {ours: answer[theirs] for ours, theirs in names.items() if answer}))
-        return found, session.environment.runtime_version
+                try:
+                    outputs = {} if sample.stored.keys() >= plan.model.outputs.keys() else answer(sample)
+                except RuntimeRaisedError:
+                    if not (sample.derived and answer.is_open):
+                        raise
+                    outputs = {}
+                found.append(_expected(sample, outputs))
+            return found, answer.version
     except RunError as error:
         if error.outcome == "cancelled":
             raise
         hint = " Name another --reference, or give --expected."
         generated = not (plan.spec.inputs or plan.spec.zero_missing)
-        if error.outcome == "unsupported" and session.latency.prepare_ms is not None and generated:
+        if error.outcome == "unsupported" and answer and answer.is_open and generated:
             hint = " The generated inputs may not suit this model: see --shape, --range and --inputs."
         raise RunError("error", f"No expected outputs, as the reference {error.message}{hint}", error.log) from None
 
@@ -62,25 +81,57 @@ def _expected(sample: Sample, answer: Tensors) -> Expected:
     )
 
 
-def _answer(session: Session, model: Model, sample: Sample) -> Tensors:
-    """The reference's outputs for one sample, from the cache if it has them. Empty if it refuses a derived one."""
-    inputs = model.in_file_order(sample.inputs)
-    entry = CacheEntry("outputs", model, session, inputs)
-    if (arrays := entry.read()) is not None:
-        return dict(zip(model.outputs, arrays, strict=True))
-    if session.latency.prepare_ms is None:
-        session.open(model.setup(session.target, inputs))
-    try:
+@contextmanager
+def open_reference(plan: Plan, supervision: Supervision) -> Iterator["Reference"]:
+    assert plan.reference
+    with ExitStack() as stack:
+        yield Reference(plan, stack.enter_context(Session(plan.reference, supervision).started()), stack)
+
+
+class Reference:
+    """A plan's reference. Called with a sample, it gives the outputs. It loads the model only if the cache has none."""
+
+    def __init__(self, plan: Plan, session: Session, stack: ExitStack) -> None:
+        self._plan, self._session, self._stack = plan, session, stack
+        self.version = session.environment.runtime_version
+        self.is_open = False
+
+    def __call__(self, sample: Sample) -> Tensors:
+        plan, model, session = self._plan, self._plan.reference_model, self._session
+        inputs = plan.to_reference(sample.inputs)
+        entry = CacheEntry("truth", model, session, inputs)
+        if (arrays := entry.read()) is not None:
+            return plan.from_reference(dict(zip(model.outputs, arrays, strict=True)))
+        if not self.is_open:
+            self._open(replace(model, as_truth=True), inputs)
+            self.is_open = True
         outputs = session.infer(inputs)
-    except RuntimeRaisedError:
-        if sample.derived:
-            return {}
-        raise
-    if session.environment.device is None:
-        session.observe()
-    if reason := fallback_reason(TargetFacts.of(session.target), session.environment):
-        raise RunError("fallback", reason)
-    if absent := [name for name in model.outputs if name not in outputs]:
-        raise RunError("error", f"{session.target} gave no output {absent[0]!r}.")
-    entry.write([outputs[name] for name in model.outputs])
-    return outputs
+        if session.environment.device is None:
+            session.observe()
+        if reason := fallback_reason(TargetFacts.of(session.target), session.environment):
+            raise RunError("fallback", reason)
+        if absent := [name for name in model.outputs if name not in outputs]:
+            raise RunError("error", f"{session.target} gave no output {absent[0]!r}.")
+        entry.write([outputs[name] for name in model.outputs])
+        return plan.from_reference(outputs)
+
+    def _open(self, model: Model, inputs: Tensors) -> None:
+        """Load the model, widened to float32 if it asks for 16 bits: a 16-bit run is one more approximation."""
+        target = self._session.target
+        widens = target.precision == "f32" and any(one.computed != "f32" for one in model.info.narrowing.values())
+        is_large = model.path.stat().st_size > _LARGE_BYTES
+        if model.format is onnx.FORMAT and target.runtime in _READ_OUTLINES and (widens or is_large):
+            # An operator may have no float32 kernel, and ONNX's tools refuse some models that runtimes accept.
+            with suppress(RuntimeRaisedError, ValueError, LookupError, InferenceError):
+                self._session.open(self._rewritten(model, target, widens=widens).setup(target, inputs))
+                return
+        self._session.open(self._stack.enter_context(stage(model)).setup(target, inputs))
+
+    def _rewritten(self, model: Model, target: Target, *, widens: bool) -> Model:
+        written, proto = self._stack.enter_context(outlined(model, target))
+        if widens:
+            from normcheck.formats.onnx.widening import widened  # with onnx-ir, which is slow to import
+
+            proto = widened(proto)
+        save(proto, written.path)
+        return replace(written, info=replace(written.info, precision="f32")) if widens else written

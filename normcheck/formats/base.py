@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from normcheck.formats.narrowing import Narrowing
 from normcheck.formats.sketch import Sketch
 from normcheck.signature import Dimension, Signature, TensorInfo
 
@@ -45,6 +46,12 @@ class ModelInfo:
     roles: Mapping[str, InputRole] = field(default_factory=dict)
     # The float type in which the file asks to be computed.
     precision: str = "f32"
+    # For each tensor that has 16-bit floats upstream, what they are.
+    narrowing: Mapping[str, Narrowing] = field(default_factory=dict)
+    # The tensors that depend on an order which the format leaves open, with its axis if they still have one.
+    unordered: Mapping[str, int | None] = field(default_factory=dict)
+    # What it uses of the things that some runtime is known to ignore.
+    features: frozenset[str] = frozenset()
     # The tensors that depend on random numbers.
     random: frozenset[str] = frozenset()
     # The tensors that hold indices, and those whose size may depend on the inputs' values.

@@ -1,11 +1,14 @@
 """OpenVINO's intermediate representation: a graph in `.xml` and its weights in `.bin`."""
 
 import re
+from collections import defaultdict
 from pathlib import Path
+from typing import TypeAlias
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
 from normcheck.formats.base import Format, InputRole, ModelInfo
+from normcheck.formats.narrowing import Narrowing, NarrowingFlow
 from normcheck.signature import Signature, TensorInfo
 
 _DTYPES = {
@@ -14,6 +17,9 @@ _DTYPES = {
     "U8": "uint8", "U16": "uint16", "U32": "uint32", "U64": "uint64",
 }  # fmt: skip
 _CARRIERS = {"Convert", "Reshape", "Squeeze", "Unsqueeze"}
+_MOVERS = {"Concat", "Gather", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
+# A layer's id and its port's.
+_Port: TypeAlias = tuple[str, str]
 
 
 def read(path: Path, config: Path | None) -> ModelInfo:
@@ -52,8 +58,32 @@ def read(path: Path, config: Path | None) -> ModelInfo:
         inner={info.name: info for port, info in tensors.items() if kind(port[0]) not in ("Const", "Parameter")},
         unused_inputs=frozenset(info.name for port, info in inputs.items() if port not in sources.values()),
         roles={name: InputRole(table_size=size) for name, size in tables.items()},
+        narrowing=_narrowing(layers, tensors, sources),
         config_bytes=max((int(data.attrib["offset"]) + int(data.attrib["size"]) for data in weights), default=0),
     )
+
+
+def _narrowing(
+    layers: dict[str, Element], tensors: dict[_Port, TensorInfo], sources: dict[_Port, _Port]
+) -> dict[str, Narrowing]:
+    """OpenVINO writes layers in the order in which they run, and by default their weights as float16."""
+    flow, reads, makes = NarrowingFlow(), defaultdict(list), defaultdict(list)
+    for (key, _), source in sources.items():
+        reads[key].append(str(source))
+    for port in tensors:
+        makes[port[0]].append(port)
+    for key, layer in layers.items():
+        for port in makes[key]:
+            if layer.attrib["type"] == "Const":
+                flow.weight(str(port), tensors[port].dtype)
+            elif layer.attrib["type"] != "Parameter":
+                moves = layer.attrib["type"] in _MOVERS
+                flow.node(reads[key], [str(port)], None if moves else tensors[port].dtype)
+                # The body of a loop or a branch has weights of its own.
+                for data in layer.findall(".//layer[@type='Const']/data[@element_type='f16']")[:1]:
+                    flow.weight(str(data), "float16")
+                    flow.node([str(port), str(data)], [str(port)], None)
+    return {info.name: flow.found[str(port)] for port, info in tensors.items() if str(port) in flow.found}
 
 
 def _describe(layer: Element, port: Element) -> TensorInfo:

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from normcheck.formats.base import Format, InputRole, ModelInfo
+from normcheck.formats.narrowing import Narrowing, NarrowingFlow
 from normcheck.runtimes.tflite_file import GATHER, Graph, read_graph
 from normcheck.signature import Signature
 
@@ -37,6 +38,7 @@ def read(format_name: str, path: Path, config: Path | None) -> ModelInfo:
         inner={info.name: info for info in made},
         unused_inputs=frozenset(tensors[place].name for place in graph.inputs if place not in used),
         roles=_lookups(graph),
+        narrowing=_narrowing(graph),
     )
 
 
@@ -60,6 +62,19 @@ def _pictures(graph: Graph) -> set[int]:
         found.add(place := waiting.pop())
         waiting += alike.pop(place, ())
     return found & four_axes
+
+
+def _narrowing(graph: Graph) -> dict[str, Narrowing]:
+    flow = NarrowingFlow()
+    computed = {*graph.inputs, *(place for operator in graph.operators for place in operator.outputs)}
+    for place, info in enumerate(graph.tensors):
+        if place not in computed:
+            flow.weight(info.name, info.dtype)
+    for operator in graph.operators:
+        read = graph.names([place for place in operator.inputs if place >= 0])
+        for info in (graph.tensors[place] for place in operator.outputs if place >= 0):
+            flow.node(read, [info.name], info.dtype)
+    return flow.found
 
 
 def _lookups(graph: Graph) -> dict[str, InputRole]:

@@ -9,6 +9,7 @@ from normcheck.judge.rules import judge_output
 from normcheck.records.expectation import Expectation, Expected
 from normcheck.schema.results import OutputResult
 from normcheck.signature import Array, TensorInfo
+from normcheck.tensors.norms import in_order
 
 
 class Answer(NamedTuple):
@@ -41,7 +42,10 @@ class AppliedRule:
             info = replace(info, dtype=TensorInfo.of(name, expected).dtype)
         loose = loose or self.loose_target or bool(expectation.reference and expectation.reference.loose_tensors)
         limits, floor = self.limits.get(name) or expectation.limits_for(name), sample.floors.get(name)
-        return judge_output(info, sample.label, got, expected, limits, expectation.precision, floor=floor, loose=loose)
+        if got is not None and got.shape == expected.shape:
+            got, expected = (in_order(x, expectation.unordered.get(name)) for x in (got, expected))
+        precision = expectation.precision_of(name)
+        return judge_output(info, sample.label, got, expected, limits, precision, floor=floor, loose=loose)
 
 
 def input_set(sample: Expected) -> str:

@@ -90,8 +90,9 @@ def _decoys(invented: InventedRule) -> Iterator[str]:
         decoy = _accepted_decoy(invented, name)
         if decoy and expectation.has_default_rule(name):
             yield (
-                f"The default rule for output {name!r} would also accept {decoy}: at {expectation.precision}, "
-                f"rounding hides the model's response to these inputs. {_other_inputs(expectation)}, or set a limit."
+                f"The default rule for output {name!r} would also accept {decoy}: "
+                f"at {expectation.precision_of(name)}, rounding hides the model's response to these inputs. "
+                f"{_other_inputs(expectation)}, or set a limit."
             )
         elif decoy:
             yield (

@@ -1,4 +1,4 @@
-"""Excusing jumps: an error that rounding alone can cause, at a tie, a cast or a quantiser, gives no verdict."""
+"""Excusing jumps: an error that rounding alone can cause, or that ONNX leaves open, gives no verdict."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from normcheck.records.floor import Jumps, beyond
 from normcheck.records.trace import Trace
 from normcheck.schema.results import OutputResult, RunResult
 from normcheck.signature import Array
-from normcheck.tensors.norms import measure
+from normcheck.tensors.norms import in_order, measure
 
 # One flip changes which elements flip next, so a few may be off that no trial moved.
 _UNEXPLAINED_SHARE = 0.05
@@ -19,42 +19,58 @@ _HEADROOM = 2
 _MOST_SATURATION = 0.1
 
 
-def jumps_to_measure(expectation: Expectation, result: RunResult) -> dict[str, list[str]]:
-    """The failed outputs, by sample, whose jumps could still change this result.
+def worth_a_closer_look(expectation: Expectation, result: RunResult) -> dict[str, list[str]]:
+    """The failed outputs, by sample, of which more trials could still change this result.
 
-    One real failure decides a run, so the first sample is measured alone, and the others only if it is excused.
+    One real failure decides a run, so the first sample is measured alone, and the others only if that cleared it.
     """
-    measured = {sample.label: sample.jumps for sample in expectation.samples}
     wanted: dict[str, list[str]] = {}
     for output in (output for check in result.checks for output in check.outputs if result.outcome == "mismatch"):
         if output.passed is False and _is_excusable(output, expectation):
             wanted.setdefault(output.input_set, []).append(output.name)
-    if any(name in measured[label] for label, names in list(wanted.items())[:1] for name in names):
-        return {}
-    return wanted if any(measured.values()) else dict(list(wanted.items())[:1])
+    for first, names in list(wanted.items())[:1]:
+        if any(name in one.jumps for one in expectation.samples if one.label == first for name in names):
+            return {}
+        if not any(one.jumps or one.thorough for one in expectation.samples if one.label != first):
+            return {first: names}
+    return wanted
 
 
 def excuse_jumps(wrong: Sequence[Answer], expectation: Expectation, trace: Trace) -> None:
-    """Turn the result of each wrong answer that a jump explains into no verdict, up to the first that none does."""
-    suspects = [answer for answer in wrong if answer.got is not None and _is_excusable(answer.result, expectation)]
+    """Turn the result of each wrong answer that has an excuse into no verdict, up to the first that has none."""
+    for _, _, result in wrong:
+        if result.rule and expectation.unordered.get(result.name, 0) is None:
+            _excuse(result, "it depends on the order of an unsorted TopK, which ONNX leaves open")
+    suspects = [one for one in wrong if one.result.passed is False and _is_excusable(one.result, expectation)]
     order = list(dict.fromkeys(answer.sample.label for answer in suspects))
     for sample, got, result in sorted(suspects, key=lambda answer: order.index(answer.sample.label)):
-        assert got is not None
         jumps, expected = sample.jumps.get(result.name), sample.output_like(result.name, got)
         # With no rule it failed on its type or shape. Only a count of elements can jump.
-        if jumps is None or (not result.rule and got.shape == expected.shape):
+        if got is None or jumps is None or (not result.rule and got.shape == expected.shape):
             return
-        if _explains(jumps, got.reshape(expected.shape) if result.rule else got, expected):
-            excuse = "rounding alone moves it as far, at a tie, a cast or a quantiser"
-        elif trace.saturating_kernels and expectation.may_saturate and _is_slight(result):
+        axis = expectation.unordered.get(result.name)
+        got, expected = in_order(got.reshape(expected.shape) if result.rule else got, axis), in_order(expected, axis)
+        if _is_left_open(jumps, got, expected):
+            _excuse(result, "only where a NaN met a maximum or a minimum, which ONNX leaves open")
+        elif _explains(jumps, got, expected):
+            _excuse(result, "rounding alone moves it as far, at a tie, a cast or a quantiser")
+        elif trace.saturating_kernels and jumps.may_saturate and _is_slight(result):
             # ONNX Runtime and OpenVINO both document it.
-            excuse = (
-                "that may be saturation, as 8-bit kernels overflow on this processor without VNNI; "
-                "weights quantised with reduce_range avoid that"
-            )
+            overflow = "8-bit kernels overflow on this processor without VNNI"
+            _excuse(result, f"that may be saturation, as {overflow}; weights quantised with reduce_range avoid that")
         else:
             return
-        result.passed, result.message = None, f"{result.message}, but {excuse}"
+
+
+def _excuse(result: OutputResult, excuse: str) -> None:
+    result.passed, result.message = None, f"{result.message}, but {excuse}"
+
+
+def _is_left_open(jumps: Jumps, got: Array, expected: Array) -> bool:
+    if jumps.open is None or not got.shape == expected.shape == jumps.open.shape:
+        return False
+    found = measure(got[~jumps.open], expected[~jumps.open])
+    return not found.nonfinite_mismatches and found.linf <= jumps.limit
 
 
 def _is_excusable(result: OutputResult, expectation: Expectation) -> bool:

@@ -9,6 +9,7 @@ from normcheck.records.expectation import Expectation
 from normcheck.records.placement import partial_fallback
 from normcheck.records.trace import Trace
 from normcheck.schema.results import Check, Outcome, OutputResult, RunResult, verdict_of
+from normcheck.schema.targets import coarsest
 
 
 def conclude(expectation: Expectation, trace: Trace, checks: Sequence[Check]) -> tuple[Outcome, str, list[str]]:
@@ -93,6 +94,7 @@ def _advice(wrong: Sequence[OutputResult], expectation: Expectation) -> Iterator
 
 
 def _reservations(outputs: Sequence[OutputResult], expectation: Expectation) -> Iterator[str]:
-    precision = expectation.precision
-    if precision != expectation.target_precision and any(output.rule in ("floor", "default") for output in outputs):
-        yield f"The model or the reference computes in {precision}, so the default rule is that coarse."
+    by_default = dict.fromkeys(output.name for output in outputs if output.rule in ("floor", "default"))
+    if coarse := [name for name in by_default if expectation.precision_of(name) != expectation.target_precision]:
+        precision = coarsest(*map(expectation.precision_of, coarse))
+        yield f"A model or the reference uses {precision} for {quoted(coarse, 3)}, so the default rule allows for that."

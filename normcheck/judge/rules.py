@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from normcheck.records.floor import SIMPLE_LIMITS, Floor, coarsest
+from normcheck.records.floor import SIMPLE_LIMITS, Floor, masks_in
 from normcheck.schema.results import Element, ErrorBin, OutputResult, WorstElement
+from normcheck.schema.targets import coarsest
 from normcheck.signature import Array, TensorInfo
-from normcheck.tensors.norms import Difference, mask_bar, measure, top_agreement
+from normcheck.tensors.norms import Difference, measure, top_agreement
 
 # The limits that bound how far an output may be off. The others look only at its direction or its order.
 SIZE_LIMITS = frozenset(["l1", "linf", "rel_max", "rtol", "atol"])
@@ -66,16 +67,18 @@ def judge_output(
         elif (dtype := info.dtype or got.dtype.name).startswith("float"):
             precision = coarsest(precision, "f16") if dtype == "float16" else precision
             result.rule, result.limits = "default", dict(SIMPLE_LIMITS[precision])
+            if not expected.any():  # relative limits would be 0
+                result.limits = {"linf": SIMPLE_LIMITS["f32"]["l2_rel"]}
         else:
             result.rule, result.limits = "exact", {"linf": 0}
-        _compare(result, got, expected, floor if result.rule == "floor" else None)
+        _compare(result, got, expected, floor if result.rule == "floor" else None, precision)
     return result
 
 
-def _compare(result: OutputResult, got: Array, expected: Array, floor: Floor | None) -> None:
+def _compare(result: OutputResult, got: Array, expected: Array, floor: Floor | None, precision: str) -> None:
     limits = result.limits
     elementwise = "rtol" in limits or "atol" in limits
-    masks = mask_bar(expected) if result.rule in ("floor", "default") else None
+    masks = masks_in(expected, floor.precision if floor else precision) if result.rule in ("floor", "default") else None
     tolerance = (limits.get("rtol", 0), limits.get("atol", 0)) if elementwise else None
     difference = measure(got, expected, tolerance, masks=masks)
     result.nonfinite_mismatches = difference.nonfinite_mismatches

@@ -38,6 +38,8 @@ class Model:
     outputs: dict[str, TensorInfo] = field(default_factory=dict)
     # Whether the files are known to lie as a runtime needs them.
     staged: bool = False
+    # Whether it is run for the right answer, and not to test the runtime.
+    as_truth: bool = False
 
     def returning(self, names: Sequence[str]) -> "Model":
         """The model with these tensors as its outputs or, with no name, with those of its file."""
@@ -76,6 +78,7 @@ class Model:
             custom_ops={name: str(path) for name, path in self.custom_ops.items()},
             unused_inputs=sorted(self.info.unused_inputs),
             model_precision=self.info.precision,
+            as_truth=self.as_truth,
         )
 
 

@@ -63,6 +63,13 @@ class Plan:
         return self.pairing.from_other(named)
 
     @property
+    def unordered(self) -> dict[str, int | None]:
+        """The outputs that depend on an order which ONNX leaves open, each with its axis if it has one."""
+        ours, theirs = self.model.info.unordered, self.reference_model.info.unordered
+        found = {name: theirs[other] for name, other in self.reference_names.items() if other in theirs}
+        return found | {name: ours[name] for name in self.model.outputs if name in ours}
+
+    @property
     def needs_reference(self) -> bool:
         if not set(self.spec.checks) - {"signature"}:
             return False

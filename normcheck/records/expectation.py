@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from normcheck.formats.onnx.simulation import Simulation
 from normcheck.plan.pairs import Pairing
 from normcheck.records.floor import Floor, Jumps
 from normcheck.records.folder import Record, RecordedArray
@@ -28,7 +29,9 @@ class Expected:
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     files: tuple[str, ...] = ()
     floors: dict[str, Floor] = field(default_factory=dict)
-    # Measured only for outputs that failed. None where nothing can jump, or where that cannot be measured.
+    # The outputs whose floor has had all its trials. That, and the jumps, are measured only for those that failed.
+    thorough: frozenset[str] = frozenset()
+    # None where nothing can jump, or where that cannot be measured.
     jumps: dict[str, Jumps | None] = field(default_factory=dict)
 
     def output_like(self, name: str, got: Array | None) -> Array:
@@ -46,9 +49,13 @@ class Expectation(Record):
     # The model's signature by its file, and the tensors that are compared.
     signature: Signature
     outputs: dict[str, TensorInfo]
-    # The precision of its targets, and the rule's: the coarsest of that, the model's and the reference's.
+    # The precision of its targets. An output's rule has a coarser one where a model or the reference does.
     target_precision: str = "f32"
-    precision: str = "f32"
+    precisions: dict[str, str] = field(default_factory=dict)
+    # What each output's floor simulates.
+    simulations: dict[str, Simulation] = field(default_factory=dict)
+    # The outputs that depend on an order which ONNX leaves open, with the axis along which it is, if there is one.
+    unordered: dict[str, int | None] = field(default_factory=dict)
     checks: list[CheckName] = field(default_factory=lambda: list(CHECKS))
     rule: Rule = field(default_factory=Rule)
     declared: Declared = field(default_factory=Declared)
@@ -67,8 +74,6 @@ class Expectation(Record):
     pairing: Pairing = field(default_factory=Pairing)
     # Whether the user gave no inputs.
     generated: bool = False
-    # Whether the model has 8-bit products whose pairwise sums overflow 16 bits. Found together with the jumps.
-    may_saturate: bool = False
     # What the user should know of the inputs, and of the default rule.
     warnings: list[str] = field(default_factory=list)
     rule_warnings: list[str] = field(default_factory=list)
@@ -76,6 +81,9 @@ class Expectation(Record):
     @property
     def all_stored(self) -> bool:
         return all(self.outputs.keys() <= sample.stored for sample in self.samples if not sample.derived)
+
+    def precision_of(self, output: str) -> str:
+        return self.precisions.get(output, self.target_precision)
 
     def has_default_rule(self, output: str) -> bool:
         return not self.limits_for(output)

@@ -8,7 +8,7 @@ import numpy as np
 
 from normcheck.records.folder import RecordedArray
 from normcheck.signature import Array
-from normcheck.tensors.norms import Difference, measure
+from normcheck.tensors.norms import Difference, Masks, find_masks, measure
 
 # The bits of float32 that each precision lacks.
 DROPPED_BITS = {"f32": 0, "tf32": 13, "f16": 13, "bf16": 16}
@@ -30,7 +30,9 @@ class Floor:
     rms: float
     linf: float
     # How many floors a right answer may be off.
-    allowed: int
+    allowed: float
+    # The coarsest precision that it simulates.
+    precision: str = "f32"
     # An output may join large and small things, such as boxes and scores. The slices along this axis that stay
     # below this size have a floor of their own.
     minor_axis: int = 0
@@ -38,7 +40,7 @@ class Floor:
     minor_rms: float = 0
     minor_linf: float = 0
 
-    def multiple(self, whole: Difference, got: Array, expected: Array, masks: float | None) -> float:
+    def multiple(self, whole: Difference, got: Array, expected: Array, masks: Masks | None) -> float:
         """The error in floors."""
         found = max(whole.rms / self.rms, whole.linf / self.linf)
         if self.minor_rms and self.minor_axis < expected.ndim:
@@ -59,10 +61,15 @@ class Jumps:
     linf: float
     # Whether it changed the output's shape.
     reshaped: bool = False
+    # The elements that depend on what an operator picks from among NaNs, which ONNX leaves open.
+    open: RecordedArray | None = None
+    # Whether it comes from 8-bit products whose pairwise sums overflow 16 bits.
+    may_saturate: bool = False
 
 
-def coarsest(*precisions: str) -> str:
-    return max(precisions, key=list(SIMPLE_LIMITS).index)
+def masks_in(expected: Array, precision: str) -> Masks | None:
+    """An output's mask values, which two right answers give alike within the simple rule's limit."""
+    return find_masks(expected, SIMPLE_LIMITS[precision]["l2_rel"])
 
 
 def beyond(limit: float, one: Array, other: Array) -> Array:
@@ -73,7 +80,7 @@ def beyond(limit: float, one: Array, other: Array) -> Array:
         return np.asarray(np.abs(one - other) > limit)
 
 
-def find_minor_part(exact: Array, masks: float | None) -> tuple[int, float] | None:
+def find_minor_part(exact: Array, masks: Masks | None) -> tuple[int, float] | None:
     """The axis along which the most values lie in slices far smaller than the largest, and their bound."""
     best, most = None, 2 * _LEAST_SLICE - 1
     for axis, length in enumerate(exact.shape):
@@ -89,19 +96,19 @@ def find_minor_part(exact: Array, masks: float | None) -> tuple[int, float] | No
     return best
 
 
-def measure_minor(got: Array, expected: Array, masks: float | None, axis: int, below: float) -> Difference:
+def measure_minor(got: Array, expected: Array, masks: Masks | None, axis: int, below: float) -> Difference:
     small, inner = _slice_sizes(expected, masks, axis) < below, math.prod(expected.shape[axis + 1 :])
     return measure(got, expected, masks=masks, chosen=lambda a, b: small[np.arange(a, b) // inner % small.size])
 
 
-def _slice_sizes(array: Array, masks: float | None, axis: int) -> Array:
+def _slice_sizes(array: Array, masks: Masks | None, axis: int) -> Array:
     sizes = np.zeros(array.shape[axis], array.dtype if array.dtype.kind == "f" else np.float64)
     for slices, block in _blocks(array, masks, axis):
         sizes[slices] = np.maximum(sizes[slices], np.abs(block).max(axis=(0, 2), where=np.isfinite(block), initial=0))
     return sizes
 
 
-def _blocks(array: Array, masks: float | None, axis: int) -> Iterator[tuple[slice, Array]]:
+def _blocks(array: Array, masks: Masks | None, axis: int) -> Iterator[tuple[slice, Array]]:
     """Small pieces with `axis` in the middle of three and no mask values, each with its place along that axis."""
     if not array.size:
         return
@@ -112,4 +119,4 @@ def _blocks(array: Array, masks: float | None, axis: int) -> Iterator[tuple[slic
         for middle in range(0, length, steps[1]):
             for last in range(0, inner, _BLOCK):
                 block = whole[first : first + steps[0], middle : middle + steps[1], last : last + _BLOCK]
-                yield slice(middle, middle + steps[1]), np.where(block <= -masks, 0, block) if masks else block
+                yield slice(middle, middle + steps[1]), np.where(block <= -masks.bar, 0, block) if masks else block

@@ -8,6 +8,8 @@ from typing import ClassVar, Literal, Self
 
 from normcheck.signature import Signature, Tensors
 
+RNN_LENGTHS = "an RNN's sequence_lens"
+
 
 class UnavailableError(Exception):
     """The device is not here. Say why, and what would bring it."""
@@ -23,6 +25,10 @@ class DeviceType:
     precision: str = "f32"
     # The extra that installs the runtime for this device.
     extra: str | None = None
+    # If it may compute convolutions by Winograd's algorithm: the float32 roundings that one of them is then worth.
+    winograd: int = 0
+    # It computes each tensor in the model's own type. Otherwise a 16-bit precision may apply to all of them.
+    keeps_types: bool = False
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,8 @@ class Setup:
     profile: bool = False
     # False where only the answers matter, so that idle threads need not spin.
     timed: bool = True
+    # It is asked for the right answer and is not under test, so the adapter may work around its runtime's gaps.
+    as_truth: bool = False
 
 
 @dataclass(frozen=True)
@@ -120,9 +128,16 @@ class Adapter(ABC):
     loose_tensors: ClassVar[bool] = False
     # `version` starts no thread and opens no device, so a child on the CPU may be a fork of a process that called it.
     forkable: ClassVar[bool] = False
+    # The features of ONNX that it is known to ignore. It is then no witness for a model that uses one.
+    ignores: ClassVar[frozenset[str]] = frozenset()
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
+
+    @classmethod
+    def codebase(cls) -> str:
+        """A name that is equal for adapters whose runtimes share code, and so may share a fault."""
+        return cls.module
 
     @classmethod
     def environment(cls, device: str, precision: str) -> dict[str, str]:

@@ -36,7 +36,8 @@ _TELLING_VALUES = np.array([1 + 2**-12, 1 + 2**-9, 2**17], np.float32)
 class Mnn(Adapter):
     module = "MNN"
     devices: ClassVar = {
-        device: DeviceType("cpu" if device == "cpu" else "gpu", device, extra="mnn") for device in _FORWARD_TYPES
+        device: DeviceType("cpu" if device == "cpu" else "gpu", device, extra="mnn", winograd=512)
+        for device in _FORWARD_TYPES
     }
     formats = frozenset({"mnn", *_FRAMEWORKS})
     switches = frozenset({"threads"})

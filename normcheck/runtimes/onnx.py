@@ -32,7 +32,11 @@ class OnnxEvaluator(Adapter):
     def prepare(self) -> None:
         from onnx.reference import ReferenceEvaluator
 
-        self.evaluator = ReferenceEvaluator(self.model)
+        from normcheck.runtimes.onnx_mends import mends
+
+        libraries = list(self.setup.custom_ops.values())
+        new_ops = mends(self.model, libraries) if self.setup.as_truth else None
+        self.evaluator = ReferenceEvaluator(self.model, new_ops=new_ops)
 
     def signature(self) -> Signature:
         weights = {tensor.name for tensor in self.model.graph.initializer}

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar
 
-from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, UnavailableError
+from normcheck.runtimes.base import RNN_LENGTHS, Adapter, DeviceType, Hardware, Observation, UnavailableError
 from normcheck.runtimes.native import libraries_exporting
 from normcheck.signature import Array, Signature, TensorInfo, Tensors
 
@@ -15,12 +15,13 @@ class OpenVino(Adapter):
     module = "openvino"
     devices: ClassVar = {
         "cpu": DeviceType("cpu", "cpu"),
-        "gpu": DeviceType("gpu", "gpu"),
+        "gpu": DeviceType("gpu", "gpu", winograd=64),
         "npu": DeviceType("npu", "npu", precision="f16"),
     }
     formats = frozenset({"onnx", "openvino", "tflite", "tensorflow"})
     switches = frozenset({"threads"})
     forkable = True
+    ignores = frozenset({RNN_LENGTHS})
 
     @classmethod
     def version(cls) -> str:

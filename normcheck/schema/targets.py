@@ -138,6 +138,10 @@ class Target:
         return str(self.without("pool", "threads"))
 
 
+def coarsest(*precisions: str) -> str:
+    return max(precisions, key=PRECISIONS.index)
+
+
 def check_word(what: str, value: str) -> str:
     if not _WORD.fullmatch(value):
         raise InputError(f"{what} {value!r} must be up to 64 letters, digits, dots, dashes or underscores")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,15 @@ _BLOCK = 8192
 # The least that models use to mask a logit is -10000.
 _MASK_FROM = 9000
 _FEW_CLASSES = 32
+
+
+class Masks(NamedTuple):
+    """Large negative values, such as -1e9, that would dwarf every relative limit. Each is held to its own size."""
+
+    # The size from which they count.
+    bar: float
+    # How far one may be off, as a share of itself.
+    rtol: float
 
 
 @dataclass
@@ -42,12 +52,12 @@ def measure(
     expected: Array,
     tolerance: tuple[float, float] | None = None,
     *,
-    masks: float | None = None,
+    masks: Masks | None = None,
     chosen: Callable[[int, int], Array] | None = None,
 ) -> Difference:
     """Measure how far two arrays of one shape lie apart.
 
-    `tolerance` is (rtol, atol). Mask values from the size `masks` on count as zeros where both sides agree on them.
+    `tolerance` is (rtol, atol). The values of `masks` count as zeros where both sides agree on them.
     `chosen` says which elements of a flat range count at all.
     """
     result = Difference()
@@ -66,7 +76,7 @@ def measure(
                     continue
             g, e = raw_got.astype(np.float64), raw_expected.astype(np.float64)
             if masks:
-                agreeing = (e <= -masks) & (np.abs(g - e) <= e / -100)
+                agreeing = (e <= -masks.bar) & (np.abs(g - e) <= e * -masks.rtol)
                 g[agreeing] = e[agreeing] = 0
             d = _whole_distance(raw_got, raw_expected) if whole else np.abs(g - e)
             finite_count = d.size
@@ -137,13 +147,18 @@ def top_agreement(got: Array, expected: Array, k: int = 1) -> float | None:
     return shared / (len(got) * k)
 
 
-def mask_bar(expected: Array) -> float | None:
-    """The size from which negative values are a mask's, such as -1e9, that would dwarf every relative limit."""
+def find_masks(expected: Array, rtol: float) -> Masks | None:
+    """An array's mask values, if it has any that dwarf the rest."""
     if expected.dtype.kind != "f" or not expected.size or expected.min() > -_MASK_FROM:  # NaN goes on
         return None
     largest = _largest(expected)
     bar = max(_MASK_FROM, largest / 4)
-    return bar if 0 < _largest(expected, above=-bar) * 100 < largest else None
+    return Masks(bar, rtol) if 0 < _largest(expected, above=-bar) * 100 < largest else None
+
+
+def in_order(array: Array, axis: int | None) -> Array:
+    """The array sorted along an axis whose order means nothing. With no such axis it stays as it is."""
+    return np.sort(array, axis) if axis is not None and -array.ndim <= axis < array.ndim else array
 
 
 def _largest(array: Array, above: float = -math.inf) -> float:

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from normcheck import InputError, Options, execute, verify
-from normcheck.formats.onnx.rounding import Rounding
 from support import models
 from support.running import check_named, run_one
 
@@ -20,13 +19,6 @@ def first_output(run):
 
 def plant(monkeypatch, **faults):
     monkeypatch.setenv("PLANTED", json.dumps(faults))
-
-
-def test_the_split_drops_bits_and_spares_small_integers_infinities_and_masks():
-    lowest = np.finfo(np.float32).min
-    x = np.array([1 + 2**-9, 1 + 3 * 2**-9, 7, -0.0, np.inf, np.nan, lowest], np.float32)
-    rounded = Rounding(16).feed({"x": x})["x"]
-    assert rounded.tobytes() == np.array([1, 1 + 2**-7, 7, -0.0, np.inf, np.nan, lowest], np.float32).tobytes()
 
 
 def test_the_limit_follows_how_much_the_model_magnifies_rounding(tmp_path, monkeypatch):
@@ -196,3 +188,46 @@ def test_saturation_is_suspected_of_full_weights_only_without_vnni(tmp_path, mon
         plant(monkeypatch, n3=[factor, 0])
         outcomes.append(run_one(model, "planted:cpu", checks=["first_run"]).outcome)
     assert outcomes == ["inconclusive", "mismatch"]
+
+
+@pytest.mark.parametrize("last", ["Sigmoid", "Relu"])
+def test_a_limit_is_never_zero(last, tmp_path, monkeypatch):
+    """On the scaled input the reference gives only zeros."""
+    text = f"(float[64] x) => (float[64] y) {{ a = Mul(x, steep) \n b = Sub(a, steep) \n y = {last}(b) }}"
+    model = models.save(tmp_path / "m.onnx", text, {"steep": np.float32(200)})
+    outcomes = []
+    for offset in (2e-9, 1e-2):
+        plant(monkeypatch, n2=[1, offset])
+        outcomes.append(run_one(model, "planted:cpu").outcome)
+    assert outcomes == ["pass", "mismatch"]
+
+
+def test_only_a_runtime_that_uses_winograd_gets_its_allowance(tmp_path, monkeypatch):
+    text = """(float[1,32,24,24] x) => (float[1,32,24,24] y, float[1,32,24,24] z)
+              { y = Conv<pads=[1,1,1,1]>(x, w) \n z = Tanh(x) }"""
+    model = models.save(tmp_path / "m.onnx", text, {"w": RANDOM.normal(0, 0.1, (32, 32, 3, 3)).astype(np.float32)})
+    plain, fast = (check_named(run_one(model, target), "first_run") for target in ("openvino:cpu", "mnn:cpu"))
+    assert (plain.passed, fast.passed) == (True, True)
+    assert fast.outputs[0].limits["rms"] > 10 * plain.outputs[0].limits["rms"]
+    assert fast.outputs[1].limits == plain.outputs[1].limits
+    plant(monkeypatch, n0=[1 + 3e-5, 0])
+    assert run_one(model, "planted:cpu").outcome == "mismatch"
+
+
+def test_a_step_that_does_not_tip_takes_nothing_from_an_ill_conditioned_models_floor(tmp_path, monkeypatch):
+    plant(monkeypatch, n4=[1, 3e-4])
+    text = """(float[256] x) => (float[256] y)
+              { s = Sign(x) \n a = Add(x, big) \n b = Sub(a, big) \n c = Mul(b, s) \n y = Neg(c) }"""
+    assert run_one(models.save(tmp_path / "m.onnx", text, {"big": np.float32(1000)}), "planted:cpu").outcome == "pass"
+
+
+def test_a_quantisers_integers_may_be_a_step_off_here_and_there_but_not_everywhere(tmp_path):
+    text = "(float[64,32] x) => (int8[64,32] y) { a = Add(x, nudge) \n y = QuantizeLinear(a, step, zero) }"
+
+    def saved(nudge):
+        weights = {"nudge": np.float32(nudge), "step": np.float32(0.03), "zero": np.int8(0)}
+        return models.save(tmp_path / f"{nudge}.onnx", text, weights)
+
+    options = Options(time=0, diagnose=False, checks=["first_run"])
+    runs = [verify(saved(n), "openvino:cpu", reference_model=saved(0), options=options).runs[0] for n in (1e-4, 0.015)]
+    assert [(run.outcome, first_output(run).linf) for run in runs] == [("pass", 1), ("mismatch", 1)]

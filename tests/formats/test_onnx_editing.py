@@ -1,6 +1,5 @@
 """Models that onnx-ir would drop a part of, rename or refuse are still rounded and cut, and keep their meaning."""
 
-import gc
 import subprocess
 import sys
 
@@ -12,7 +11,9 @@ from onnx import TensorProto, helper, numpy_helper, parser
 
 from normcheck.formats.onnx.cuts import Graph, passing_through
 from normcheck.formats.onnx.editing import to_ir, unpacked
-from normcheck.formats.onnx.rounding import Rounding, write_rounded
+from normcheck.formats.onnx.proto import load, outline
+from normcheck.formats.onnx.rounding import write_rounded
+from normcheck.formats.onnx.simulation import Simulation, Trial
 
 onnxruntime = pytest.importorskip("onnxruntime")
 
@@ -101,12 +102,12 @@ def saved(model, folder, **options):
     return folder / "m.onnx"
 
 
-def rounded(source):
+def rounded(source, precision="f16"):
     def ask_types(names):
         found = {output.name: output.type for output in session(destination).get_outputs()}
         return {name: "float32" for name in names if found[name] == "tensor(float)"}
 
-    write_rounded(source, destination := source.with_name("rounded.onnx"), ask_types)
+    write_rounded(load(source), Simulation(precision), destination := source.with_name("rounded.onnx"), ask_types)
     return destination
 
 
@@ -119,9 +120,8 @@ def whole(source):
 def test_a_rounded_model_rounds_only_when_asked(name, tmp_path):
     source = saved(MODELS[name], tmp_path)
     model, exact = rounded(source), answer(source, X)
-    np.testing.assert_array_equal(answer(model, Rounding(13, 0).feed(X)), exact)
-    # With its inputs left exact, only the graph's own roundings can move the answer.
-    assert 0 < np.abs(answer(model, Rounding(13).feed(X) | X) - exact).max() < 0.01
+    np.testing.assert_array_equal(answer(model, X | Trial(size=0).feed()), exact)
+    assert 0 < np.abs(answer(model, X | Trial().feed()) - exact).max() < 0.01
     assert [output.name for output in onnx.load(model).graph.output] == [o.name for o in MODELS[name].graph.output]
 
 
@@ -146,7 +146,7 @@ def test_external_weights_stay_outside_until_a_reproducer_takes_them_in(tmp_path
     (tmp_path / "w.bin").rename(tmp_path / "away")
     model, cut = rounded(source), whole(source)
     (tmp_path / "away").rename(tmp_path / "w.bin")
-    np.testing.assert_array_equal(answer(model, Rounding(1, 0).feed(X)), X["x"] * W)
+    np.testing.assert_array_equal(answer(model, X | Trial(size=0).feed()), X["x"] * W)
     cut.save_as_test(tmp_path / "test", X | {"y": X["x"] * W}, tmp_path)
     np.testing.assert_array_equal(answer(tmp_path / "test/model.onnx", X), X["x"] * W)
 
@@ -169,11 +169,22 @@ def test_a_value_passes_through(value):
     np.testing.assert_array_equal(answer(cut.model.SerializeToString(), cut.inputs), value)
 
 
-def test_rounding_a_large_model_leaves_no_copy_of_its_weights(tmp_path):
-    model = parsed("{ y = Mul(x, large) }", "y", "float[1] x")
-    model.graph.initializer.append(numpy_helper.from_array(np.ones(2**22, np.float32), "large"))
-    rounded(saved(model, tmp_path))
-    assert not [found for found in gc.get_objects() if type(found) is ir.Value and found.name == "large"]
+def test_a_rounding_drops_bits_and_spares_small_integers_infinities_and_masks(tmp_path):
+    lowest = np.finfo(np.float32).min
+    x = np.float32([1 + 2**-9, 1 + 3 * 2**-9, 7, 0, np.inf, np.nan, lowest])
+    model = rounded(saved(parsed("{ y = Identity(x) }", "y", "float[7] x"), tmp_path), "bf16")
+    np.testing.assert_array_equal(
+        answer(model, {"x": x} | Trial().feed()), [1, 1 + 2**-7, 7, 0, np.inf, np.nan, lowest]
+    )
+
+
+def test_an_outline_finds_its_large_weights_in_the_original_file(tmp_path):
+    model, large = parsed("{ y = Mul(x, large) }", "y", "float[1] x"), np.arange(2**16, dtype=np.float32)
+    model.graph.initializer.append(numpy_helper.from_array(large, "large"))
+    small = outline(saved(model, tmp_path), "m.onnx").SerializeToString()
+    (tmp_path / "outline.onnx").write_bytes(small)
+    assert len(small) < 1000
+    np.testing.assert_array_equal(answer(tmp_path / "outline.onnx", {"x": np.float32([2])}), 2 * large)
 
 
 def test_onnx_ir_prints_no_warning(tmp_path):

@@ -39,7 +39,7 @@ def test_judging_changes_neither_record_and_gives_the_same_run_again():
 
 def test_records_that_do_not_belong_together_are_refused():
     with pytest.raises(InputError, match="bf16"):
-        judge(expecting(target_precision="bf16", precision="bf16"), tracing(expecting()))
+        judge(expecting(target_precision="bf16"), tracing(expecting()))
     with pytest.raises(InputError, match="'2'"):
         judge(expecting(Y, -Y), tracing(expecting(Y, -Y, 2 * Y)))
 

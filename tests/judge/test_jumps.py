@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from normcheck.judge import judge
-from normcheck.judge.jumps import jumps_to_measure
+from normcheck.judge.jumps import worth_a_closer_look
 from normcheck.records.floor import Jumps
 from support.records import Y, changing, expected, expecting, tracing
 
@@ -47,8 +47,8 @@ def test_a_count_of_elements_may_jump(reshaped, outcome):
     ],
 )
 def test_saturation_needs_such_kernels_such_a_model_and_a_small_error(kernels, model, factor, outcome):
-    still = Jumps(np.zeros(Y.shape, bool), 0, 0, 0)
-    expectation = expecting(expected("0", Y, jumps={"y": still}), may_saturate=model)
+    still = Jumps(np.zeros(Y.shape, bool), 0, 0, 0, may_saturate=model)
+    expectation = expecting(expected("0", Y, jumps={"y": still}))
     trace = tracing(expectation, changing(lambda y: y * np.float32(factor)), saturating_kernels=kernels)
     assert judge(expectation, trace).outcome == outcome
 
@@ -58,7 +58,7 @@ def test_the_other_samples_are_measured_only_once_the_first_is_excused():
         samples = [expected(str(n), CLASSES * (n + 1), jumps={"y": jumps[n]} if jumps[n:] else {}) for n in range(3)]
         expectation = expecting(*samples, **changes)
         result = judge(expectation, tracing(expectation, changing(lambda y: y + error)))
-        return list(jumps_to_measure(expectation, result))
+        return list(worth_a_closer_look(expectation, result))
 
     assert wanted() == ["0"]
     assert wanted(FIRST_CAN_TIP) == ["1", "2"]

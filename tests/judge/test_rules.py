@@ -72,9 +72,10 @@ def test_values_that_are_not_finite(got, expected, passed, limits):
     assert verdict(got, expected, **limits).passed is passed
 
 
-def test_anything_against_zeros_fails_and_has_no_relative_norm():
-    result = verdict([1e-9, 0], [0, 0])
-    assert (result.passed, result.l2_rel, result.cosine) == (False, None, None)
+@pytest.mark.parametrize(("got", "passed"), [(1e-9, True), (1e-4, False)])
+def test_zeros_have_an_absolute_limit_and_no_relative_norm(got, passed):
+    result = verdict([got, 0], [0, 0])
+    assert (result.passed, result.l2_rel, result.cosine) == (passed, None, None)
 
 
 @pytest.mark.parametrize("scale", [1e-200, 1e200])

@@ -10,9 +10,9 @@ import pytest
 
 from normcheck import InputError
 from normcheck.execute import execute
-from normcheck.expect import expect, with_jumps
+from normcheck.expect import expect, look_closer
 from normcheck.judge import judge
-from normcheck.judge.jumps import jumps_to_measure
+from normcheck.judge.jumps import worth_a_closer_look
 from normcheck.records.expectation import Expectation
 from normcheck.records.floor import Floor, Jumps
 from normcheck.records.trace import Trace
@@ -56,7 +56,7 @@ def test_measured_jumps_still_excuse_from_a_folder(supervision, tmp_path):
     inputs, target = models.npz(tmp_path / "x.npz", x=np.float32([[0.3, 0.3], [0.1, 0.9]])), Target("onnx", "cpu")
     plan = plan_of(model, target, {"inputs": [inputs], "reference_model": tipped}, checks=["first_run"])
     expectation, trace = expect(plan, "f32", supervision), execute(plan, target, supervision)
-    measured = with_jumps(expectation, jumps_to_measure(expectation, judge(expectation, trace)), plan, supervision)
+    measured = look_closer(expectation, worth_a_closer_look(expectation, judge(expectation, trace)), plan, supervision)
     outcomes = [judge(through_a_folder(one, tmp_path / "e"), trace).outcome for one in (expectation, measured)]
     assert outcomes == ["mismatch", "inconclusive"]
 
@@ -82,7 +82,7 @@ def test_every_field_and_every_type_of_array_comes_back(tmp_path):
         arrays,
         stored=True,
         unshaped={"empty": Unshaped((0, 3, 1, 2))},
-        floors={"é": Floor(1e-300, np.inf, 4, 1, 0.1, 0.2, 0.3)},
+        floors={"é": Floor(1e-300, np.inf, 4, "f16", 1, 0.1, 0.2, 0.3)},
         jumps={"é": Jumps(np.array(True), 0.1, 0.2, 0.3, reshaped=True), "empty": None},
     )
     declared = Declared(inputs=[TensorInfo("x", "float32", ("3", 3, None), "NCHW")])

@@ -14,6 +14,7 @@ from normcheck.formats.onnx.outputs import indices, sized_by_values
 from normcheck.formats.onnx.proto import MOVERS, SHAPE_ONLY, add_outputs, dtype_name, graphs_in, load, outline, save
 from normcheck.formats.onnx.roles import input_roles
 from normcheck.formats.onnx.sketching import sketch
+from normcheck.formats.onnx.upstream import features, narrowing, unordered
 from normcheck.signature import Dimension, Signature, TensorInfo
 
 RANDOM_OPERATORS = {
@@ -55,6 +56,9 @@ def read(path: Path, config: Path | None) -> ModelInfo:
         sketch=sketch(model, [info.name for info in inputs]),
         roles=input_roles(graphs, inputs),
         precision=_precision(graph),
+        narrowing=narrowing(graph),
+        unordered=unordered(graph),
+        features=features(graphs),
         random=_random(graph),
         indices=indices(graph),
         sized_by_values=sized_by_values(graph),

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -60,6 +62,10 @@ def graphs_in(nodes: Iterable[NodeProto]) -> Iterator[GraphProto]:
                 yield from graphs_in(graph.node)
 
 
+def attribute(node: NodeProto, name: str, default: int) -> int:
+    return next((one.i for one in node.attribute if one.name == name), default)
+
+
 def dtype_name(code: int) -> str:
     """Numpy's name for one of ONNX's element types, or `str`."""
     return "str" if code == TensorProto.STRING else helper.tensor_dtype_to_np_dtype(code).name
@@ -97,20 +103,44 @@ def _declared_types(graph: GraphProto) -> dict[str, str]:
     return types
 
 
-def outline(path: Path) -> ModelProto:
-    """Read a model without the bytes of its large weights, which would take twice the file's size in memory."""
+def outline(path: Path, location: str | None = None) -> ModelProto:
+    """Read a model without the bytes of its large weights, which would take twice the file's size in memory.
+
+    With a `location`, those weights become external data in a file of that name, which must be a copy of this one.
+    The nodes come in an order in which they can run.
+    """
     model = ModelProto()
     with path.open("rb") as file:
-        _merge(model, file, 0, path.stat().st_size, ("graph", "initializer", "raw_data"))
+        _merge(model, file, 0, path.stat().st_size, ("graph", "initializer", "raw_data"), location)
+    _sort(model.graph)
     return model
 
 
-def _merge(message: Any, file: BinaryIO, start: int, end: int, route: tuple[str, ...]) -> None:
+def _sort(graph: GraphProto) -> None:
+    """Put the nodes in an order in which they can run. Runtimes forgive another, and converters to f16 write one."""
+    makers = {name: place for place, node in enumerate(graph.node) for name in node.output if name}
+    needs = []
+    for node in graph.node:
+        bodies = list(graphs_in([node]))
+        for attribute in node.attribute:
+            for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                _sort(body)
+        used = [*node.input, *(name for body in bodies for inner in body.node for name in inner.input)]
+        needs.append({makers[name] for name in used if name in makers})
+    if any(other > place for place, others in enumerate(needs) for other in others):
+        with suppress(CycleError):  # a runtime will say so
+            order = list(TopologicalSorter(dict(enumerate(needs))).static_order())
+            nodes = GraphProto(node=[graph.node[place] for place in order]).node
+            graph.ClearField("node")
+            graph.node.extend(nodes)
+
+
+def _merge(message: Any, file: BinaryIO, start: int, end: int, route: tuple[str, ...], location: str | None) -> None:
     """Read a span of the file into `message`, without the large fields at the end of `route`.
 
     All the rest goes to protobuf, which also judges what is damaged.
     """
-    field, at = message.DESCRIPTOR.fields_by_name[route[0]], start
+    field, at, left_out = message.DESCRIPTOR.fields_by_name[route[0]], start, None
     while at < end:
         file.seek(at)
         (number, kind), value = divmod(_varint(file), 8), _varint(file)
@@ -122,12 +152,18 @@ def _merge(message: Any, file: BinaryIO, start: int, end: int, route: tuple[str,
             _merge_bytes(message, file, start, at)
             if route[1:]:
                 part = getattr(message, field.name)
-                _merge(part.add() if field.is_repeated else part, file, body, after, route[1:])
+                _merge(part.add() if field.is_repeated else part, file, body, after, route[1:], location)
             else:
                 message.ClearField(field.name)  # of two, the last one counts
+                left_out = {"location": location, "offset": body, "length": after - body}
             start = after
         at = after
     _merge_bytes(message, file, start, end)
+    if location and left_out and not message.HasField(field.name) and message.data_location != message.EXTERNAL:
+        message.data_location = message.EXTERNAL
+        message.ClearField("external_data")
+        for key, entry in left_out.items():
+            message.external_data.add(key=key, value=str(entry))
 
 
 def _merge_bytes(message: Any, file: BinaryIO, start: int, end: int) -> None:

@@ -1,12 +1,10 @@
-"""Rewrite a model so that it rounds each float that it computes, by an amount that more inputs choose.
+"""Rewrite a model so that it computes in float32, and makes the errors that a correct device may make.
 
-Veltkamp's split, p = x * (2**s + 1) and r = p - (p - x), drops s bits with only Mul and Sub, and leaves small
-integers alone. The graph gives x - gain * (x - r): with gain 1 that is r.
+More inputs choose the errors' pattern and size: see `simulation.py`.
 """
 
-import gc
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,91 +12,48 @@ import onnx_ir as ir
 from onnx import ModelProto
 from onnx.inliner import inline_local_functions
 
+from normcheck.formats.narrowing import NARROW_TYPES
 from normcheck.formats.onnx.editing import names, reads, subgraphs, to_ir, unpacked, varying
-from normcheck.formats.onnx.proto import MOVERS, add_outputs, inferred_types, load, save
-from normcheck.signature import Array, Tensors
+from normcheck.formats.onnx.error_nodes import Errors
+from normcheck.formats.onnx.proto import MOVERS, SHAPE_ONLY, add_outputs, inferred_types, save
+from normcheck.formats.onnx.simulation import Simulation, Upstream
+from normcheck.formats.onnx.widening import widen
+from normcheck.schema.targets import coarsest
 
-# The rewritten model takes these three inputs beside its own.
-_SPLIT, _GAIN, _FINE_GAIN = "normcheck::split", "normcheck::gain", "normcheck::fine_gain"
-# From here on a rounding stands for a 16-bit type, and not for float32's own.
-_COARSE_BITS = 10
-# The split would overflow on infinities and mask values, so it sees them clipped, and they pass unchanged.
-_LARGEST = 1e30
-# With fewer input channels, the transforms of a fast convolution cost more than they save.
+# With fewer input channels, the transforms of Winograd's algorithm cost more than they save.
 _WIDE = 8
-# Below this many bytes, a second copy of a model costs less than a garbage collection.
-_WORTH_COLLECTING = 2**23
+# Integer kernels round their multipliers and biases, so what a quantiser gets may be off by this many 16-bit roundings.
+_BEFORE_QUANTISER, _QUANTISER_ROUNDINGS = "tf32", 8
 # Steps by the specification, although they stay among floats. Every other step leaves them, which shows in the types.
 _STEPS = {"Ceil", "Floor", "GridSample", "Hardmax", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"}
 # Their kernels are accurate next to 1, not next to their result, which near zero is far smaller.
 _ABSOLUTE = {"Celu", "Elu", "Erf", "Gelu", "Mish", "Selu", "Sigmoid", "Softplus"}
-# Every runtime gets the same value from these, given the same constants.
-_EXACT = {*MOVERS, "Cast", "CastLike", "Constant", "ConstantOfShape", "DequantizeLinear"}
-# Their float parameters decide a shape.
-_SIZING = {"Range", "Resize", "Upsample"}
-
-
-@dataclass(frozen=True)
-class Rounding:
-    """One setting of a rewritten model: each float loses `bits` bits, and the error is multiplied by `gain`."""
-
-    bits: int
-    gain: float = 1
-
-    def feed(self, inputs: Tensors) -> Tensors:
-        """The inputs that make the rewritten model round in this way.
-
-        The model's own inputs are rounded too, since a sum can magnify that where no tensor lies between.
-        """
-        split, gain = np.float32(2**self.bits + 1), np.float32(self.gain)
-
-        def rounded(x: Array) -> Array:
-            safe = np.clip(x, -_LARGEST, _LARGEST)
-            product = safe * split
-            return np.asarray(x - gain * (safe - (product - (product - safe))), np.float32)
-
-        own = {name: rounded(x) if x.dtype == np.float32 else x for name, x in inputs.items()}
-        fine_gain = gain if self.bits < _COARSE_BITS else np.float32(0)
-        return own | {_SPLIT: np.asarray(split), _GAIN: np.asarray(gain), _FINE_GAIN: np.asarray(fine_gain)}
-
-
-@dataclass
-class Traits:
-    """What the rewriting learnt of the model."""
-
-    # Somewhere a tiny change can become a large one: a comparison, a cast to integers, a quantiser.
-    jumps: bool = False
-    quantised: bool = False
-    # It has a convolution large enough for a runtime to compute by a fast algorithm.
-    wide_convolution: bool = False
-    reduces: bool = False
-    # It has int8 weights that use more than seven bits.
-    full_int8: bool = False
-    # The 16-bit float types in which it computes.
-    narrow_types: frozenset[str] = frozenset()
+# ONNX does not say what these give for a NaN among their candidates.
+_PICKERS = {"ArgMax", "ArgMin", "GlobalMaxPool", "MaxPool", "MaxRoiPool", "ReduceMax", "ReduceMin", "TopK"}
+# These give values that they were given, so they round nothing.
+_COPIES = {
+    *MOVERS, *_PICKERS, "Abs", "Constant", "ConstantOfShape", "DepthToSpace", "Dropout", "GatherElements", "GatherND",
+    "If", "Max", "Min", "Neg", "Pad", "Relu", "SpaceToDepth", "Tile", "Trilu", "Where",
+}  # fmt: skip
+# Every runtime gets the same float32 value from these, given the same input.
+_EXACT = {"Cast", "CastLike", "DequantizeLinear"}
+# Their float parameters decide a shape, from this input on.
+_SIZING = {"Range": 0, "Resize": 1, "Upsample": 1}
 
 
 class TooOldError(Exception):
     """The model's operators do not broadcast as the rounding needs."""
 
 
-def write_rounded(source: Path, destination: Path, ask_types: Callable[[list[str]], Mapping[str, str]]) -> Traits:
-    """Write the model with its roundings. It looks for its external data beside `destination`.
+def write_rounded(
+    proto: ModelProto, simulation: Simulation, destination: Path, ask_types: Callable[[list[str]], Mapping[str, str]]
+) -> dict[str, Upstream]:
+    """Write the model with its roundings, and say what they do upstream of each output. `proto` is used up.
 
-    ONNX cannot infer types past an operator that it does not know, but a runtime can. `ask_types` gets the names
-    of those tensors, at a time when `destination` holds the model with them among its outputs.
+    The model's external data must lie beside `destination`. ONNX cannot infer types past an operator that it does not
+    know, but a runtime can. `ask_types` gets the names of those tensors, at a time when `destination` holds the model
+    with them among its outputs.
     """
-    model, traits = _with_rounding(source, destination, ask_types)
-    if source.stat().st_size > _WORTH_COLLECTING:
-        gc.collect()  # onnx-ir's nodes refer to each other in circles, and so hold on to a copy of the weights
-    save(model, destination)
-    return traits
-
-
-def _with_rounding(
-    source: Path, scratch: Path, ask_types: Callable[[list[str]], Mapping[str, str]]
-) -> tuple[ModelProto, Traits]:
-    proto = load(source)
     versions = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
     if min(versions, default=7) < 7:
         raise TooOldError("its operator set is older than 7")
@@ -107,125 +62,163 @@ def _with_rounding(
     types, outputs = inferred_types(proto), [value.name for value in proto.graph.output]
     if unknown := [name for node in proto.graph.node for name in node.output if name and name not in types]:
         add_outputs(proto.graph, set(unknown).difference(outputs))
-        save(proto, scratch)
+        save(proto, destination)
         types |= ask_types(unknown)
         del proto.graph.output[len(outputs) :]
     model = to_ir(proto)
     model.ir_version = max(model.ir_version, 4)
     opset = model.opset_imports.get("ai.onnx") or model.opset_imports.setdefault("", 13)
-    rewriter = _Rewriter(model.graph, types, opset)
+    rewriter = _Rewriter(model.graph, types, opset, simulation, destination.parent)
     rewriter.rewrite(model.graph)
-    return unpacked(ir.serde.serialize_model(model)), rewriter.traits
+    # Outputs stay float32, so that a floor can be finer than their type's steps.
+    for value in model.graph.outputs:
+        if value.producer() and types.get(value.name or "") in NARROW_TYPES:
+            value.dtype = ir.DataType.FLOAT
+    widen(model.graph)
+    save(unpacked(ir.serde.serialize_model(model)), destination)
+    return {name: rewriter.upstream.get(name, Upstream()) for name in outputs}
 
 
-def _traits(graph: ir.Graph, changing: set[str], types: Mapping[str, str]) -> Traits:
-    """The traits that show before the rewriting, which finds the rest."""
-    nodes = list(graph.all_nodes())
-    computed = {name for node in nodes if node.op_type not in MOVERS for name in names(node.outputs)} & changing
-    weights = {name: value.const_value for name, value in graph.initializers.items() if value.const_value is not None}
-    kernels = (names(node.inputs)[1] for node in nodes if node.op_type in ("Conv", "ConvTranspose"))
-    shapes = [weights[name].shape.numpy() for name in kernels if name in weights]
-    int8 = (w for w in weights.values() if w.dtype is ir.DataType.INT8 and not isinstance(w, ir.ExternalTensor))
-    return Traits(
-        wide_convolution=any(len(shape) > 3 and shape[1] >= _WIDE and min(shape[2:]) > 1 for shape in shapes),
-        reduces=any(node.op_type.startswith(("Reduce", "Global")) or "Norm" in node.op_type for node in nodes),
-        full_int8=any(weight.shape.rank() > 1 and weight.numpy().max(initial=0) > 64 for weight in int8),
-        narrow_types=frozenset({types.get(name, "") for name in computed} & {"float16", "bfloat16"}),
-    )
-
-
-def _derived_constants(graph: ir.Graph, changing: set[str], types: Mapping[str, str]) -> set[str]:
-    """The floats computed from weights and shapes alone, such as a positional encoding, unless they decide a size."""
-    nodes = [node for part in (graph, *graph.subgraphs()) for node in part]
+def _fragile(graph: ir.Graph, changing: set[str], types: Mapping[str, str]) -> set[str]:
+    """The floats that decide a size, or a constant that is no float. They must stay exact."""
     fragile: set[str] = set()
-    for node in reversed(nodes):
+    for node in reversed([node for part in (graph, *graph.subgraphs()) for node in part]):
         made = names(node.outputs)
-        leaves_floats = any("float" not in types.get(name, "float") for name in made)
-        if node.op_type in _SIZING or (
-            changing.isdisjoint(made) and (leaves_floats or node.op_type in _STEPS or not fragile.isdisjoint(made))
-        ):
+        leaves_floats = any("float" not in types.get(name, "float") for name in made) or node.op_type in _STEPS
+        if node.op_type in _SIZING:
+            fragile.update(names(node.inputs[_SIZING[node.op_type] :]))
+        elif node.op_type not in SHAPE_ONLY and changing.isdisjoint(made) and (leaves_floats or fragile & set(made)):
             fragile.update(names(node.inputs))
-    return {name for node in nodes if node.op_type not in _EXACT for name in names(node.outputs)} - changing - fragile
+    return fragile
 
 
 class _Rewriter:
-    """Puts a rounding behind each float32 tensor of a graph, and notes the model's traits on the way."""
+    """Puts an error behind each float that a graph takes or computes, and follows what lies upstream of each."""
 
-    def __init__(self, graph: ir.Graph, types: Mapping[str, str], opset: int) -> None:
-        self._types, self._opset, self._count = types, opset, 0
+    def __init__(
+        self, graph: ir.Graph, types: Mapping[str, str], opset: int, simulation: Simulation, folder: Path
+    ) -> None:
+        self._types, self._simulation, self._folder = types, simulation, folder
         self._changing = varying(graph)
-        self._constants = _derived_constants(graph, self._changing, types)
-        self.traits = _traits(graph, self._changing, types)
-        settings = [ir.val(name, ir.DataType.FLOAT, []) for name in (_SPLIT, _GAIN, _FINE_GAIN)]
-        graph.inputs.extend(settings)
-        self._split, self._gain, self._fine_gain = settings
-        self._low, self._high, self._one = (self._constant(graph, value) for value in (-_LARGEST, _LARGEST, 1))
+        self._fragile = _fragile(graph, self._changing, types)
+        self._inputs = [value for value in graph.inputs if not value.is_initializer()]
+        self._errors = Errors(graph, opset)
+        self.upstream: dict[str, Upstream] = {}
 
     def rewrite(self, graph: ir.Graph) -> None:
-        for node in list(graph):
-            for inner in subgraphs(node):
-                self.rewrite(inner)
-            made = [name for name in names(node.outputs) if name in self._changing]
-            floats_in = [name for name in reads(node) if self._is_float(name)]
-            leaves_floats = bool(floats_in) and not all(map(self._is_float, made))
-            if made and (leaves_floats or node.op_type in _STEPS or node.domain):
-                self.traits.jumps = True
-            if floats_in and any(self._types.get(name) in ("int8", "uint8") for name in made):
-                self.traits.quantised = True
-                if self._changing.isdisjoint(floats_in):
-                    self._round_scales(node)
-            for value in node.outputs:
-                if self._is_float32(value) and (value.name in made or value.name in self._constants):
-                    self._round_output(node, value)
+        nodes, weights = list(graph), [value for value in graph.initializers.values() if value.name in self._types]
+        sources = [(value, self._simulation.weights) for value in weights if self._simulation.weights != "f32"]
+        # Inputs too, since a sum can magnify their error where no tensor lies between.
+        sources += [(value, self._simulation.tensors) for value in self._inputs if value.graph is graph]
+        sources = [(value, precision) for value, precision in sources if self._may_round(value) == "float32"]
+        self.upstream |= {str(value.name): Upstream(precision) for value, precision in sources}
+        self.upstream |= {str(value.name): Upstream(full_int8=True) for value in weights if self._is_full_int8(value)}
+        for node in nodes:
+            self._rewrite_node(node)
+        # Last, since the nodes read the length of their sums from their weights.
+        for value, precision in sources:
+            users = [use for use in value.uses() if use.node.op_type not in SHAPE_ONLY]
+            rounded = self._errors.rounded(value, precision)
+            for user, place in users:
+                user.replace_input_with(place, rounded)
+            graph.insert_before(graph[0], self._errors.take()) if len(graph) else self._errors.take()
 
-    def _round_scales(self, node: ir.Node) -> None:
-        """Round the scales of a node that rescales between integers. That moves what it rounds, out of reach inside."""
+    def _rewrite_node(self, node: ir.Node) -> None:
+        read, made = reads(node), names(node.outputs)
+        for inner in subgraphs(node):
+            # A loop's body takes what the loop was given.
+            self.upstream |= dict.fromkeys(names(inner.inputs), Upstream.joined(map(self.upstream.get, read)))
+            self.rewrite(inner)
+        if node.op_type in SHAPE_ONLY:
+            return
+        results = [name for inner in subgraphs(node) for name in names(inner.outputs)]
+        parts = [*map(self.upstream.get, (*read, *results)), self._steps(node, read, made)]
+        if node.op_type == "Constant" and (held := node.attributes.get("value")) is not None:
+            parts.append(Upstream(full_int8=self._uses_eight_bits(held.as_tensor())))
+        rounded = [self._round_output(node, value) for value in node.outputs]
+        joined = Upstream.joined([*parts, *map(Upstream, filter(None, rounded))])
+        source = parts[0] if node.op_type in MOVERS | {"MaxPool"} else parts[-1]
+        self.upstream |= dict.fromkeys(made, replace(joined, counts_steps=bool(source and source.counts_steps)))
+
+    def _steps(self, node: ir.Node, read: list[str], made: list[str]) -> Upstream:
+        """Whether a node can turn a tiny change into a large one. A quantiser's input gets its own error here."""
+        floats = [name for name in read if self._is_float(name)]
+        if self._changing.isdisjoint(made):
+            return Upstream()
+        jumps = bool(floats and not all(map(self._is_float, made))) or node.op_type in _STEPS or bool(node.domain)
+        small_integers = any(self._types.get(name, "").endswith(("int4", "int8", "int16")) for name in made)
+        quantised = bool(floats) and small_integers and node.op_type not in _EXACT
+        # An operator from integers to integers rounds out of reach inside, so its scales get the error.
+        inexact = [name for name in floats if name in self._changing] or floats
+        picks = node.op_type in _PICKERS and self._types.get(read[0]) in ("float32", *NARROW_TYPES)
         for place, value in enumerate(node.inputs):
-            if value is not None and self._is_float32(value):
-                node.replace_input_with(place, rounded := self._fresh())
-                node.prepend(self._rounding(value, rounded, self._gain))
+            if value is not None and quantised and value.name in inexact:
+                node.replace_input_with(place, self._errors.rounded(value, _BEFORE_QUANTISER, _QUANTISER_ROUNDINGS))
+            elif value is not None and picks and place == 0:
+                node.replace_input_with(place, self._errors.without_nan(value))
+        node.prepend(self._errors.take())
+        return Upstream(
+            _BEFORE_QUANTISER if quantised else "f32", jumps, quantised, picks=picks, counts_steps=quantised
+        )
 
-    def _round_output(self, node: ir.Node, value: ir.Value) -> None:
-        """Round one output of a node. The rounded tensor takes over its name and its users."""
-        # 16-bit devices mostly fold constants in float32.
-        gain = self._gain if value.name in self._changing else self._fine_gain
-        rounded = ir.Value(name=value.name, type=value.type, shape=value.shape)
-        value.replace_all_uses_with(rounded, replace_graph_outputs=True)
-        value.name, value.type, value.shape = self._fresh().name, None, None
-        steps = []
-        if node.op_type in _ABSOLUTE:
-            steps = self._rounding(value, value := self._fresh(), self._fine_gain, beside_one=True)
-        node.append(steps + self._rounding(value, rounded, gain))
+    def _round_output(self, node: ir.Node, value: ir.Value) -> str | None:
+        """Round one output of a node, if a device may, and give the precision. The result takes over name and users."""
+        dtype, changing, simulation = self._may_round(value), value.name in self._changing, self._simulation
+        if node.op_type == "Constant":
+            precision = simulation.weights if dtype == "float32" and simulation.weights != "f32" else None
+        elif dtype in NARROW_TYPES:
+            precision = coarsest(NARROW_TYPES[dtype], simulation.tensors)
+        else:
+            # Runtimes fold constants in float32, and then hold the result as a weight.
+            precision = simulation.tensors if changing else simulation.weights
+        copies = node.op_type in _COPIES - {"Constant"} or (node.op_type in _EXACT and precision == "f32")
+        if not dtype or not precision or copies:
+            return None
+        users, errors = value.uses(), self._errors
+        sums = changing and (precision == "f32" or simulation.narrow_sums)
+        factor = errors.accumulation(node, value, precision) if sums else None
+        if precision == "f32" and simulation.winograd and _suits_winograd(node):
+            factor = simulation.winograd
+        rounded = errors.rounded(errors.offset(value) if node.op_type in _ABSOLUTE else value, precision, factor)
+        for user, place in users:
+            user.replace_input_with(place, rounded)
+        if node.graph is not None and value.is_graph_output():
+            node.graph.outputs[:] = [rounded if one is value else one for one in node.graph.outputs]
+        rounded.name, rounded.type, rounded.shape = value.name, value.type, value.shape
+        value.name, value.type, value.shape = errors.fresh_name(), None, None
+        node.append(errors.take())
+        return precision
 
-    def _rounding(self, x: ir.Value, result: ir.Value, gain: ir.Value, *, beside_one: bool = False) -> list[ir.Node]:
-        """The nodes that round `x` into `result`. With `beside_one`, the error is that of rounding `x` + 1."""
-        nodes = []
-
-        def step(operator: str, *inputs: ir.Value, **attributes: float) -> ir.Value:
-            nodes.append(ir.node(operator, inputs, attributes, outputs=[self._fresh()], name=""))
-            return nodes[-1].outputs[0]
-
-        old = self._opset < 11
-        safe = step("Clip", x, min=-_LARGEST, max=_LARGEST) if old else step("Clip", x, self._low, self._high)
-        if beside_one:
-            safe = step("Add", safe, self._one)
-        product = step("Mul", safe, self._split)
-        error = step("Sub", safe, step("Sub", product, step("Sub", product, safe)))
-        nodes.append(ir.node("Sub", [x, step("Mul", error, gain)], outputs=[result], name=""))
-        return nodes
-
-    def _constant(self, graph: ir.Graph, number: float) -> ir.Value:
-        value = self._fresh()
-        value.const_value = ir.tensor(np.array(number, np.float32))
-        graph.register_initializer(value)
-        return value
-
-    def _fresh(self) -> ir.Value:
-        self._count += 1
-        return ir.Value(name=f"normcheck::{self._count}")
+    def _may_round(self, value: ir.Value) -> str | None:
+        """The type of a float that may be rounded."""
+        dtype = self._types.get(value.name or "")
+        return dtype if dtype in ("float32", *NARROW_TYPES) and value.name not in self._fragile else None
 
     def _is_float(self, name: str) -> bool:
         return "float" in self._types.get(name, "")
 
-    def _is_float32(self, value: ir.Value) -> bool:
-        return self._types.get(value.name or "") == "float32"
+    def _is_full_int8(self, value: ir.Value) -> bool:
+        return value.const_value is not None and self._uses_eight_bits(value.const_value)
+
+    def _uses_eight_bits(self, weight: ir.TensorProtocol) -> bool:
+        if weight.dtype is not ir.DataType.INT8 or len(weight.shape) < 2 or not weight.size:
+            return False
+        if isinstance(weight, ir.ExternalTensor):  # onnx-ir refuses a file that has a second hard link
+            return (
+                int(np.fromfile(self._folder / weight.location, np.int8, weight.size, offset=weight.offset or 0).max())
+                > 64
+            )
+        return int(weight.numpy().max()) > 64
+
+
+def _suits_winograd(node: ir.Node) -> bool:
+    """Whether it is a dense convolution of pictures, with a small kernel, no stride and enough channels."""
+    weight = node.inputs[1] if node.op_type == "Conv" else None
+    if weight is None or any(
+        size != 1 for key in ("strides", "dilations") for size in node.attributes.get_ints(key, ())
+    ):
+        return False
+    if (held := ir.convenience.get_const_tensor(weight)) is None:
+        return max(node.attributes.get_ints("kernel_shape", [3])) > 1
+    shape = held.shape.numpy()
+    return len(shape) > 3 and shape[1] >= _WIDE and max(shape[2:]) > 1

@@ -27,9 +27,9 @@ class OnnxRuntime(Adapter):
     module = "onnxruntime"
     devices: ClassVar = {
         "cpu": DeviceType("cpu", "cpu", extra="cpu"),
-        "cuda": DeviceType("gpu", "cuda", extra="cuda"),
-        "tensorrt": DeviceType("gpu", "cuda", extra="cuda"),
-        "webgpu": DeviceType("gpu", "webgpu", extra="webgpu"),
+        "cuda": DeviceType("gpu", "cuda", extra="cuda", winograd=64, keeps_types=True),
+        "tensorrt": DeviceType("gpu", "cuda", extra="cuda", winograd=64),
+        "webgpu": DeviceType("gpu", "webgpu", extra="webgpu", keeps_types=True),
     }
     formats = frozenset({"onnx"})
     switches = frozenset({"threads", "optimize"})
@@ -80,6 +80,8 @@ class OnnxRuntime(Adapter):
         options.intra_op_num_threads = self.setup.threads or 0
         if not self.setup.timed:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if self.setup.as_truth:  # it makes a few calls, and weights that are not packed can stay mapped
+            options.add_session_config_entry("session.disable_prepacking", "1")
         if not self.setup.optimize:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         options.enable_profiling = self.setup.profile and not verbose

@@ -19,9 +19,13 @@ _SETTING = "NORMCHECK_ORT_WEB"
 
 class Browser(Adapter):
     module = "playwright"
-    devices: ClassVar = {"webgpu": DeviceType("gpu", "webgpu", extra="browser")}
+    devices: ClassVar = {"webgpu": DeviceType("gpu", "webgpu", extra="browser", keeps_types=True)}
     formats = frozenset({"onnx"})
     switches = frozenset({"optimize"})
+
+    @classmethod
+    def codebase(cls) -> str:
+        return "onnxruntime"
 
     @classmethod
     def environment(cls, device: str, precision: str) -> dict[str, str]:

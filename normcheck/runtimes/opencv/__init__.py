@@ -38,9 +38,9 @@ _TEXT_SUFFIXES = (".prototxt", ".cfg", ".pbtxt")
 class OpenCv(Adapter):
     module = "cv2"
     devices: ClassVar = {
-        "cpu": DeviceType("cpu", "cpu", extra="opencv"),
+        "cpu": DeviceType("cpu", "cpu", extra="opencv", winograd=16),
         "opencl": DeviceType("gpu", "opencl", extra="opencv"),
-        "cuda": DeviceType("gpu", "cuda", extra="opencv"),
+        "cuda": DeviceType("gpu", "cuda", extra="opencv", winograd=64),
         "vulkan": DeviceType("gpu", "vulkan", extra="opencv"),
     }
     formats = frozenset({"caffe", "darknet", "onnx", "tensorflow", "tflite", "torch7"})
