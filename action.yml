@@ -18,7 +18,7 @@ inputs:
   token:
     description: A token with the role `submit`.
   baseline:
-    description: A branch, commit or job to compare latency with. Needs the service.
+    description: A branch, commit or job to compare answers and latency with. Needs the service.
   extras:
     description: The runtimes to install beside OpenVINO, such as `cpu,opencv`.
     default: cpu

@@ -50,6 +50,7 @@ def main() -> None:
             *sides,
             "--target",
             arguments.target,
+            *([] if identical else ["--allow-change"]),
             "--json",
             "-",
         ]

@@ -76,7 +76,7 @@ def _jobs(folder: Path, targets: list[str]) -> tuple[list[JobRequest], JobReques
     history = [job(attention(folder), 1, profile=True, labels={"team": "language"})]
     history += [job(classifier(folder, layers=2 if version < 5 else 5), version) for version in range(1, 8)]
     history += [job(upscaler(folder, "linear"), 7)]
-    deeper = {"branch": "deeper", "baseline": "main", "compare_time": 10, "profile": True}
+    deeper = {"branch": "deeper", "baseline": "main", "allow_change": True, "compare_time": 10, "profile": True}
     return history, job(upscaler(folder, "cubic"), 8), job(classifier(folder, layers=8), 8, targets[:1], **deeper)
 
 

@@ -59,9 +59,9 @@ def compare(
     csv: CsvFile = None,
     reproducers: Reproducers = None,
 ) -> None:
-    """Check a candidate, and fail if it is slower than the base: another model, or another target.
+    """Check a candidate, and fail if it is slower than the base or answers differently.
 
-    On the service, the same is `submit CANDIDATE --base-model BASE`.
+    The base is another model, or another target. On the service, use `submit CANDIDATE --base-model BASE`.
     """
     if candidate is None and "config" in typed:
         typed = {"base_config": typed["config"], **typed}

@@ -1,11 +1,13 @@
-"""The paired comparison, which is the latency gate: is the candidate slower than the base?"""
+"""The paired comparison, which is the gate: is the candidate slower than the base, or does it answer differently?"""
 
 from collections.abc import Callable, Sequence
 from statistics import median
 from time import monotonic
 
+from normcheck.engine.change import find_change
 from normcheck.execute import readable_by
 from normcheck.execute.pairs import Pair, Side, as_base, time_pair
+from normcheck.judge.change import judge_change
 from normcheck.judge.latency import CONFIDENCE, LEAST_PAIRS, Interval, judge_comparison, ratio_interval
 from normcheck.judge.outcome import weigh
 from normcheck.plan import Plan
@@ -14,8 +16,10 @@ from normcheck.schema.results import Comparison, RunResult
 from normcheck.schema.targets import Target
 
 
-def add_comparison(result: RunResult, plan: Plan, target: Target, supervision: Supervision) -> None:
-    """Compare the target's latency with the base's, and add that to a run's result."""
+def add_comparison(
+    result: RunResult, plan: Plan, target: Target, supervision: Supervision, run: Callable[[Plan], RunResult]
+) -> None:
+    """Compare the target's latency and answers with the base's, and add that to a result. `run` judges a plan."""
     spec = plan.spec
     if not (plan.base and spec.base):
         missing = f"no passed job of {spec.model_name!r} that still has its model matches {spec.baseline!r}"
@@ -27,7 +31,8 @@ def add_comparison(result: RunResult, plan: Plan, target: Target, supervision: S
             base = readable_by(staged, base_target, supervision)
         result.warnings += base.warnings
         result.comparison = _compare(Side(base, base_target), Side(candidate, target), supervision)
-    weigh(result, *judge_comparison(result.comparison))
+        result.comparison.answers = answers = find_change(plan, base.model, base_target, run)
+    weigh(result, *judge_change(answers, judge_comparison(result.comparison), allowed=spec.allow_change))
 
 
 def _compare(base: Side, candidate: Side, supervision: Supervision) -> Comparison:

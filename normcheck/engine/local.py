@@ -44,7 +44,7 @@ def verify(
     """Check a model on each target, and return the job that `normcheck run --json` would write.
 
     `inputs` and `expected` take paths, as their flags do, or arrays by name, with one mapping for each
-    set. With `base_model` or `base_target`, each run is also a paired comparison of latency.
+    set. With `base_model` or `base_target`, each run is also a paired comparison of answers and latency.
     Bad input raises `InputError`. Whatever a runtime does is an outcome, never an exception.
     """
     with tempfile.TemporaryDirectory(prefix="normcheck-") as scratch:

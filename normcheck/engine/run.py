@@ -7,6 +7,7 @@ Request --plan--> Plan --expect--> Expectation --+
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from normcheck.engine.comparison import add_comparison
@@ -22,7 +23,7 @@ from normcheck.judge.jumps import worth_a_closer_look
 from normcheck.plan import Plan
 from normcheck.records.expectation import Expectation
 from normcheck.records.trace import Trace
-from normcheck.sandbox.host import is_installed, this_host
+from normcheck.sandbox.host import this_host
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.results import Environment, RunResult
 from normcheck.schema.targets import Target
@@ -50,14 +51,16 @@ def _run(
     except RunError as error:
         return _never_started(plan, target, error)
     result = _reach_verdict(plan, target, supervision, outputs, reproducers)
+    verdict = partial(_reach_verdict, target=target, supervision=supervision)
     try:
         if plan.spec.profile and result.outcome in _NOT_FAILED:
             result.profile, warnings = profile(plan, target, supervision)
             result.warnings += warnings
         if plan.sweep and result.outcome in _NOT_FAILED:
-            add_sweep(result, _sweep_points(plan, target, supervision))
+            add_sweep(result, plan, target, verdict)
         if (plan.base or plan.spec.baseline) and result.outcome in _NOT_FAILED:
-            add_comparison(result, plan, target, supervision)
+            # That two models agree on one runtime needs no other witness.
+            add_comparison(result, plan, target, supervision, partial(verdict, confirm=False))
     except RunError as error:
         result.outcome, result.message, result.log = error.outcome, error.message, error.log
     return result
@@ -69,8 +72,10 @@ def _reach_verdict(
     supervision: Supervision,
     outputs: ExpectedOutputs | None = None,
     reproducers: Path | None = None,
+    *,
+    confirm: bool = True,
 ) -> RunResult:
-    """The picture above, for one plan and one target."""
+    """The picture above, for one plan and one target. With `confirm`, a doubtful reference gets a second opinion."""
     try:
         expectation = expect(plan, target.precision, supervision, not_on=target, outputs=outputs)
     except RunError as error:
@@ -79,7 +84,7 @@ def _reach_verdict(
     result = judge(expectation, trace)
     try:
         expectation, result = _look_closer(plan, target, expectation, trace, result, supervision)
-        if needs_second_opinion(plan, target, expectation, result):
+        if confirm and needs_second_opinion(plan, target, expectation, result):
             plan, expectation, result = _with_second_opinion(plan, target, expectation, trace, result, supervision)
     except RunError as error:
         result.outcome, result.message = error.outcome, error.message
@@ -119,13 +124,6 @@ def _with_second_opinion(
     elif result.outcome == "pass":
         result.message = f"{result.message} {opinion.message}"
     return plan, expectation, result
-
-
-def _sweep_points(plan: Plan, target: Target, supervision: Supervision) -> Iterator[tuple[Plan, RunResult]]:
-    """Each point of the sweep with its result. A point needs a reference even where the job's outputs are stored."""
-    for point in plan.sweep:
-        with replace(point, reference=plan.reference or point.choose_reference(is_installed)).staged() as staged:
-            yield point, _reach_verdict(staged, target, supervision)
 
 
 def _never_started(plan: Plan, target: Target, error: RunError) -> RunResult:

@@ -30,9 +30,9 @@ def make_plan(spec: JobSpec, locate: Locate, installed_ops: Mapping[str, Path] |
     reader = ModelReader(locate, installed_ops or {})
     model, original = reader.read(spec, spec.model, spec.config, spec.external_data), None
     if spec.reference_model:
-        if spec.reference_model.sha256 == spec.model.sha256 and spec.reference_data == spec.external_data:
+        original = reader.read(spec, spec.reference_model, spec.reference_config, spec.reference_data)
+        if original.hashes == model.hashes:
             raise InputError("--reference-model is the model itself. Leave it out.")
-        original = reader.read(spec, spec.reference_model, None, spec.reference_data)
     its_format = (original or model).format
     if spec.reference and its_format.name not in Target.parse(spec.reference).adapter.formats:
         raise InputError(

@@ -68,7 +68,6 @@ def make_request(
         named = files.add_named({"config": config, "base_config": base_config, **more_files})
         second = named.get("config") or files.add_config_beside(place)
         main, external_data = files.add_model(place, second, targets, sha256)
-        original, its_data = files.add_model(files.place(reference_model)) if reference_model else (None, [])
         attached = dict.fromkeys(file for target in every_target for file in target.files.values())
         found = {
             "name": name,
@@ -76,8 +75,7 @@ def make_request(
             "target": list(targets),
             "config": second,
             "external_data": external_data,
-            "reference_model": original,
-            "reference_data": its_data,
+            **files.add_original(reference_model),
             "attachment": [files.add(files.place(file), file) for file in attached],
             "custom_op": [
                 CustomOp(name=op, file=files.add(files.place(library)) if library else None)
@@ -143,6 +141,14 @@ class _Files:
             for key, source in sources.items()
             if source
         }
+
+    def add_original(self, model: Source | None) -> dict[str, Any]:
+        """Add the reference model with its other files, and give them by their options' keys."""
+        if not model:
+            return {}
+        second = self.add_config_beside(place := self.place(model))
+        main, external_data = self.add_model(place, second)
+        return {"reference_model": main, "reference_config": second, "reference_data": external_data}
 
     def add_base(self, model: Source | None, config: File | None, targets: Sequence[str]) -> dict[str, Any]:
         """Add the base model with its other files, and give them by their options' keys."""

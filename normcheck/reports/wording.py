@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from normcheck.schema.results import Comparison, Element, Job, Latency, Run, Verdict, verdict_of
+from normcheck.schema.results import Comparison, Element, Job, Latency, OutputResult, Run, Verdict, verdict_of
 
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "inconclusive", "measured", "pass")
 # Each outcome and each state without one, worst first. A wrong answer matters more than a late one.
@@ -15,6 +15,7 @@ SEVERITY = (
 )
 _LOG_LINES = 6
 _SLOWEST_NODES = 10
+_MOST_OUTPUTS = 8
 
 
 class Table(NamedTuple):
@@ -99,7 +100,7 @@ def details(run: Run) -> list[str]:
         lines.append("suspect: its device has since failed a canary. Run it again before you trust it.")
     lines += _wrong_outputs(run)
     if run.comparison:
-        lines.append(_sides(run.comparison))
+        lines += [_sides(run.comparison), *_answers(run)]
     if diagnosis := run.diagnosis:
         lines.append(
             f"cause: {diagnosis.cause}" + ("" if diagnosis.message == run.message else f". {diagnosis.message}")
@@ -147,17 +148,34 @@ def _sides(paired: Comparison) -> str:
     )
 
 
+def moved(output: OutputResult) -> str:
+    """How far an output lies from the base's."""
+    norms = {"linf": output.linf, "l2_rel": output.l2_rel, "cosine": output.cosine}
+    norms |= {"top-1 agreement": output.top1_agreement, "floors": output.floors}
+    known = ", ".join(f"{norm} {figure(value)}" for norm, value in norms.items() if value is not None)
+    return known or output.message or "equal"
+
+
+def _answers(run: Run) -> list[str]:
+    change = run.comparison and run.comparison.answers
+    if not change:
+        return []
+    lines = [change.message] if is_good(run) else []
+    return lines + [f"{output.name!r} against the base: {moved(output)}" for output in change.outputs[:_MOST_OUTPUTS]]
+
+
 def _sweep(run: Run) -> Table:
     rows = [
         [
             " ".join(f"{name}={'x'.join(map(str, shape))}" for name, shape in point.shapes.items()),
             point.outcome,
+            point.reference or "-",
             *map(figure, (point.p50_ms, point.p90_ms, point.p99_ms, point.items_per_second, point.peak_memory_mb)),
             "" if point.outcome in ("pass", "measured") else point.message or "",
         ]
         for point in run.sweep
     ]
-    return Table("sweep", ("shapes", "outcome", "p50 ms", "p90 ms", "p99 ms", "items/s", "MiB", ""), rows)
+    return Table("sweep", ("shapes", "outcome", "against", "p50 ms", "p90 ms", "p99 ms", "items/s", "MiB", ""), rows)
 
 
 def _profile(run: Run) -> Table:

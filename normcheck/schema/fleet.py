@@ -16,7 +16,10 @@ UPLOADED_CODE = "leave to run uploaded native code"
 _REAL_DEVICE = "a device that is not software"
 # A worker ignores the fields of a job that it does not know, and keeps its own defaults. So each change that bears on a
 # verdict has a name here, workers list those that they have, and `needs` asks for them.
-FEATURES = ("placement",)
+FEATURES = (
+    "placement",
+    "base answers",
+)
 WorkerState: TypeAlias = Literal["idle", "busy", "draining", "drained", "quarantined", "offline"]
 
 
@@ -79,6 +82,8 @@ def needs(
     """
     found = {f"pool {target.keys['pool']}"} if "pool" in target.keys else set()
     found |= {UPLOADED_CODE if op.file else f"custom op {op.name}" for op in spec.custom_ops}
+    if spec.base and spec.base.model and spec.checks:
+        found.add(_feature("base answers"))
     base = Target.parse(spec.base.target) if spec.base and spec.base.target else None
     # A base may be on the worker's own device or on its CPU, like a reference.
     for role, asked in (("target", target), ("reference", reference), ("reference", base)):

@@ -105,8 +105,17 @@ class Latency(Document):
     peak_memory_mb: float | None = Field(default=None, description="The runtime's process, in MiB resident.")
 
 
+class Change(Document):
+    """The candidate's answers against the base's, under the job's rule."""
+
+    changed: bool | None = Field(description="Null where the rule gave no verdict.")
+    message: str
+    reference: str | None = Field(default=None, description="The target that ran the base.")
+    outputs: list[OutputResult] = Field(default=[], description="Each output, on the input set where it moved most.")
+
+
 class Comparison(Document):
-    """The candidate's latency over the base's, from pairs of fresh processes."""
+    """The candidate's latency over the base's, from pairs of fresh processes, and how its answers moved."""
 
     ratio: float
     low: float
@@ -119,6 +128,7 @@ class Comparison(Document):
     base_model: str = Field(description="Its file name.")
     base_target: str
     base_runtime_version: str | None = None
+    answers: Change | None = Field(default=None, description="Null with no checks, or with one model on both sides.")
     seconds: float
 
 
@@ -135,6 +145,7 @@ class SweepPoint(Document):
     shapes: dict[str, list[int]] = Field(description="Of every input.")
     outcome: Outcome
     message: str | None = None
+    reference: str | None = Field(default=None, description="What its outputs were compared with.")
     batch_size: int = Field(description="The first size of the first input.")
     p50_ms: float | None = None
     p90_ms: float | None = None

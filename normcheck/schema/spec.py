@@ -148,6 +148,7 @@ class Options(Request):
     margin: float = option(
         0.05, LATENCY, "SHARE", "How much slower than the base is allowed.", codecs.SHARE, ge=0, le=100
     )
+    allow_change: bool = option(False, LATENCY, "", "The answers are meant to differ from the base's.")
     compare_time: Seconds = option(45, LATENCY, "SECONDS", "Seconds for each comparison.")
     timeout: Seconds = option(600, LIMITS, "SECONDS", "Seconds for each runtime, beside timing.")
     memory_mb: int | None = option(
@@ -265,10 +266,14 @@ _LIBRARIES = Codec(
 
 
 class Base(Request):
-    """The other side of a paired comparison of latency. What it leaves out is the job's own."""
+    """The other side of a paired comparison. What it leaves out is the job's own."""
 
     model: File | None = file_option(
-        None, "MODEL", "Compare latency with this model.", "base_model", page="A base model, to compare latency with"
+        None,
+        "MODEL",
+        "Compare answers and latency with this model.",
+        "base_model",
+        page="A base model, to compare with",
     )
     config: File | None = file_option(None, "FILE", "The base's second file.", "base_config")
     external_data: list[File] = file_option([], None, "The files that the base refers to.", "base_data")
@@ -303,6 +308,7 @@ class JobSpec(Options):
         [], None, "The files that an ONNX model refers to.", page="External data of an ONNX model"
     )
     reference_model: File | None = file_option(None, "MODEL", "The original that the reference runs instead.")
+    reference_config: File | None = file_option(None, None, "The original's second file.")
     reference_data: list[File] = file_option([], None, "The files that the original refers to.")
     attachments: list[File] = file_option([], None, "The files that targets name, such as a schedule.", "attachment")
     custom_ops: list[CustomOp] = file_option(

@@ -7,6 +7,7 @@ from normcheck import InputError, Options, verify
 from normcheck.engine import comparison
 from normcheck.plan import make_plan
 from normcheck.plan.request import make_request
+from normcheck.reports.markdown import as_markdown
 from support import models
 from support.running import is_gone, pids_in
 
@@ -32,10 +33,55 @@ def test_a_candidate_beyond_the_margin_is_slower(model):
     assert "1.100" in run.message
 
 
-def test_a_retrained_model_need_not_answer_like_its_base(model, tmp_path):
-    base = models.save(tmp_path / "old.onnx", "(float[n,4] old) => (float[n,4] other) { other = Neg(old) }")
-    run = compare(model, "faulty:cpu,fault=says_11", "faulty:cpu,fault=says_10", base, margin=0.2).runs[0]
-    assert (run.outcome, run.comparison.base_model, run.warnings) == ("pass", "old.onnx", [])
+def against(model, text, margin=0.2, **options):
+    """A run that is a tenth slower than its base."""
+    base = models.save(model.with_name("old.onnx"), text, {"a": np.float32(1.01)})
+    return compare(model, "faulty:cpu,fault=says_11", "faulty:cpu,fault=says_10", base, margin=margin, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "outcome"), [({}, "mismatch"), ({"allow_change": True}, "pass"), ({"margin": 0.05}, "slower")], ids=str
+)
+def test_a_changed_answer_fails_unless_it_is_meant_and_is_measured_either_way(model, options, outcome):
+    job = against(model, "(float[n,4] old) => (float[n,4] other) { other = Neg(old) }", **options)
+    [run], answers = job.runs, job.runs[0].comparison.answers
+    assert (run.outcome, run.comparison.base_model, answers.changed) == (outcome, "old.onnx", True)
+    assert answers.outputs[0].l2_rel > 1
+    assert all(word in run.message for word in ("differ", "1.100"))
+    assert f"l2_rel {answers.outputs[0].l2_rel:.3g}" in as_markdown([job])
+
+
+def test_the_bases_answers_are_judged_under_the_jobs_rule(model):
+    rewritten, near = (
+        RELU.replace("y = Relu(x)", "r = Relu(x) \n y = Abs(r)"),
+        RELU.replace("y = Relu(x)", "r = Relu(x) \n y = Mul(r, a)"),
+    )
+    jobs = [against(model, rewritten), against(model, near), against(model, near, rule={"rel_max": 0.02})]
+    assert [job.runs[0].outcome for job in jobs] == ["pass", "mismatch", "pass"]
+
+
+@pytest.mark.parametrize(
+    "base",
+    [RELU.replace("4", "9"), "(float[n,4] x) => (float[n,4] y, float[n,4] z) { y = Relu(x) \n z = Neg(x) }"],
+    ids=["other inputs", "lost output"],
+)
+def test_a_base_that_no_longer_pairs_is_a_change(model, base):
+    assert [against(model, base, allow_change=meant).runs[0].outcome for meant in (False, True)] == ["mismatch", "pass"]
+
+
+def test_stored_outputs_do_not_stand_in_for_the_bases_answers(model, tmp_path):
+    base = models.save(tmp_path / "old.onnx", RELU.replace("Relu", "Abs"))
+    stored = {"inputs": {"x": models.X}, "expected": {"y": models.ANSWER["y"]}}
+    options = Options(time=0.02, compare_time=0.1)
+    assert (
+        verify(model, "faulty:cpu,fault=says_10", base_model=base, **stored, options=options).runs[0].outcome
+        == "mismatch"
+    )
+
+
+def test_with_no_checks_only_latency_is_compared(model):
+    [run] = against(model, RELU.replace("Relu", "Neg"), checks=[]).runs
+    assert (run.outcome, run.comparison.answers) == ("measured", None)
 
 
 def test_every_pair_is_fresh_and_the_idle_side_is_stopped(model, pid_dir):

@@ -2,6 +2,7 @@ import json
 from types import SimpleNamespace
 
 import numpy as np
+import openvino
 import pytest
 
 from normcheck import InputError, Options
@@ -54,6 +55,17 @@ def test_a_sweep_checks_and_times_each_point_also_beside_stored_outputs(tmp_path
         ({"x": [1, 4]}, "pass", 4, 250),
         ({"x": [8, 4]}, "pass", 4, 2000),
     ]
+    assert {point.reference for point in run.sweep} == {"onnxruntime:cpu,optimize=false"}
+    assert any("--expected" in warning for warning in run.warnings)
+
+
+def test_a_point_is_never_compared_with_its_own_target(tmp_path):
+    model = models.save(tmp_path / "m.onnx", RELU)
+    openvino.save_model(openvino.Core().read_model(model), tmp_path / "m.xml")
+    job = {"inputs": {"x": models.X}, "expected": {"y": models.ANSWER["y"]}, "sweep": [{"x": [8, 4]}]}
+    plain = run_one(model, "onnxruntime:cpu,optimize=false", **job)
+    assert (plain.outcome, plain.sweep[0].reference) == ("pass", "onnx:cpu")
+    assert run_one(tmp_path / "m.xml", "openvino:cpu", **job).outcome == "inconclusive"
 
 
 def test_a_wrong_point_fails_the_run(tmp_path):

@@ -37,6 +37,11 @@ def test_a_worker_without_the_defaults_on_placement_serves_only_its_cpu():
     assert (takers(fleet), takers(fleet, allow_software=True), takers(fleet, CPU)) == ([], [], ["cpu"])
 
 
+def test_a_worker_that_would_not_compare_answers_takes_no_job_with_a_base_model():
+    fleet, base = [offer("old", CPU, features=[]), offer("new", CPU)], {"model": MODEL}
+    assert (takers(fleet, CPU, base=base), takers(fleet, CPU, base=base, checks=[])) == (["new"], ["old", "new"])
+
+
 @pytest.mark.parametrize(
     ("given", "fallback"), [({}, "shapes"), ({"allow_fallback": True}, "any"), ({"allow_fallback": False}, "none")]
 )

@@ -61,6 +61,7 @@ EXAMPLES = {
     "time": [0, 0.25],
     "profile": [True],
     "margin": ["150%", "0.07", "0"],
+    "allow_change": [True],
     "compare_time": [9],
     "baseline": ["main"],
     "base_target": ["onnx:cpu"],

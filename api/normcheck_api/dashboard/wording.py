@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from markupsafe import Markup
 
-from normcheck.reports.wording import SEVERITY, element
+from normcheck.reports.wording import SEVERITY, element, moved
 from normcheck.schema.results import Run, verdict_of
 from normcheck.schema.service import RunSummary
 from normcheck_api.store.matrix import Cell
@@ -89,6 +89,7 @@ FILTERS: dict[str, Callable[..., object]] = {
     "element": element,
     "figure": figure,
     "moment": moment,
+    "moved": moved,
     "ms": milliseconds,
     "short": short,
     "status": status,
