@@ -25,7 +25,7 @@ def to_dynamic_int8(source: Path, path: Path) -> None:
 
 
 def to_static_int8(source: Path, path: Path, examples: list[Feed]) -> None:
-    """QDQ, with a scale for each channel of a weight."""
+    """QDQ, with a scale for each channel of a weight. Weights get 7 bits, as is advised for x86 without VNNI."""
     from onnxruntime.quantization import CalibrationDataReader, quant_pre_process, quantize_static
 
     feeds = iter(examples)
@@ -42,7 +42,7 @@ def to_static_int8(source: Path, path: Path, examples: list[Feed]) -> None:
         upgraded, folded = Path(folder, "upgraded.onnx"), Path(folder, "folded.onnx")
         onnx.save(model, upgraded)
         quant_pre_process(upgraded, folded, skip_symbolic_shape=True)
-        quantize_static(folded, path, Reader(), per_channel=True)
+        quantize_static(folded, path, Reader(), per_channel=True, reduce_range=True)
 
 
 def to_ir(source: Path, path: Path) -> None:

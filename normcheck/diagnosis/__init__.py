@@ -40,12 +40,14 @@ def add_diagnosis(
     The reproducer goes into a folder under `reproducers`, or else under the user's cache.
     """
     if incident := Incident.of(plan, target, expectation, trace):
-        result.diagnosis, reference_at_fault = _diagnose(incident, supervision, reproducers)
+        result.diagnosis, reference_at_fault = _diagnose(incident, result.message or "", supervision, reproducers)
         if reference_at_fault:
             result.outcome, result.message = "inconclusive", result.diagnosis.message
 
 
-def _diagnose(incident: Incident, supervision: Supervision, reproducers: Path | None) -> tuple[Diagnosis, bool]:
+def _diagnose(
+    incident: Incident, run_message: str, supervision: Supervision, reproducers: Path | None
+) -> tuple[Diagnosis, bool]:
     with ExitStack() as stack:
         reuse = stack.enter_context(ReusedChildren())
         budget = Budget(incident.plan, incident.target, replace(supervision, reuse=reuse))
@@ -66,7 +68,8 @@ def _diagnose(incident: Incident, supervision: Supervision, reproducers: Path | 
         except OutOfTimeError:
             inquiry.end(FindingError("unknown", "The time ran out before any node was tried. See --diagnose-time."))
         except RunError as error:
-            inquiry.end(FindingError("unknown", f"The model could not be taken apart: {error.message}"))
+            why = ", as it fails in the same way." if error.message in run_message else f": {error.message}"
+            inquiry.end(FindingError("unknown", f"The model could not be taken apart{why}"))
         except Exception as error:  # an odd graph must not cost the run its verdict
             inquiry.end(FindingError("unknown", f"The model could not be taken apart: {error!r}"))
         diagnosis.seconds = round(budget.elapsed, 2)

@@ -25,7 +25,7 @@ class Budget:
 
     def __init__(self, plan: Plan, suspect: Target, supervision: Supervision) -> None:
         self._plan, self._suspect, self._seconds = plan, suspect, plan.spec.diagnose_time
-        self._supervision = replace(supervision, progress=lambda step: supervision.progress(f"diagnosing: {step}"))
+        self._supervision = supervision.doing("diagnosing")
         self._started = time.monotonic()
         self._deadline = self._started + self._seconds
 

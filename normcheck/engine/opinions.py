@@ -53,6 +53,7 @@ def second_opinion(
     entry = _confirmation(plan, target, expectation)
     if known := entry.read_json():
         return Opinion(known["message"], confirmed=True)
+    supervision = supervision.doing("getting a second opinion")
     dissenters: list[Target] = []
     silent = []
     for witness in _witnesses(plan, target):

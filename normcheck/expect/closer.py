@@ -38,6 +38,7 @@ def look_closer(
     """The expectation with the next step taken for some outputs, which `wanted` names by sample."""
     # Whatever cannot be measured has no jumps, which ends the looking.
     samples = [replace(one, jumps=one.jumps | dict.fromkeys(wanted.get(one.label, ()))) for one in expectation.samples]
+    supervision = supervision.doing("looking closer at what failed")
     groups = by_simulation(expectation, {name for names in wanted.values() for name in names})
     for simulation, group in groups.items() if plan.reference_model.format is onnx.FORMAT else ():
         with suppress(UnmeasurableError), open_rounded(plan, simulation, supervision, not_on) as model:

@@ -35,7 +35,7 @@ def with_floors(expectation: Expectation, plan: Plan, supervision: Supervision, 
     names = [name for name in names if name in floats or first[name].dtype.name in _QUANTISED_TYPES]
     if not (names and set(expectation.checks) - {"signature"} and plan.reference_model.format is onnx.FORMAT):
         return expectation
-    samples = list(expectation.samples)
+    samples, supervision = list(expectation.samples), supervision.doing("measuring the floors")
     try:
         if any(file.suffix in text.SUFFIXES for file in plan.spec.expected):
             raise UnmeasurableError("expected outputs in text may have been rounded to fewer digits")

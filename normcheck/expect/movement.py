@@ -56,11 +56,12 @@ class Movement:
         """The output's floor. None if every trial changed its shape, or left nothing finite."""
         if not self._whole:
             return None
-        whole = Floor(*self._sizes(self._whole), self._allowed, self._upstream.precision)
+        upstream = self._upstream
+        whole = Floor(*self._sizes(self._whole), self._allowed, upstream.precision, quantised=upstream.quantised)
         if not self._split:
             return whole
         # Some trained channels are so nearly dead that f16 cannot hold their weights.
-        lost = _SMALLEST_NORMAL.get(self._upstream.precision, 0) / self._allowed
+        lost = _SMALLEST_NORMAL.get(upstream.precision, 0) / self._allowed
         rms, linf = (max(size, lost) for size in self._sizes(self._minor))
         return replace(whole, minor_axis=self._split[0], minor_below=self._split[1], minor_rms=rms, minor_linf=linf)
 

@@ -84,6 +84,7 @@ def _expected(sample: Sample, answer: Tensors) -> Expected:
 @contextmanager
 def open_reference(plan: Plan, supervision: Supervision) -> Iterator["Reference"]:
     assert plan.reference
+    supervision = supervision.doing("asking the reference")
     with ExitStack() as stack:
         yield Reference(plan, stack.enter_context(Session(plan.reference, supervision).started()), stack)
 

@@ -1,5 +1,6 @@
 """The reasons why right answers may prove little. Each one withholds a pass."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -14,6 +15,8 @@ from normcheck.signature import Array, TensorInfo
 
 # A cosine or a ranking lets an output of any size pass. Beyond this l2_rel, the user must say that this is meant.
 _FAR = 0.5
+# A measured limit beyond this share of its output would let real faults pass.
+_LOOSE = 0.2
 
 
 def doubts(expectation: Expectation, trace: Trace, checks: Sequence[Check]) -> Iterator[str]:
@@ -25,13 +28,8 @@ def doubts(expectation: Expectation, trace: Trace, checks: Sequence[Check]) -> I
     yield from _own_reference(expectation, trace)
     yield from _idle(expectation)
     yield from _decoys(InventedRule(AppliedRule(expectation, trace.target.loose_tensors), trace))
-    yield from _loose([output for output in outputs if output.input_set in own], expectation)
+    yield from _loose(outputs, expectation)
     yield from _far([output for output in outputs if output.input_set in own])
-
-
-def is_loose(result: OutputResult) -> bool:
-    """Whether a measured limit is so large a share of its output that it would let real faults pass."""
-    return result.rule == "floor" and result.limits.get("l2_rel", 0) > 0.2
 
 
 def _own_samples(expectation: Expectation) -> list[Expected]:
@@ -140,10 +138,19 @@ def _is_wrong(answer: Array, expected: Array) -> bool:
 
 
 def _loose(outputs: Sequence[OutputResult], expectation: Expectation) -> Iterator[str]:
+    floors = {sample.label: sample.floors for sample in expectation.samples}
+
+    def doubt(result: OutputResult) -> float:
+        """The share of the output by which it could be wrong and pass."""
+        if result.rule != "floor" or not result.max_expected:
+            return math.inf if result.rule == "floor" else 0
+        share = min(result.limits.get("l2_rel", 0), result.limits["linf"] / result.max_expected)
+        # Two right answers of a deep quantised model lie that far apart on any input, so the error itself must tell.
+        return min(share, result.l2_rel or 0) if floors[result.input_set][result.name].quantised else share
+
     for name in expectation.outputs:
-        results = [output for output in outputs if output.name == name]
-        if results and all(map(is_loose, results)):
-            share = min(result.limits["l2_rel"] for result in results)
+        share = min((doubt(output) for output in outputs if output.name == name), default=0)
+        if _LOOSE < share < math.inf:
             yield (
                 f"Rounding moves output {name!r} so much that an error of {share:.0%} would pass. "
                 f"{_other_inputs(expectation)}, or set a limit."

@@ -39,6 +39,8 @@ class Floor:
     minor_below: float = 0
     minor_rms: float = 0
     minor_linf: float = 0
+    # Whether quantisers lie upstream.
+    quantised: bool = False
 
     def multiple(self, whole: Difference, got: Array, expected: Array, masks: Masks | None) -> float:
         """The error in floors."""

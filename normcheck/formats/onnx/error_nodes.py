@@ -70,6 +70,11 @@ class Errors:
         error = step("Sub", step("Sub", step("Add", safe, product), product), safe)
         return step("Add", x, step("Mul", error, gain))
 
+    def rounded_anew(self, x: ir.Value, precision: str) -> ir.Value:
+        """`x`, which that precision holds exactly, with the error of being scaled and then rounded."""
+        scaled = self._step("Mul", x, 1.3)
+        return self._step("Add", x, self._step("Sub", self.rounded(scaled, precision), scaled))
+
     def offset(self, x: ir.Value) -> ir.Value:
         """`x` with the error of a float32 kernel that is accurate next to 1, however small its result."""
         step, (split, gain) = self._step, (self._settings[name] for name in settings("f32"))

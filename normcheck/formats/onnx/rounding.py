@@ -135,7 +135,7 @@ class _Rewriter:
         parts = [*map(self.upstream.get, (*read, *results)), self._steps(node, read, made)]
         if node.op_type == "Constant" and (held := node.attributes.get("value")) is not None:
             parts.append(Upstream(full_int8=self._uses_eight_bits(held.as_tensor())))
-        rounded = [self._round_output(node, value) for value in node.outputs]
+        rounded = [self._round_folded_weight(node), *(self._round_output(node, value) for value in node.outputs)]
         joined = Upstream.joined([*parts, *map(Upstream, filter(None, rounded))])
         source = parts[0] if node.op_type in MOVERS | {"MaxPool"} else parts[-1]
         self.upstream |= dict.fromkeys(made, replace(joined, counts_steps=bool(source and source.counts_steps)))
@@ -160,6 +160,20 @@ class _Rewriter:
         return Upstream(
             _BEFORE_QUANTISER if quantised else "f32", jumps, quantised, picks=picks, counts_steps=quantised
         )
+
+    def _round_folded_weight(self, node: ir.Node) -> str | None:
+        """Round a 16-bit weight once more, where a runtime may fold the scaling that follows into it."""
+        weight = node.inputs[1] if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul") else None
+        if weight is None or weight.name in self._changing or (dtype := self._may_round(weight)) not in NARROW_TYPES:
+            return None
+        scalings = (
+            user for user in node.outputs[0].consumers() if user.op_type in ("BatchNormalization", "Div", "Mul")
+        )
+        if not any(len(self._changing.intersection(names(user.inputs))) == 1 for user in scalings):
+            return None
+        node.replace_input_with(1, self._errors.rounded_anew(weight, NARROW_TYPES[dtype]))
+        node.prepend(self._errors.take())
+        return NARROW_TYPES[dtype]
 
     def _round_output(self, node: ir.Node, value: ir.Value) -> str | None:
         """Round one output of a node, if a device may, and give the precision. The result takes over name and users."""
