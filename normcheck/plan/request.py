@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from pydantic import ValidationError
 
 from normcheck import formats
-from normcheck.cache.blobs import sha256_of
+from normcheck.cache.digests import remembered_sha256
 from normcheck.errors import InputError, explain
 from normcheck.formats.folders import model_in_package, stays_with
 from normcheck.plan.fetch import NotThereError, Url, fetch
@@ -116,7 +116,7 @@ class _Files:
         path = fetch(place, sha256, check) if isinstance(place, Url) else place
         if not path.is_file():
             raise InputError(f"{path}{why} {'is not a regular file' if path.exists() else 'does not exist'}.")
-        found = sha256_of(path)
+        found = remembered_sha256(path)
         if sha256 and found != sha256:
             raise InputError(f"{place} has SHA-256 {found}, not {sha256}. Check the file and --sha256.")
         self.paths.setdefault(found, path.absolute())
