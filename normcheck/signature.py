@@ -1,6 +1,6 @@
 """A model's inputs and outputs. Plain dataclasses, because the child process uses them too."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -12,11 +12,13 @@ Dimension: TypeAlias = int | str | None
 COMPARABLE = frozenset(
     ["bool", "str", "float16", "float32", "float64", *(f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64))]
 )
+# Outputs of these types are compared too. `runtimes/values.py` says how arrays hold them, and bfloat16.
+CONTAINERS = frozenset(["map", "optional", "sequence"])
 
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """What is known of one tensor. `dtype` is numpy's name for it, or `str`."""
+    """What is known of one tensor. `dtype` is numpy's name for it, `str`, `bfloat16` or a container's."""
 
     name: str
     dtype: str | None = None
@@ -26,6 +28,12 @@ class TensorInfo:
     @classmethod
     def of(cls, name: str, array: Array) -> "TensorInfo":
         return cls(name, "str" if array.dtype.kind in "OSUT" else array.dtype.name, array.shape)
+
+    def as_held(self) -> "TensorInfo":
+        """What is known of the array that holds it."""
+        if self.dtype in CONTAINERS:
+            return TensorInfo(self.name)
+        return replace(self, dtype="float32") if self.dtype == "bfloat16" else self
 
     def __str__(self) -> str:
         if self.shape is None:

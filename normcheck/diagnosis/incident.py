@@ -13,6 +13,7 @@ from normcheck.plan.samples import Sample
 from normcheck.records.expectation import Expectation, Expected
 from normcheck.records.floor import masks_in
 from normcheck.records.trace import Trace
+from normcheck.runtimes.values import structure_difference
 from normcheck.schema.targets import Target
 from normcheck.signature import Array, Tensors
 from normcheck.tensors.norms import measure
@@ -80,7 +81,7 @@ def distance(outputs: Mapping[str, Array], expected: Mapping[str, Array]) -> flo
     total = 0.0
     for name, right in expected.items():
         got = outputs.get(name)
-        if got is None or got.squeeze().shape != right.squeeze().shape:
+        if got is None or got.squeeze().shape != right.squeeze().shape or structure_difference(got, right):
             return math.inf
         if "U" in (got.dtype.kind, right.dtype.kind):
             total += float(np.mean(got != right))

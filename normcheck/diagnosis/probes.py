@@ -20,6 +20,7 @@ from normcheck.diagnosis.trust import FindingError
 from normcheck.formats.onnx.cuts import Graph, passing_through
 from normcheck.judge.rules import judge_output
 from normcheck.plan.model import Model
+from normcheck.runtimes.values import Structure, identical, structure_of, with_structure
 from normcheck.sandbox.supervision import RunError
 from normcheck.schema.results import NodeError
 from normcheck.schema.targets import Target
@@ -36,6 +37,7 @@ class Activations(Mapping[str, Array]):
     def __init__(self, parent: Path, inputs: Tensors) -> None:
         self._folder, self._inputs = Path(tempfile.mkdtemp(dir=parent)), inputs
         self._files: dict[str, Path] = {}
+        self._structures: dict[str, Structure] = {}
 
     def compute(self, graph: Graph, run: Callable[[range, list[str]], Tensors]) -> Iterator[range]:
         """Compute all tensors, and yield each stretch of nodes when it is done. `run` gives some nodes' tensors."""
@@ -46,7 +48,8 @@ class Activations(Mapping[str, Array]):
             outputs = run(stretch, names) if names else {}
             for name, value in outputs.items():
                 self._files[name] = self._folder / f"{len(self._files)}.npy"
-                np.save(self._files[name], value)
+                self._structures[name] = structure_of(value)
+                np.save(self._files[name], with_structure(value, ()))
             size = sum(value.nbytes for value in outputs.values())
             start, length = (
                 stretch.stop,
@@ -56,8 +59,9 @@ class Activations(Mapping[str, Array]):
             yield stretch
 
     def __getitem__(self, name: str) -> Array:
-        value: Array = self._inputs[name] if name in self._inputs else np.load(self._files[name])
-        return value
+        if name in self._inputs:
+            return self._inputs[name]
+        return with_structure(np.load(self._files[name]), self._structures[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self._inputs or name in self._files
@@ -126,7 +130,7 @@ class Probes:
             right = self.values[name]
             if name not in outputs or TensorInfo.of(name, outputs[name]).dtype != TensorInfo.of(name, right).dtype:
                 return math.inf
-            if not np.array_equal(outputs[name], right):
+            if not identical(outputs[name], right):
                 changed[name] = outputs[name]
         incident, rest = self.incident, self._true_graph.after(places)
         finals = {name: changed[name] for name in incident.wrong if name in changed}

@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
+from onnx import numpy_helper
 
 from normcheck.engine.run import run_targets
 from normcheck.errors import InputError
@@ -118,10 +119,20 @@ def _as_paths(sources: TensorSource | Sequence[TensorSource], stem: Path) -> lis
             paths.append(source)
         elif isinstance(source, Mapping):
             for place, (name, value) in enumerate(source.items()):
-                path = stem.with_name(f"{stem.name}_{number}_{place}.npy")
-                array = np.asarray(value)
-                np.save(path, array.astype(str) if array.dtype == object else array)
-                paths.append(f"{name}={path}")
+                paths.append(f"{name}={_saved(value, stem.with_name(f'{stem.name}_{number}_{place}'))}")
         else:
             raise InputError(f"{stem.name} takes paths, or arrays by name such as {{'x': array}}.")
     return paths
+
+
+def _saved(value: Any, stem: Path) -> Path:
+    """Write an array as `.npy`. A list of maps, or of arrays that differ in shape, is one of ONNX's sequences."""
+    items = value if isinstance(value, list) else []
+    are_maps = items and all(isinstance(item, Mapping) for item in items)
+    if are_maps or (all(isinstance(item, np.ndarray) for item in items) and len({item.shape for item in items}) > 1):
+        items = [{key: np.asarray(x) for key, x in item.items()} for item in items] if are_maps else items
+        stem.with_suffix(".pb").write_bytes(numpy_helper.from_list(items).SerializeToString())
+        return stem.with_suffix(".pb")
+    array = np.asarray(value)
+    np.save(stem.with_suffix(".npy"), array.astype(str) if array.dtype == object else array)
+    return stem.with_suffix(".npy")

@@ -3,20 +3,19 @@
 from collections.abc import Callable
 from itertools import islice, takewhile
 
-import numpy as np
-
 from normcheck.execute.placement import observe_fallback, stage_for
 from normcheck.plan import Plan
 from normcheck.plan.model import Model, stage
 from normcheck.plan.samples import Sample
 from normcheck.records.placement import TargetFacts
 from normcheck.records.trace import Call, Failure, Hints, Trace
+from normcheck.runtimes.values import identical, structure_of
 from normcheck.sandbox.host import lacks_vnni
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, RuntimeRaisedError, Supervision
 from normcheck.schema.spec import CheckName
 from normcheck.schema.targets import Target
-from normcheck.signature import Array, Signature, TensorInfo, Tensors
+from normcheck.signature import CONTAINERS, Array, Signature, TensorInfo, Tensors
 
 
 def execute(plan: Plan, target: Target, supervision: Supervision, hints: Hints | None = None) -> Trace:
@@ -77,6 +76,11 @@ class _Recorder:
         session.open(model.setup(session.target, first.inputs))
         self.signature = session.signature()
         self._call("first_run", first)
+        for name, got in self.calls[0].outputs.items():
+            if (kind := model.outputs.get(name, TensorInfo(name)).dtype) in ("map", "sequence") and not structure_of(
+                got
+            ):
+                raise RunError("unsupported", f"{session.target} gives the {kind} {name!r} as a plain tensor.")
         self.signature = _completed(self.signature, first.inputs, self.calls[0].outputs, model.info.signature)
         # Whatever another device does from here on says nothing of the one that was asked for.
         if observe_fallback(session, model, spec.fallback):
@@ -133,7 +137,7 @@ class _Recorder:
         # Most calls repeat an earlier answer, which then takes memory only once.
         for name, got in outputs.items():
             seen = self._seen.setdefault((sample.label, name), [])
-            outputs[name] = next((x for x in seen if x.dtype == got.dtype and np.array_equal(x, got)), got)
+            outputs[name] = next((x for x in seen if identical(x, got)), got)
             if outputs[name] is got:
                 seen.append(got)
         self.calls.append(Call(check, sample.label, outputs))
@@ -142,8 +146,11 @@ class _Recorder:
 def _completed(seen: Signature, inputs: Tensors, outputs: Tensors, in_file: Signature) -> Signature:
     """A runtime's signature, filled in with what it really took or gave where it says nothing."""
     layouts = {info.name: info.layout for info in (*in_file.inputs, *in_file.outputs)}
+    containers = {info.name: info for info in in_file.outputs if info.dtype in CONTAINERS}
 
     def complete(info: TensorInfo, tensors: Tensors) -> TensorInfo:
+        if info.name in containers:
+            return containers[info.name]
         real = TensorInfo.of(info.name, tensors[info.name]) if info.name in tensors else info
         shape = real.shape if info.shape is None else info.shape
         return TensorInfo(info.name, info.dtype or real.dtype, shape, info.layout or layouts.get(info.name))

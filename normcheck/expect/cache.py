@@ -11,6 +11,7 @@ import numpy as np
 
 from normcheck.cache import cache_folder, trim_cache
 from normcheck.plan.model import Model
+from normcheck.runtimes.values import structure_of, with_structure
 from normcheck.sandbox.host import this_host
 from normcheck.sandbox.session import Session
 from normcheck.signature import Array, Tensors
@@ -39,7 +40,8 @@ class CacheEntry:
         with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
             path = cache_folder("references") / self._name
             with np.load(path, allow_pickle=False) as file:
-                arrays = [file[f"arr_{number}"] for number in range(len(file))]
+                structures = json.loads(file["structures"].item())
+                arrays = [with_structure(file[f"arr_{number}"], one) for number, one in enumerate(structures)]
             path.touch()
             return arrays
         return None
@@ -56,7 +58,9 @@ class CacheEntry:
         with suppress(OSError):
             partial = cache_folder("references") / f"{uuid.uuid4().hex}.npz"
             try:
-                np.savez(partial, *arrays, allow_pickle=False)
+                structures = json.dumps([structure_of(array) for array in arrays]).encode()
+                plain = (with_structure(array, ()) for array in arrays)
+                np.savez(partial, *plain, structures=structures, allow_pickle=False)
                 trim_cache(partial.replace(partial.with_name(self._name)))
             finally:
                 partial.unlink(missing_ok=True)

@@ -8,7 +8,7 @@ from normcheck.errors import quoted
 from normcheck.judge.rules import judge_output
 from normcheck.records.expectation import Expectation, Expected
 from normcheck.schema.results import OutputResult
-from normcheck.signature import Array, TensorInfo
+from normcheck.signature import CONTAINERS, Array, TensorInfo
 from normcheck.tensors.norms import in_order
 
 
@@ -37,6 +37,7 @@ class AppliedRule:
         expectation = self.expectation
         expected = sample.output_like(name, got) if expected is None else expected
         info = expectation.outputs.get(name, TensorInfo(name))
+        info = info.as_held() if info.dtype in CONTAINERS else info
         # Users store outputs in whatever type they had. Only a reference's type is evidence.
         if info.dtype is None and name not in sample.stored | expectation.samples[0].stored:
             info = replace(info, dtype=TensorInfo.of(name, expected).dtype)

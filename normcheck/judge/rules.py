@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from normcheck.formats.narrowing import NARROW_TYPES
 from normcheck.records.floor import SIMPLE_LIMITS, Floor, masks_in
+from normcheck.runtimes.values import structure_difference
 from normcheck.schema.results import Element, ErrorBin, OutputResult, WorstElement
 from normcheck.schema.targets import coarsest
 from normcheck.signature import Array, TensorInfo
@@ -41,9 +43,11 @@ def judge_output(
     found, wanted = TensorInfo.of(info.name, got), TensorInfo.of(info.name, expected)
     if loose and got.squeeze().shape == expected.squeeze().shape:
         got = got.reshape(expected.shape)
-    if got.shape != expected.shape:
+    if difference := structure_difference(got, expected):
+        result.message = f"has {difference[0]}, expected {difference[1]}"
+    elif got.shape != expected.shape:
         result.message = f"has shape {list(got.shape)}, expected {list(expected.shape)}"
-    elif not (loose or found.dtype_fits(info)):
+    elif not (loose or found.dtype_fits(info.as_held())):
         result.message = f"is {found.dtype}, expected {info.dtype}"
     elif "str" in (found.dtype, wanted.dtype):
         wrong = int(np.count_nonzero(got != expected)) if found.dtype == wanted.dtype else got.size
@@ -64,8 +68,8 @@ def judge_output(
                 "rms": floor.allowed * floor.rms,
                 "linf": floor.allowed * floor.linf,
             }
-        elif (dtype := info.dtype or got.dtype.name).startswith("float"):
-            precision = coarsest(precision, "f16") if dtype == "float16" else precision
+        elif "float" in (dtype := info.dtype or got.dtype.name):
+            precision = coarsest(precision, NARROW_TYPES.get(dtype, "f32"))
             result.rule, result.limits = "default", dict(SIMPLE_LIMITS[precision])
             if not expected.any():  # relative limits would be 0
                 result.limits = {"linf": SIMPLE_LIMITS["f32"]["l2_rel"]}

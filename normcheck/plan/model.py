@@ -14,7 +14,7 @@ from normcheck.formats.base import Format, ModelInfo
 from normcheck.runtimes.base import Setup
 from normcheck.schema.spec import File, JobSpec, Locate
 from normcheck.schema.targets import Target
-from normcheck.signature import COMPARABLE, TensorInfo, Tensors
+from normcheck.signature import COMPARABLE, CONTAINERS, TensorInfo, Tensors
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,11 @@ class Model:
                 raise InputError(f"--output: the model has no tensor {name!r}: {suggest(name, known)}")
         outputs = {name: known[name] for name in names} or final
         for info in (*self.info.signature.inputs, *outputs.values()):
-            if info.dtype and info.dtype not in COMPARABLE:
+            is_input = info.name in self.info.input_names
+            if info.as_held().dtype not in (None, *COMPARABLE) or (is_input and info.dtype in CONTAINERS):
                 raise InputError(
-                    f"{info.name!r} is of type {info.dtype}, and normcheck handles tensors of numpy's own types only. "
-                    + ("Choose other tensors with --output." if info.name in outputs else "Export it as one of those.")
+                    f"{info.name!r} is of type {info.dtype}, which normcheck cannot "
+                    + ("feed. Export it as a plain tensor." if is_input else "compare. Choose others with --output.")
                 )
         return replace(self, outputs=outputs)
 

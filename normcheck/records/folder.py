@@ -8,6 +8,7 @@ import numpy as np
 from pydantic import ConfigDict, PlainSerializer, PlainValidator, SerializationInfo, TypeAdapter, ValidationInfo
 
 from normcheck.errors import InputError
+from normcheck.runtimes.values import structure_of, with_structure
 from normcheck.signature import Array
 
 # Raise it when a key goes or changes its meaning.
@@ -39,8 +40,9 @@ class Record:
         # The index goes first and comes last, so that a folder which was cut short cannot be read.
         (folder / _INDEX).unlink(missing_ok=True)
         for number, array in arrays.values():
-            np.save(folder / f"{number}.npy", array, allow_pickle=False)
+            np.save(folder / f"{number}.npy", with_structure(array, ()), allow_pickle=False)
         index = {"kind": type(self).__name__, "version": _VERSION, "arrays": len(arrays), "content": content}
+        index["structures"] = [structure_of(array) for _, array in arrays.values()]
         (folder / _INDEX).write_text(json.dumps(index, indent=1))
 
     @classmethod
@@ -50,6 +52,7 @@ class Record:
             if (index["kind"], index["version"]) != (cls.__name__, _VERSION):
                 raise ValueError(f"it has a record of kind {index['kind']}, version {index['version']}")
             arrays = [np.load(folder / f"{number}.npy", allow_pickle=False) for number in range(index["arrays"])]
+            arrays = [with_structure(*pair) for pair in zip(arrays, index["structures"], strict=True)]
             return TypeAdapter(cls).validate_python(index["content"], context=arrays)
         except (OSError, EOFError, ValueError, LookupError, TypeError) as error:
             raise InputError(f"{folder} holds no readable {cls.__name__.lower()}: {error}") from None

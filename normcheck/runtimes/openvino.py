@@ -4,6 +4,7 @@ from typing import Any, ClassVar
 
 from normcheck.runtimes.base import RNN_LENGTHS, Adapter, DeviceType, Hardware, Observation, UnavailableError
 from normcheck.runtimes.native import libraries_exporting
+from normcheck.runtimes.values import from_bfloat16_bits, to_bfloat16_bits
 from normcheck.signature import Array, Signature, TensorInfo, Tensors
 
 _NOT_WORK = {"Parameter", "Constant", "Result"}
@@ -100,6 +101,10 @@ class OpenVino(Adapter):
         self.compiled = self.core.compile_model(model, name, config)
         self.request = self.compiled.create_infer_request()
         self.compiled_shapes = shapes
+        self.bfloat16_inputs, self.bfloat16_outputs = (
+            {place for place, port in enumerate(ports) if port.get_element_type() == openvino.Type.bf16}
+            for ports in (self.compiled.inputs, self.compiled.outputs)
+        )
         self.input_buffers: list[Array] = []
 
     def signature(self) -> Signature:
@@ -115,8 +120,19 @@ class OpenVino(Adapter):
         feed = [inputs[name] for name in self.input_names]
         if self.setup.device == "npu" and (shapes := [x.shape for x in feed]) != self.compiled_shapes:
             self._compile(shapes)
-        values = self._infer(feed).to_tuple()
-        return {name: values[place] for name, place in self.output_positions.items()}
+        values = (self._infer_bfloat16(feed) if self.bfloat16_inputs else self._infer(feed)).to_tuple()
+        # The binding gives bfloat16's bits as float16.
+        return {
+            name: from_bfloat16_bits(values[place]) if place in self.bfloat16_outputs else values[place]
+            for name, place in self.output_positions.items()
+        }
+
+    def _infer_bfloat16(self, feed: list[Array]) -> Any:
+        from openvino import Tensor, Type
+
+        bits = {place: to_bfloat16_bits(feed[place]) for place in self.bfloat16_inputs}
+        tensors = [Tensor(bits[n].ravel(), list(x.shape), Type.bf16) if n in bits else x for n, x in enumerate(feed)]
+        return self.request.infer(tensors, share_outputs=True)
 
     def _infer(self, feed: list[Array]) -> Any:
         """Copy the inputs straight into OpenVINO's buffers, and infer.

@@ -7,14 +7,16 @@ from typing import TypeAlias
 
 import numpy as np
 
-from normcheck.signature import Array, Tensors
+from normcheck.runtimes.values import Structure, as_array, structure_of, with_structure
+from normcheck.signature import Tensors
 
 # Starts every reply. A start-up hook of the child's Python may print before the channel is set apart.
 MARK = b"\x1enormcheck "
 # For all of one message. It must fit a pipe, or a child that hangs would block its parent's write.
 _INLINE_BYTES = 2**14
-# By name: the type, shape and bytes, or None for a file. Files are numbered, since a tensor's name is no file name.
-Packed: TypeAlias = dict[str, tuple[str, tuple[int, ...], str] | None]
+# By name: the structure of a container, and the type, shape and bytes or None for a file. Files are numbered, since a
+# tensor's name is no file name.
+Packed: TypeAlias = dict[str, tuple[Structure, tuple[str, tuple[int, ...], str] | None]]
 
 
 class ScratchError(OSError):
@@ -25,39 +27,33 @@ def pack(folder: Path, tensors: Mapping[str, object]) -> Packed:
     packed: Packed = {}
     room = _INLINE_BYTES
     for number, (name, value) in enumerate(tensors.items()):
-        array = _comparable(name, value)
+        try:
+            array = as_array(value)
+        except TypeError as error:
+            raise TypeError(f"{name!r} is {error}, which cannot be compared") from None
+        structure, array = structure_of(array), with_structure(array, ())
         if array.nbytes <= room:
             room -= array.nbytes
-            packed[name] = array.dtype.str, array.shape, b64encode(array.tobytes()).decode()
+            packed[name] = structure, (array.dtype.str, array.shape, b64encode(array.tobytes()).decode())
             continue
         try:
             folder.mkdir(exist_ok=True)
             np.save(folder / f"{number}.npy", array, allow_pickle=False)
         except OSError as error:  # numpy gives no errno for a short write
             raise ScratchError(f"the disk of {folder.parent.parent} is full or cannot be written: {error}") from None
-        packed[name] = None
+        packed[name] = structure, None
     return packed
 
 
 def unpack(folder: Path, packed: Packed) -> Tensors:
     """The tensors of a message. Their files are removed, so that no answer can be read twice."""
     tensors = {}
-    for number, (name, inline) in enumerate(packed.items()):
+    for number, (name, (structure, inline)) in enumerate(packed.items()):
         if inline:
             dtype, shape, content = inline
-            tensors[name] = np.frombuffer(b64decode(content), dtype).reshape(shape).copy()
+            array = np.frombuffer(b64decode(content), dtype).reshape(shape).copy()
         else:
-            tensors[name] = np.load(folder / f"{number}.npy", allow_pickle=False)
+            array = np.load(folder / f"{number}.npy", allow_pickle=False)
             (folder / f"{number}.npy").unlink()
+        tensors[name] = with_structure(array, structure)
     return tensors
-
-
-def _comparable(name: str, value: object) -> Array:
-    if not isinstance(value, np.ndarray | np.generic):
-        raise TypeError(f"{name!r} is a {type(value).__name__}, and only tensors can be compared")
-    array = np.asarray(value)
-    if array.dtype.kind in "OST":
-        array = np.array(array.tolist(), dtype=str).reshape(array.shape)
-    if not issubclass(array.dtype.type, np.bool_ | np.integer | np.floating | np.str_):
-        raise TypeError(f"{name!r} is {array.dtype}, which cannot be compared")
-    return array

@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from normcheck.errors import InputError, suggest
-from normcheck.signature import COMPARABLE, TensorInfo
+from normcheck.signature import COMPARABLE, CONTAINERS, TensorInfo
 
 SHA256 = r"^[0-9a-f]{64}$"
 
@@ -95,8 +95,8 @@ def _joined(values: Iterable[float], separator: str = "x") -> str:
 
 def _read_shape(flag: str, text: str) -> list[int]:
     sizes = [size.strip() for size in re.split("[xX,\N{MULTIPLICATION SIGN}]", text.strip("[]()"))] if text else []
-    if not all(re.fullmatch("0*[1-9][0-9]{0,8}", size) for size in sizes):
-        raise InputError(f"{flag} takes sizes above 0, such as 224x224, not {text!r}.")
+    if not all(re.fullmatch("0*[0-9]{1,9}", size) for size in sizes):
+        raise InputError(f"{flag} takes sizes such as 224x224, not {text!r}.")
     return [int(size) for size in sizes]
 
 
@@ -152,8 +152,8 @@ def _read_declaration(name: str, text: str) -> TensorInfo:
     if not match:
         raise InputError(f"write the declaration of {name!r} like float32[1,3,224,224]:NCHW, not {text!r}.")
     dtype, sizes, layout = match[1].lower(), match[2], match[3]
-    if dtype and dtype not in COMPARABLE:
-        raise InputError(f"unknown type {dtype!r} for {name!r}: {suggest(dtype, sorted(COMPARABLE))}")
+    if dtype and dtype not in (known := COMPARABLE | CONTAINERS | {"bfloat16"}):
+        raise InputError(f"unknown type {dtype!r} for {name!r}: {suggest(dtype, sorted(known))}")
     shape = None
     if sizes not in (None, "..."):
         words = re.split(r"[\s,]+|(?<=\d)x(?=\d)", sizes.strip())

@@ -31,7 +31,7 @@ TargetText: TypeAlias = Annotated[str, AfterValidator(lambda text: str(Target.pa
 Side: TypeAlias = Annotated[int, Field(ge=1, le=16384)]
 Limit: TypeAlias = Annotated[float, Field(ge=0)]
 Seconds: TypeAlias = Annotated[float, Field(gt=0, le=86400)]
-Shapes: TypeAlias = dict[str, list[Annotated[int, Field(ge=1, le=2**31)]]]
+Shapes: TypeAlias = dict[str, list[Annotated[int, Field(ge=0, le=2**31)]]]
 
 
 class Request(BaseModel):

@@ -10,12 +10,21 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+from onnx import MapProto, OptionalProto, SequenceProto, TensorProto, numpy_helper
 from safetensors.numpy import load_file
 
 from normcheck.errors import InputError, quoted
+from normcheck.runtimes.values import as_array, from_bfloat16_bits
 from normcheck.schema.spec import TensorFile
 from normcheck.signature import Array
+
+_CONTAINERS: dict[str, tuple[Any, Callable[[Any], object]]] = {
+    "map": (MapProto, numpy_helper.to_dict),
+    "optional": (OptionalProto, numpy_helper.to_optional),
+    "sequence": (SequenceProto, numpy_helper.to_list),
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,18 @@ def read_tensors(file: TensorFile, path: Path) -> list[list[Entry]]:
     return sets
 
 
+def read_container(file: TensorFile, path: Path, kind: str) -> Array | None:
+    """The sequence, map or optional in a `.pb` file. None if it holds none, but perhaps a tensor."""
+    message, convert = _CONTAINERS[kind]
+    try:
+        proto = message.FromString(path.read_bytes())
+        is_typed = proto.key_type and proto.HasField("values") if kind == "map" else proto.elem_type
+        # A tensor's bytes may parse as anything, but then leave fields that are unknown.
+        return as_array(convert(proto)) if is_typed and not UnknownFieldSet(proto) else None
+    except (DecodeError, LookupError, TypeError, ValueError):
+        return None
+
+
 def position_in_name(file: TensorFile) -> int | None:
     """The number in a name such as `input_0.pb`. ONNX's test layout numbers tensors in the model's order."""
     return _number(r"(?:input|output)_(\d+)", PurePosixPath(file.filename).stem.lower())
@@ -54,6 +75,9 @@ def position_in_name(file: TensorFile) -> int | None:
 def _native(array: Array) -> Array:
     if array.dtype.kind in "OS":
         return array.astype(str)
+    # numpy writes bfloat16 into its files as two bytes of no type.
+    if array.dtype.name in ("bfloat16", "void16"):
+        return from_bfloat16_bits(array)
     return np.asarray(array, dtype=array.dtype.newbyteorder("="), order="C")
 
 

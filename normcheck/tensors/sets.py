@@ -10,10 +10,11 @@ import numpy as np
 
 from normcheck.errors import InputError, quoted, suggest
 from normcheck.formats import refuse_placeholder
+from normcheck.runtimes.values import from_bfloat16_bits
 from normcheck.schema.spec import JobSpec, Locate, TensorFile
-from normcheck.signature import Array, Dimension, TensorInfo, Tensors
+from normcheck.signature import CONTAINERS, Array, Dimension, TensorInfo, Tensors
 from normcheck.tensors import image, text
-from normcheck.tensors.read import READERS, Entry, position_in_name, read_tensors
+from normcheck.tensors.read import READERS, Entry, position_in_name, read_container, read_tensors
 
 _RAW_SUFFIXES = (".bin", ".raw")
 _SUFFIXES = (*READERS, *text.SUFFIXES, *_RAW_SUFFIXES, *image.SUFFIXES)
@@ -81,11 +82,26 @@ class SetReader:
             except InputError as error:
                 raise InputError(f"{file.filename}: {error}") from None
             return
+        if container := self._read_container(file, path):
+            yield container
+            return
         for entries in read_tensors(file, path):
             tensors = dict(self._in_model_layout(file, entry) for entry in entries)
             if len(tensors) < len(entries):
                 raise InputError(f"{file.filename} holds one tensor twice; name each array after its tensor.")
             yield tensors
+
+    def _read_container(self, file: TensorFile, path: Path) -> Tensors | None:
+        """A `.pb` file does not say what it holds, so the output that it stands for must."""
+        if file.suffix != ".pb" or CONTAINERS.isdisjoint(info.dtype for info in self.known.values()):
+            return None
+        try:
+            name = self._name(file, file.name, None if file.name else position_in_name(file))
+        except InputError:  # a tensor may still name itself
+            return None
+        kind = self.known.get(name, TensorInfo(name)).dtype
+        array = read_container(file, path, kind) if kind and kind in CONTAINERS else None
+        return None if array is None else {name: array}
 
     def _name(self, file: TensorFile, name: str | None, position: int | None) -> str:
         stem = PurePosixPath(file.filename).stem
@@ -131,14 +147,17 @@ class SetReader:
             default = self.default_shapes.get(info.name)
             # A default batch is for training; one picture is one picture.
             info = replace(info, shape=(None, *default[1:])) if default and len(default) == 4 else info
-            return image.read_image(path, info, self._layout(info), self.spec.image)
+            return image.read_image(path, info.as_held(), self._layout(info), self.spec.image)
         if info.dtype == "str":
             raise InputError(f"{info.name!r} holds strings. Give them as .npy or .pb.")
+        is_bfloat16, info = info.dtype == "bfloat16", info.as_held()
         dtype, count = np.dtype(info.dtype or "float32"), _count(info.shape)
         if file.suffix in text.SUFFIXES:
             # Expected values keep the digits that they were written with.
             wide = np.dtype(np.float64) if self.side == "expected" and info.dtype is None else dtype
             values = text.read_text(path, wide, count)
+        elif is_bfloat16 and path.stat().st_size % 2 == 0:
+            values = from_bfloat16_bits(np.fromfile(path, "<u2").astype(np.uint16))
         elif path.stat().st_size % dtype.itemsize:
             raise InputError(f"its {path.stat().st_size:,} bytes are no whole number of {dtype} values.")
         else:

@@ -104,10 +104,12 @@ def test_tensor_files_that_cannot_be_used(model, tmp_path):
     refused("cut.npy", model, tmp_path / "cut.npy")
 
 
-def test_an_output_that_is_no_tensor(tmp_path):
-    text = "(float[2] x) => (float[2] y, seq(float[2]) s) { y = Neg(x) \n s = SequenceConstruct(x) }"
-    model = models.save(tmp_path / "m.onnx", text)
-    refused("sequence", model)
+def test_types_that_cannot_be_fed_or_compared(tmp_path):
+    text = "(seq(float[2]) s) => (float[n] y) { y = ConcatFromSequence<axis=0>(s) }"
+    refused("sequence", models.save(tmp_path / "m.onnx", text))
+    text = "(float[2] x) => (float[2] y, float8e5m2[2] s) { y = Neg(x) \n s = Cast<to=19>(x) }"
+    model = models.save(tmp_path / "m.onnx", text, opset=19)
+    refused("float8", model)
     assert run_one(model, "onnxruntime:cpu", outputs=["y"]).outcome == "pass"
 
 
@@ -128,7 +130,7 @@ def test_both_builds_of_onnxruntime(model, tmp_path, monkeypatch):
         ({"l1": ["-1"]}, "l1"),
         ({"linf": ["1", "2"]}, "given twice"),
         ({"shape": ["1x3"]}, "NAME=1x3"),
-        ({"shape": ["x=1x0"]}, "1x0"),
+        ({"shape": ["x=1x-2"]}, "1x-2"),
         ({"range": ["5:1"]}, "5 to 1"),
         ({"checks": "first,repeat"}, "mean 'first_run'"),
         ({"checks": ""}, "unknown check"),

@@ -13,7 +13,7 @@ from onnx import AttributeProto, ModelProto, helper, numpy_helper
 from normcheck.formats.onnx.editing import names, reads, to_ir, unpacked, varying
 from normcheck.formats.onnx.proto import inferred_types, load, save
 from normcheck.schema.results import BlamedNode
-from normcheck.signature import COMPARABLE, Array, Tensors
+from normcheck.signature import COMPARABLE, CONTAINERS, Array, Tensors
 
 _LARGEST_PROTOBUF = 2**31 - 2**24
 
@@ -51,12 +51,18 @@ class Graph:
     def __init__(self, path: Path, outputs: Iterable[str]) -> None:
         """Read the model, and count `outputs` among its own."""
         proto = load(path)
-        # Sealed tensors cannot cross between processes, so no cut begins or ends at one.
-        self._sealed = {name for name, kind in inferred_types(proto).items() if kind not in COMPARABLE}
+        types = inferred_types(proto)
+        # Arrays hold these as float32.
+        self._bfloat16 = {name for name, kind in types.items() if kind == "bfloat16"}
+        # Sealed values cannot be fed, so no cut begins at one, or ends at one but a container that the model returns.
+        self._sealed = {name for name, kind in types.items() if kind not in COMPARABLE} - self._bfloat16
         del proto.graph.value_info[:]  # a cut declares only its inputs and outputs
         self._model = to_ir(proto)
         graph = self._model.graph
         self._inputs = {value.name: value for value in graph.inputs}
+        self._containers = {
+            value.name: value.type for value in graph.outputs if types.get(value.name or "") in CONTAINERS
+        }
         self._constants = {node.outputs[0].name: node for node in graph if node.op_type == "Constant"}
         self._varying = varying(graph)
         self.outputs = list(dict.fromkeys((*names(graph.outputs), *outputs)))
@@ -104,7 +110,8 @@ class Graph:
     def made_by(self, places: Iterable[int]) -> list[str]:
         """The outputs of these nodes that are used, and that a runtime can return."""
         made = (name for place in places for name in self._makes[place])
-        return [name for name in made if name not in self._sealed and (self._users.get(name) or name in self.outputs)]
+        made = (name for name in made if name not in self._sealed or name in self._containers)
+        return [name for name in made if self._users.get(name) or name in self.outputs]
 
     def leaving(self, places: Collection[int]) -> list[str]:
         """What the rest of the model needs from these nodes. Exposing no more leaves their fusions as they were."""
@@ -150,15 +157,15 @@ class Graph:
                 constants.append(self._constants[name])
             elif name in self._varying:
                 inputs[name] = values[name]
-                declared.append(self._inputs.get(name) or _declare(name, values[name]))
+                declared.append(self._inputs.get(name) or self._declare(name, values[name]))
             else:
                 # Many runtimes take a shape or a kernel only as a constant.
-                tensor = ir.serde.deserialize_tensor(numpy_helper.from_array(values[name]))
+                tensor = ir.serde.deserialize_tensor(numpy_helper.from_array(self._in_own_type(name, values[name])))
                 weights.append(ir.Value(name=name, const_value=tensor))
         # A view copies no node. Its ends are values of their own, which meet the nodes' by name once it is serialised.
         view = ir.GraphView(
             declared,
-            [_declare(name, values[name]) if typed else ir.Value(name=name) for name in outputs],
+            [self._declare(name, values[name]) if typed else ir.Value(name=name) for name in outputs],
             nodes=[*constants, *(self._nodes[place] for place in sorted(inside))],
             initializers=weights,
             opset_imports=source.opset_imports,
@@ -171,6 +178,14 @@ class Graph:
             functions=list(source.functions.values()),
         )
         return Cut(unpacked(ir.serde.serialize_model(model)), inputs, list(outputs))
+
+    def _declare(self, name: str, value: Array) -> ir.Value:
+        if name in self._containers:
+            return ir.Value(name=name, type=self._containers[name])
+        return _declare(name, self._in_own_type(name, value))
+
+    def _in_own_type(self, name: str, value: Array) -> Array:
+        return value.astype(ir.DataType.BFLOAT16.numpy()) if name in self._bfloat16 else value
 
 
 def passing_through(value: Array) -> Cut:

@@ -13,7 +13,7 @@ import numpy as np
 from normcheck.runtimes import nvidia
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, UnavailableError
 from normcheck.runtimes.native import libraries_exporting, printed_by
-from normcheck.runtimes.onnxruntime import webgpu
+from normcheck.runtimes.onnxruntime import bfloat16, webgpu
 from normcheck.runtimes.onnxruntime.builds import PROBE_MODEL, PROVIDERS, device_of, placement_in
 from normcheck.signature import Signature, TensorInfo, Tensors
 
@@ -129,7 +129,13 @@ class OnnxRuntime(Adapter):
             tuple(map(_describe, self.session.inputs_meta)), tuple(map(_describe, self.session.outputs_meta))
         )
 
+    @cached_property
+    def _bfloat16(self) -> set[str]:
+        return bfloat16.names_in(self.session)
+
     def run(self, inputs: Tensors) -> Tensors:
+        if self._bfloat16:
+            return bfloat16.run(self.session, inputs, self.setup.outputs, self._bfloat16)
         return dict(zip(self.setup.outputs, self.session.run(self.setup.outputs, inputs, None), strict=True))
 
     def profile(self, inputs: Tensors, calls: int) -> list[tuple[str, str, float]]:
