@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,22 +15,19 @@ from normcheck import Options
 from normcheck.cache import cache_folder
 from normcheck.plan.model import ModelReader, stage
 from normcheck.plan.request import make_request
+from normcheck.runtimes.values import as_array
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.targets import Target
 
 Answer: TypeAlias = dict[str, np.ndarray]
-_MOST_SECONDS = 60
+_MOST_SECONDS = 40
 
 
 def plain_answers(model: Path | bytes, feeds: list[Feed]) -> list[Answer]:
     session = plain_session(model)
     names = [output.name for output in session.get_outputs()]
-    return [dict(zip(names, map(_as_array, session.run(None, feed)), strict=True)) for feed in feeds]
-
-
-def _as_array(value: Any) -> np.ndarray:
-    return np.array([list(row.values()) for row in value]) if isinstance(value, list) else value
+    return [dict(zip(names, map(as_array, session.run(None, feed)), strict=True)) for feed in feeds]
 
 
 def distance(got: list[Answer], expected: list[Answer]) -> float:
@@ -65,16 +63,22 @@ def _processor_seconds() -> float:
 
 
 def survey(model: Trained, precision: str, target: str) -> dict[str, Any]:
-    """How long a target takes over the model's examples, and how far it is from plain ONNX Runtime's f32 answer."""
+    """How long a target takes over the model's examples, and how far it is from plain ONNX Runtime's answers."""
 
     def measure() -> dict[str, Any]:
         try:
             answers, seconds = answers_on(model.file(precision), target, model.examples())
         except RunError as error:
             return {"seconds": _MOST_SECONDS} if error.outcome == "timeout" else {"refusal": error.message}
-        return {"seconds": seconds, "l2_rel": distance(answers, plain_answers(model.f32(), model.examples()))}
+        files = {"from f32": model.f32(), "from this file": model.file(precision) if precision != "ir" else model.f32()}
+        return {"seconds": seconds} | {key: distance(answers, _on_examples(model, path)) for key, path in files.items()}
 
     return remembered(f"{model.name}.{precision}.{target}", measure)
+
+
+@lru_cache(2)
+def _on_examples(model: Trained, path: Path) -> list[Answer]:
+    return plain_answers(path, model.examples())
 
 
 def remembered(name: str, measure: Callable[[], Any]) -> Any:

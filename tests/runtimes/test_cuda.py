@@ -43,7 +43,8 @@ class Session:
 
     def get_provider_graph_assignment_info(self):
         parts = ((self.get_providers()[0], "relu"), (CPU, "det"))
-        return [SimpleNamespace(ep_name=ep, get_nodes=lambda n=n: [SimpleNamespace(name=n)]) for ep, n in parts]
+        nodes = [(ep, SimpleNamespace(name=name, op_type=name.title())) for ep, name in parts]
+        return [SimpleNamespace(ep_name=ep, get_nodes=lambda node=node: [node]) for ep, node in nodes]
 
 
 @pytest.fixture(autouse=True)
