@@ -21,6 +21,7 @@ from pydantic import Field, TypeAdapter
 from normcheck.cache import cache_folder
 from normcheck.errors import InputError, suggest
 from normcheck.formats import onnx as onnx_format
+from normcheck.formats.onnx.noise import RANDOM_OPERATORS
 from normcheck.schema.spec import Limit, Limits, Options, Request, Rule
 from normcheck.signature import COMPARABLE, Array
 
@@ -211,7 +212,7 @@ def _scale(array: Array) -> float | None:
 
 def _is_random(node: NodeProto, inputs: Sequence[Array]) -> bool:
     if node.op_type != "Dropout":
-        return node.op_type in onnx_format.RANDOM_OPERATORS
+        return node.op_type in RANDOM_OPERATORS
     values = dict(zip(filter(None, node.input), inputs, strict=True))
     _, ratio, training_mode, *_ = (*node.input, "", "")
     return bool(values.get(training_mode, False)) and bool(values.get(ratio, 0.5))

@@ -11,11 +11,12 @@ from functools import partial
 from pathlib import Path
 
 from normcheck.engine.comparison import add_comparison
+from normcheck.engine.inputs import add_inputs
 from normcheck.engine.opinions import needs_second_opinion, second_opinion
 from normcheck.engine.sweep import add_sweep
 from normcheck.execute import execute, readable_by
 from normcheck.execute.profile import profile
-from normcheck.expect import ExpectedOutputs, expect, look_closer
+from normcheck.expect import ExpectedOutputs, expect, look_closer, settle
 from normcheck.formats import onnx
 from normcheck.judge import judge
 from normcheck.judge.checks import hints_for, unreached
@@ -36,7 +37,8 @@ def run_targets(
 ) -> Iterator[RunResult]:
     """One run for each target, one after another. They share the staged model and the expected outputs."""
     outputs = ExpectedOutputs()
-    with plan.staged() as staged:
+    with plan.staged() as unsettled:
+        staged = settle(unsettled, supervision)
         for target in targets:
             # The samples of a model that only a runtime can read may differ from target to target.
             yield _run(staged, target, supervision, None if plan.model.info.opaque else outputs, reproducers)
@@ -51,13 +53,14 @@ def _run(
     except RunError as error:
         return _never_started(plan, target, error)
     result = _reach_verdict(plan, target, supervision, outputs, reproducers)
+    add_inputs(result, plan)
     verdict = partial(_reach_verdict, target=target, supervision=supervision)
     try:
         if plan.spec.profile and result.outcome in _NOT_FAILED:
             result.profile, warnings = profile(plan, target, supervision)
             result.warnings += warnings
         if plan.sweep and result.outcome in _NOT_FAILED:
-            add_sweep(result, plan, target, verdict)
+            add_sweep(result, plan, target, lambda point: verdict(settle(point, supervision)))
         if (plan.base or plan.spec.baseline) and result.outcome in _NOT_FAILED:
             # That two models agree on one runtime needs no other witness.
             add_comparison(result, plan, target, supervision, partial(verdict, confirm=False))
@@ -76,6 +79,8 @@ def _reach_verdict(
     confirm: bool = True,
 ) -> RunResult:
     """The picture above, for one plan and one target. With `confirm`, a doubtful reference gets a second opinion."""
+    if plan.obstacle:
+        return _never_started(plan, target, RunError(*plan.obstacle))
     try:
         expectation = expect(plan, target.precision, supervision, not_on=target, outputs=outputs)
     except RunError as error:

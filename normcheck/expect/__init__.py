@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from normcheck.expect.closer import look_closer
+from normcheck.expect.draws import settle
 from normcheck.expect.floors import with_floors
 from normcheck.expect.reference import ExpectedOutputs
 from normcheck.expect.simulations import allowances
@@ -12,7 +13,7 @@ from normcheck.records.placement import TargetFacts
 from normcheck.sandbox.supervision import ReusedChildren, Supervision
 from normcheck.schema.targets import Target
 
-__all__ = ["ExpectedOutputs", "expect", "look_closer"]
+__all__ = ["ExpectedOutputs", "expect", "look_closer", "settle"]
 
 
 def expect(
@@ -47,7 +48,7 @@ def expect(
             declared=spec.declared,
             fallback=spec.fallback,
             unused_inputs=model.info.unused_inputs,
-            random=model.info.random,
+            random=plan.random,
             reference=TargetFacts.of(reference) if reference else None,
             reference_version=version,
             original=plan.original.filename if plan.original else None,

@@ -54,6 +54,9 @@ class ModelInfo:
     features: frozenset[str] = frozenset()
     # The tensors that depend on random numbers.
     random: frozenset[str] = frozenset()
+    # The nodes that draw them, and whether the model can be rewritten to draw the same ones on every runtime.
+    random_operators: tuple[str, ...] = ()
+    noise_can_be_fixed: bool = False
     # The tensors that hold indices, and those whose size may depend on the inputs' values.
     indices: frozenset[str] = frozenset()
     sized_by_values: frozenset[str] = frozenset()

@@ -7,8 +7,9 @@ from typing import TypeAlias
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from normcheck.formats.base import Format, InputRole, ModelInfo
+from normcheck.formats.base import Format, ModelInfo
 from normcheck.formats.narrowing import Narrowing, NarrowingFlow
+from normcheck.formats.openvino_sketch import sketch
 from normcheck.signature import Signature, TensorInfo
 
 _DTYPES = {
@@ -16,7 +17,7 @@ _DTYPES = {
     "I8": "int8", "I16": "int16", "I32": "int32", "I64": "int64", "STRING": "str",
     "U8": "uint8", "U16": "uint16", "U32": "uint32", "U64": "uint64",
 }  # fmt: skip
-_CARRIERS = {"Convert", "Reshape", "Squeeze", "Unsqueeze"}
+_RANDOM = {"Multinomial", "RandomUniform"}
 _MOVERS = {"Concat", "Gather", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 # A layer's id and its port's.
 _Port: TypeAlias = tuple[str, str]
@@ -45,19 +46,17 @@ def read(path: Path, config: Path | None) -> ModelInfo:
     outputs = tuple(tensors[sources[key, "0"]] for key in layers if kind(key) == "Result")
     if not outputs:
         raise ValueError("it has no Result layer")
-    tables: dict[str, int] = {}
-    for key in (key for key in layers if kind(key) == "Gather"):
-        ids, table = sources[key, "1"], tensors[sources[key, "0"]]
-        for _ in range(8):  # bounded, since a damaged file may hold a cycle
-            ids = sources[ids[0], "0"] if kind(ids[0]) in _CARRIERS else ids
-        if ids in inputs and table.shape and isinstance(size := table.shape[0], int):
-            tables[inputs[ids].name] = min(size, tables.get(inputs[ids].name, size))
+    draws = [layer for layer in net.iter("layer") if layer.get("type") in _RANDOM]
     weights = net.findall(".//layer[@type='Const']/data")
     return ModelInfo(
         Signature(tuple(inputs.values()), outputs),
         inner={info.name: info for port, info in tensors.items() if kind(port[0]) not in ("Const", "Parameter")},
         unused_inputs=frozenset(info.name for port, info in inputs.items() if port not in sources.values()),
-        roles={name: InputRole(table_size=size) for name, size in tables.items()},
+        sketch=sketch(net, config, {port: info.name for port, info in tensors.items()}),
+        random=frozenset(tensors[port].name for port in _random_ports(layers, tensors, sources))
+        if draws
+        else frozenset(),
+        random_operators=tuple(f"{layer.get('type')} {layer.get('name')!r}" for layer in draws),
         narrowing=_narrowing(layers, tensors, sources),
         config_bytes=max((int(data.attrib["offset"]) + int(data.attrib["size"]) for data in weights), default=0),
     )
@@ -84,6 +83,20 @@ def _narrowing(
                     flow.weight(str(data), "float16")
                     flow.node([str(port), str(data)], [str(port)], None)
     return {info.name: flow.found[str(port)] for port, info in tensors.items() if str(port) in flow.found}
+
+
+def _random_ports(
+    layers: dict[str, Element], tensors: dict[_Port, TensorInfo], sources: dict[_Port, _Port]
+) -> list[_Port]:
+    reads = defaultdict(set)
+    found: set[str] = set()
+    for (key, _), (source, _) in sources.items():
+        reads[key].add(source)
+    for key, layer in layers.items():
+        draws = any(one.get("type") in _RANDOM for one in layer.iter("layer"))
+        if draws or (layer.attrib["type"] != "ShapeOf" and not found.isdisjoint(reads[key])):
+            found.add(key)
+    return [port for port in tensors if port[0] in found]
 
 
 def _describe(layer: Element, port: Element) -> TensorInfo:

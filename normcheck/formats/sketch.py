@@ -9,6 +9,8 @@ from normcheck.signature import Array
 Sizes: TypeAlias = tuple[int | None, ...]
 # A tensor with more elements is data or a weight, and not a shape or a parameter.
 MOST_KNOWN_VALUES = 4096
+# The operator of a step of which it is only known that its result has the type and shape of its first input.
+LIKE_ITS_INPUT = "LikeItsInput"
 
 
 class Known(NamedTuple):

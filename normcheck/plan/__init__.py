@@ -11,9 +11,9 @@ from normcheck.plan import pairing
 from normcheck.plan.model import Model, ModelReader
 from normcheck.plan.pairs import Pairing
 from normcheck.plan.plan import Plan
-from normcheck.plan.samples import Sample
 from normcheck.schema.spec import Base, Declared, ImageOptions, JobSpec, Locate, Rule
 from normcheck.schema.targets import Target
+from normcheck.tensors.drawing import with_masks_following
 from normcheck.tensors.shapes import rebind_shapes, spelt
 
 __all__ = ["Plan", "make_plan"]
@@ -47,10 +47,8 @@ def make_plan(spec: JobSpec, locate: Locate, installed_ops: Mapping[str, Path] |
 def _plan(spec: JobSpec, locate: Locate, model: Model, original: Model | None = None) -> Plan:
     plan = Plan(spec, locate, model)
     plan = plan if model.info.opaque else plan.with_signature(model.info.signature)
-    if original and not (spec.inputs or spec.shapes or original.info.opaque or model.info.opaque):
-        # An original may fix a size that its conversion leaves open.
-        shapes = pairing.shapes_like(plan, original, pairing.nearest_shapes(plan, original))
-        plan = _plan(spec.model_copy(update={"shapes": _listed(shapes)}), locate, model) if shapes else plan
+    if original and not (original.info.opaque or model.info.opaque):
+        plan = plan.guided_by(original, pairing.paired_inputs(plan, original))
     return pairing.with_original(plan, original) if original else plan
 
 
@@ -58,7 +56,7 @@ def _sweep_point(plan: Plan, point: Mapping[str, Sequence[int]]) -> Plan:
     """The job at other shapes. Its own tensors have its own shapes, so a point's are generated."""
     if plan.model.info.opaque:
         raise InputError("--sweep needs a model whose file states its signature.")
-    shapes = rebind_shapes(plan.model.info, plan.shapes, point)
+    shapes = with_masks_following(plan.model.info, rebind_shapes(plan.model.info, plan.shapes, point), point)
     changes = _ALONE | _GENERATED | {"shapes": _listed(shapes), "diagnose": False}
     if not (plan.spec.reference or plan.reference_model.format.references):
         changes["checks"] = []
@@ -83,11 +81,8 @@ def _with_base(plan: Plan, base: Base, reader: ModelReader) -> Plan:
             f"{spelt(other.shapes)}, and the candidate at {spelt((matched or plan).shapes)}."
         )
         return replace(plan, base=replace(other, warnings=[warning]), at_base_shapes=matched)
-    if paired.inputs and (plan.spec.inputs or plan.spec.zero_missing):
-        first = plan.first_sample()
-        inputs = other.model.in_file_order(paired.to_other(first.inputs))
-        other = replace(other, samples=[Sample(first.label, inputs)])
-    return replace(plan, base=other)
+    plan = replace(plan, base=other, base_inputs=paired if paired.inputs else None)
+    return plan.with_base_fed(plan.first_sample()) if plan.spec.inputs or plan.spec.zero_missing else plan
 
 
 def _base(plan: Plan, base: Base, reader: ModelReader) -> tuple[Plan, Pairing | None]:

@@ -22,7 +22,7 @@ class Model:
     """One model: where its files lie, what they say, and which of its tensors are read."""
 
     filename: str
-    # The SHA-256 of every file that decides what it computes.
+    # The SHA-256 of every file that decides what it computes, and a word for any change to that.
     hashes: tuple[str, ...]
     format: Format
     info: ModelInfo
@@ -36,6 +36,8 @@ class Model:
     custom_ops: dict[str, Path]
     # The tensors that a call returns.
     outputs: dict[str, TensorInfo] = field(default_factory=dict)
+    # Whether its random operators are made to give the same noise on every runtime, when it is staged.
+    fixed_noise: bool = False
     # Whether the files are known to lie as a runtime needs them.
     staged: bool = False
     # Whether it is run for the right answer, and not to test the runtime.
@@ -98,9 +100,12 @@ class ModelReader:
             op.name: self.locate(op.file) if op.file else self.installed_ops.get(op.name) for op in spec.custom_ops
         }
         files = (file, config, *data, *(op.file for op in spec.custom_ops), *spec.attachments)
+        # Stored outputs were made with the real noise.
+        fixed_noise = bool(info.random_operators) and info.noise_can_be_fixed and not spec.expected
         return Model(
             filename=file.filename,
-            hashes=tuple(one.sha256 for one in files if one),
+            hashes=(*(one.sha256 for one in files if one), *["fixed noise"] * fixed_noise),
+            fixed_noise=fixed_noise,
             format=model_format,
             info=info.with_open_shapes(),
             path=path,
@@ -171,12 +176,12 @@ def stage(model: Model) -> Iterator[Model]:
     """Lay the model's files out as runtimes expect them, until the block ends. Staging it again costs nothing."""
     final = {info.name for info in model.info.signature.outputs}
     inner = [name for name in model.outputs if name not in final] if model.format is onnx.FORMAT else []
-    if model.staged or (not inner and _usable_in_place(model)):
+    if model.staged or (not (inner or model.fixed_noise) and _usable_in_place(model)):
         yield replace(model, staged=True)
         return
     with stage_unwritten(model) as staged:
-        if inner:
-            onnx.expose(model.path, inner, staged.path)
+        if inner or model.fixed_noise:
+            onnx.expose(model.path, inner, staged.path, fixed_noise=model.fixed_noise)
         else:
             _place(model.path, staged.path, link=not model.external_data)
         yield staged

@@ -1,19 +1,29 @@
 """The plan: a job's models and samples, read and checked."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from normcheck.errors import InputError, suggest
+from normcheck.plan.guidance import guided
 from normcheck.plan.model import Model, stage
 from normcheck.plan.pairs import Pairing
 from normcheck.plan.samples import InputSets, Sample, Samples
+from normcheck.schema.results import Outcome
 from normcheck.schema.spec import JobSpec, Locate
 from normcheck.schema.targets import Target
 from normcheck.signature import Signature, Tensors
-from normcheck.tensors.generate import check_generation
+from normcheck.tensors.drawing import Drawer, with_zeros
 from normcheck.tensors.given import given_inputs, stored_outputs
-from normcheck.tensors.shapes import bind_shapes
+
+
+class Obstacle(NamedTuple):
+    """Why a plan has no inputs that are worth a run."""
+
+    outcome: Outcome
+    message: str
+    log: str = ""
 
 
 @dataclass(frozen=True)
@@ -29,6 +39,11 @@ class Plan:
     # The target that gives expected outputs. Whoever knows which ones are at hand sets it: see `choose_reference`.
     reference: Target | None = None
     samples: Samples = ()
+    # What completes each of the job's own samples, and can draw others like it.
+    drawers: Sequence[Drawer] = ()
+    # Found when the reference is asked about the samples: what they leave unchecked, or why none will do.
+    doubts: Sequence[str] = ()
+    obstacle: Obstacle | None = None
     # Of the first sample's inputs.
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # The number of sets of stored outputs, and whether each has every output.
@@ -39,6 +54,8 @@ class Plan:
     warnings: list[str] = field(default_factory=list)
     # The other side of a paired comparison. It only measures.
     base: "Plan | None" = None
+    # How the base takes the job's inputs, if it can.
+    base_inputs: Pairing | None = None
     # The candidate at the base's shapes, if the base cannot take the job's. It only measures too.
     at_base_shapes: "Plan | None" = None
     sweep: list["Plan"] = field(default_factory=list)
@@ -68,6 +85,13 @@ class Plan:
         ours, theirs = self.model.info.unordered, self.reference_model.info.unordered
         found = {name: theirs[other] for name, other in self.reference_names.items() if other in theirs}
         return found | {name: ours[name] for name in self.model.outputs if name in ours}
+
+    @property
+    def random(self) -> frozenset[str]:
+        """The tensors that depend on noise which is not the same on both sides."""
+        theirs = self.reference_model
+        is_same = self.model.fixed_noise and (theirs.fixed_noise or not theirs.info.random_operators)
+        return frozenset() if is_same else self.model.info.random
 
     @property
     def needs_reference(self) -> bool:
@@ -103,11 +127,9 @@ class Plan:
             if name not in model.outputs:
                 raise InputError(f"a limit is set for {name!r}, which is not compared: {suggest(name, model.outputs)}")
         given, files = given_inputs(spec, model.format, info, self.locate)
-        if given:
-            shapes = {name: array.shape for name, array in given[0].items()}
-        else:
-            shapes = bind_shapes(info, spec.shapes)
-            check_generation(info, shapes, spec.ranges)
+        sets = [with_zeros(info, spec, tensors) for tensors in given] if spec.zero_missing else given
+        drawers = [Drawer(info, spec, tensors) for tensors in sets or [{}]]
+        shapes = drawers[0].shapes(drawers[0].first)
         stored, unshaped = stored_outputs(spec, model.format, info, model.outputs, self.locate)
         if stored and len(stored) != max(len(given), 1):
             raise InputError(
@@ -119,13 +141,35 @@ class Plan:
         return replace(
             self,
             model=model,
-            samples=InputSets(info, shapes, spec, given, stored, unshaped, files),
+            samples=InputSets(drawers, stored, unshaped, files),
+            drawers=drawers,
             shapes=shapes,
             stored_sets=len(stored),
             all_stored=bool(stored) and all(model.outputs.keys() <= tensors.keys() for tensors in stored),
             elements_read=sum(array.size for tensors in (*given, *stored) for array in tensors.values()),
             warnings=warnings,
         )
+
+    def guided_by(self, original: Model, pairing: Pairing) -> "Plan":
+        """The plan with generated inputs that are made for an original, whose inputs pair with its own like this."""
+        if not isinstance(self.samples, InputSets):
+            return self
+        own = self.drawers[0]
+        info = guided(own.declared, original.info, pairing, {*self.spec.shapes, *own.given})
+        drawers = [Drawer(info, self.spec, drawer.given) for drawer in self.drawers]
+        shapes = drawers[0].shapes(drawers[0].first)
+        return replace(self, samples=replace(self.samples, drawers=drawers), drawers=drawers, shapes=shapes)
+
+    def with_samples(self, samples: Sequence[Sample], doubts: Sequence[str]) -> "Plan":
+        shapes = {name: array.shape for name, array in samples[0].inputs.items()}
+        return replace(self, samples=samples, shapes=shapes, doubts=doubts).with_base_fed(samples[0])
+
+    def with_base_fed(self, sample: Sample) -> "Plan":
+        """The plan with its base timed on that sample, if the base can take it."""
+        if not (self.base and self.base_inputs):
+            return self
+        inputs = self.base.model.in_file_order(self.base_inputs.to_other(sample.inputs))
+        return replace(self, base=replace(self.base, samples=[Sample(sample.label, inputs)]))
 
     @contextmanager
     def staged(self) -> Iterator["Plan"]:

@@ -1,13 +1,12 @@
 """Samples: the sets of inputs that a model is run on, each with any outputs that the user expects of it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from normcheck.formats.base import ModelInfo
-from normcheck.schema.spec import Options
 from normcheck.signature import Tensors
-from normcheck.tensors.generate import generate, vary
+from normcheck.tensors.drawing import Drawer, Recipe
+from normcheck.tensors.generate import vary
 from normcheck.tensors.sets import Unshaped
 
 
@@ -34,28 +33,31 @@ Samples: TypeAlias = Iterable[Sample]
 
 @dataclass(frozen=True)
 class InputSets:
-    """The plain stream: a job's given sets or one generated set, and two more derived from it if it is alone."""
+    """The plain stream: a job's sets with what they lack generated, and two more derived from one that is alone."""
 
-    model: ModelInfo
-    shapes: Mapping[str, tuple[int, ...]]
-    options: Options
-    given: Sequence[Tensors] = ()
+    # One for each given set, or one that has nothing given.
+    drawers: Sequence[Drawer]
     stored: Sequence[Tensors] = ()
     unshaped: Mapping[str, Unshaped] = field(default_factory=dict)
     # The names of each given set's files.
     files: Sequence[tuple[str, ...]] = ()
 
     def __iter__(self) -> Iterator[Sample]:
-        ranges, seed = self.options.ranges, self.options.seed
-        sets = self.given or [generate(self.model, self.shapes, ranges, seed)]
-        for number, inputs in enumerate(sets):
+        for number, drawer in enumerate(self.drawers):
             stored = self.stored[number] if self.stored else {}
             unshaped = {name: how for name, how in self.unshaped.items() if name in stored}
-            files = self.files[number] if self.files else ()
-            yield Sample(str(number) if self.given else "generated", inputs, stored, unshaped, files=files)
-        if "changed_input" in self.options.checks and len(sets) == 1:
-            varied = vary(self.model, sets[0], ranges)
-            if self.shapes and not self.given:
-                varied.pop("shifted", None)
-                varied["redrawn"] = generate(self.model, self.shapes, ranges, seed, 1)
-            yield from (Sample(word, inputs, derived=True) for word, inputs in varied.items())
+            label = str(number) if drawer.given or drawer.options.zero_missing else "generated"
+            inputs = drawer.draw(drawer.first)
+            yield Sample(label, inputs, stored, unshaped, files=self.files[number] if self.files else ())
+            if len(self.drawers) == 1 and "changed_input" in drawer.options.checks:
+                yield from same_shape_samples(drawer, drawer.first, inputs)
+
+
+def same_shape_samples(drawer: Drawer, recipe: Recipe, inputs: Tensors) -> Iterator[Sample]:
+    """Samples on which a stale answer shows, derived from the inputs that a recipe gave."""
+    varied = vary(drawer.model, inputs, drawer.roles(recipe), drawer.options.ranges)
+    if drawer.missing:
+        shifted = varied.pop("shifted", inputs)
+        redrawn = drawer.draw(replace(recipe, number=recipe.number + 1))
+        varied["redrawn"] = redrawn | {name: shifted[name] for name in drawer.given}
+    return (Sample(word, drawer.representable(changed), derived=True) for word, changed in varied.items())

@@ -15,6 +15,7 @@ SEVERITY = (
 )
 _LOG_LINES = 6
 _SLOWEST_NODES = 10
+_MOST_NAMED = 5
 _MOST_OUTPUTS = 8
 
 
@@ -91,7 +92,35 @@ def job_notes(job: Job) -> list[str]:
         lines.append(f"baseline {job.spec.baseline}: {f'job {found}' if found else 'not found'}")
     if job.pruned_at:
         lines.append("Retention has left only this job's summary.")
+    return lines + _inputs(max(job.runs, key=lambda run: len(run.input_sets))) if job.runs else lines
+
+
+def _inputs(run: Run) -> list[str]:
+    """The shapes that were chosen, and what became of random operators."""
+    lines: list[str] = []
+    seen = []
+    for one in run.input_sets:
+        if not lines and one.generated:
+            lines.append(f"generated inputs: {_shapes({name: one.shapes[name] for name in one.generated})}")
+        elif one.label not in ("scaled", "shifted", "redrawn") and not one.label.isdecimal():
+            lines.append(f"also tried, {one.label}" + ("" if one.shapes in seen else f": {_shapes(one.shapes)}"))
+        seen.append(one.shapes)
+    if run.random_operators:
+        noise = "fed the same noise on both sides" if run.fixed_noise else "whose noise differs between runs"
+        more = len(run.random_operators) - _MOST_NAMED
+        named = ", ".join(run.random_operators[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+        lines.append(f"random operators, {noise}: {named}")
     return lines
+
+
+def _shapes(shapes: dict[str, list[int]]) -> str:
+    """Inputs with their shapes. Of many with one shape, such as a decoder's caches, only the first is named."""
+    parts = {}
+    for name, shape in shapes.items():
+        alike = [other for other, its in shapes.items() if its == shape]
+        names = f"{alike[0]} and {len(alike) - 1} more" if len(alike) > _MOST_NAMED else name
+        parts[names] = "x".join(map(str, shape)) or "scalar"
+    return ", ".join(f"{names}={shape}" for names, shape in parts.items())
 
 
 def details(run: Run) -> list[str]:

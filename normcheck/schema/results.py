@@ -62,7 +62,7 @@ class OutputResult(Document):
     """One output of one inference. Norms cover the elements that are finite on both sides."""
 
     name: str
-    input_set: str = Field(description="A given set's number, or 'generated', 'scaled', 'shifted', 'redrawn'.")
+    input_set: str = Field(description="A given set's number, 'generated', or a derived set's label.")
     passed: bool | None = Field(description="Null with no finite value, or where rounding can jump.")
     message: str | None = None
     rule: Literal["floor", "default", "explicit", "exact"] | None = None
@@ -154,6 +154,14 @@ class SweepPoint(Document):
     peak_memory_mb: float | None = None
 
 
+class InputSet(Document):
+    """An input set that was generated in whole or in part, or derived from the user's."""
+
+    label: str = Field(description="As in an output's `input_set`.")
+    shapes: dict[str, list[int]] = Field(description="Of every input.")
+    generated: list[str] = Field(description="The inputs that the user did not give.")
+
+
 class Host(Document):
     name: str
     os: str
@@ -227,6 +235,9 @@ class RunResult(Document):
     message: str | None = Field(default=None, description="One sentence for a person.")
     warnings: list[str] = []
     checks: list[Check] = []
+    input_sets: list[InputSet] = []
+    random_operators: list[str] = Field(default=[], description="Each as its operator and its node's name.")
+    fixed_noise: bool = Field(default=False, description="Whether they gave the same noise on both sides.")
     latency: Latency | None = None
     comparison: Comparison | None = None
     profile: list[NodeTime] = Field(default=[], description="Slowest first; the first 1,000.")

@@ -3,23 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import numpy as np
-
 from normcheck.errors import InputError, quoted, suggest
 from normcheck.formats.base import Format, ModelInfo
 from normcheck.schema.spec import JobSpec, Locate
-from normcheck.signature import COMPARABLE, Signature, TensorInfo, Tensors
+from normcheck.signature import COMPARABLE, TensorInfo, Tensors
 from normcheck.tensors import image
-from normcheck.tensors.generate import check_generation
 from normcheck.tensors.read import position_in_name
 from normcheck.tensors.sets import EVERY_TENSOR, SetReader, Unshaped
-from normcheck.tensors.shapes import bind_shapes
 
 
 def given_inputs(
     spec: JobSpec, model_format: Format, model: ModelInfo, locate: Locate
 ) -> tuple[list[Tensors], list[tuple[str, ...]]]:
-    """The user's sets of inputs, and the names of each set's files."""
+    """The user's sets of inputs, each of which may lack some, and the names of each set's files."""
     inputs = {info.name: info for info in model.signature.inputs}
     outputs = {info.name for info in model.signature.outputs}
     for name in spec.layouts.keys() - {*inputs, *outputs, *spec.outputs, EVERY_TENSOR}:
@@ -29,7 +25,8 @@ def given_inputs(
     defaults = {name: shape for name, shape in model.default_shapes.items() if name not in spec.shapes}
     reader = SetReader(spec, locate, "inputs", inputs, list(inputs), model_format.usual_layout, defaults)
     sets = reader.read() or ([{}] if spec.zero_missing else [])
-    if sets and spec.ranges:
+    generates = not spec.zero_missing and any(inputs.keys() - tensors.keys() for tensors in sets)
+    if sets and spec.ranges and not generates:
         raise InputError("--range is for generated inputs, and this job has its own. Leave one of them out.")
     for number, tensors in enumerate(sets):
         where = f" of set {number}" if len(sets) > 1 else ""
@@ -38,14 +35,16 @@ def given_inputs(
             raise InputError(f"the model has no input {name!r}: {suggest(name, inputs)}")
         for name in (name for name in inputs if name in tensors):
             _check_input(f"input {name!r}{where}", TensorInfo.of(name, tensors[name]), inputs[name], spec)
-        absent = [name for name in inputs if name not in tensors]
-        if absent and not spec.zero_missing:
-            raise InputError(f"input {quoted(absent)}{where} is not given. Add it, or --zero-missing.")
-        if absent:
-            tensors |= _zeros(spec, model, tensors)
-    if sets and not spec.zero_missing and (other := spec.shapes.keys() - inputs.keys()):
+        if not spec.zero_missing and inputs and inputs.keys().isdisjoint(tensors):
+            raise InputError(f"--inputs{where} has only outputs, and no input {quoted(inputs)}.")
+        # A set that lacks what another has was most likely misnamed. And stored outputs belong to particular inputs.
+        needed = inputs.keys() - model.unused_inputs if spec.expected else {name for one in sets for name in one}
+        if not spec.zero_missing and (absent := [name for name in inputs if name in needed and name not in tensors]):
+            reason = "--expected needs all of them" if spec.expected else "another set has it"
+            raise InputError(f"input {quoted(absent)}{where} is not given, and {reason}. Add it, or --zero-missing.")
+    if sets and not (spec.zero_missing or generates) and (other := spec.shapes.keys() - inputs.keys()):
         raise InputError(f"--shape {quoted(other)} is for generated inputs, and this job has its own.")
-    return [{name: tensors[name] for name in inputs} for tensors in sets], reader.files
+    return [{name: tensors[name] for name in inputs if name in tensors} for tensors in sets], reader.files
 
 
 def _check_input(what: str, got: TensorInfo, wanted: TensorInfo, spec: JobSpec) -> None:
@@ -58,16 +57,6 @@ def _check_input(what: str, got: TensorInfo, wanted: TensorInfo, spec: JobSpec) 
         raise InputError(f"{what}: got {got}, the model takes {wanted}. {fix}")
     if got.name in spec.shapes and tuple(spec.shapes[got.name]) != got.shape:
         raise InputError(f"{what} is {got}, which --shape cannot change. Leave it out.")
-
-
-def _zeros(spec: JobSpec, model: ModelInfo, given: Tensors) -> Tensors:
-    """The inputs that were left out, in shapes that agree with those that were not."""
-    shapes = bind_shapes(
-        model, {**spec.shapes, **{name: array.shape for name, array in given.items() if name in model.input_names}}
-    )
-    absent = tuple(info for info in model.signature.inputs if info.name not in given)
-    check_generation(replace(model, signature=Signature(absent, ())), shapes, {})
-    return {info.name: np.zeros(shapes[info.name], info.dtype) for info in absent}
 
 
 def stored_outputs(

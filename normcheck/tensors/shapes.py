@@ -1,59 +1,110 @@
-"""Choose a concrete shape for each generated input."""
+"""The shapes of inputs: which sizes are free, which of them go together, and what they are at first."""
 
+import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from normcheck.errors import InputError, suggest
 from normcheck.formats.base import InputRole, ModelInfo
 from normcheck.signature import Dimension, TensorInfo
 
-# Above 1, where broadcasting hides faults, and unlike each other, so that swapped axes show.
-_BATCH, _CHANNELS, _LENGTH = 2, 3, 16
-# Survives the five halvings of a typical convolutional net.
-_SIDE = 64
+Kind: TypeAlias = Literal["batch", "channels", "side", "length"]
+Shapes: TypeAlias = dict[str, tuple[int, ...]]
+# Above 1, where broadcasting hides faults, and unlike each other, so that swapped axes show. A picture's side
+# survives the five halvings of a typical convolutional net.
+_USUAL: dict[Kind, int] = {"batch": 2, "channels": 3, "side": 64, "length": 16}
+# What exporters write for "any size". Axes that share such a name need not share a size.
+_PLACEHOLDER = re.compile(r"none|null|unk|unknown|dynamic|dyn|any|-1|[?*_]+", re.IGNORECASE)
+# Converters number the axes that they know nothing of, also those that go together.
+_NUMBERED = re.compile(r"unk_+\d+|.*dynamic.*\d", re.IGNORECASE)
 
 
-def bind_shapes(model: ModelInfo, asked: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
-    """A concrete shape for each input.
+@dataclass(frozen=True)
+class Axes:
+    """The axes of a model's inputs. Each has a size that nothing may change, or the key of a free size."""
 
-    A symbolic dimension gets one size across all inputs, whether the user gave it or not.
-    """
-    inputs = {info.name: info for info in model.signature.inputs}
-    symbols = _asked_symbols(inputs, asked)
-    fixed = {}
-    for info in inputs.values():
-        rank = len(info.shape or ())
-        sizes = {
-            **dict(enumerate(model.default_shapes.get(info.name, ()))),
-            **model.roles.get(info.name, InputRole()).sizes,
+    of: dict[str, tuple[int | str, ...]]
+    # Each free size's first value and its kind.
+    start: dict[str, int]
+    kinds: dict[str, Kind]
+    # The free sizes that the user's own tensors have.
+    held: frozenset[str]
+
+    def shapes(self, sizes: Mapping[str, int]) -> Shapes:
+        return {
+            name: tuple(sizes[axis] if isinstance(axis, str) else axis for axis in axes)
+            for name, axes in self.of.items()
         }
-        for axis, size in sizes.items():
-            if isinstance(size, int) and info.shape and -rank <= axis < rank:
-                fixed[info.name, axis % rank] = size
-                if isinstance(symbol := info.shape[axis], str):
-                    symbols.setdefault(symbol, size)
 
-    def size_of(info: TensorInfo, axis: int, size: Dimension) -> int:
-        if isinstance(size, int):
-            return size
-        rank = len(info.shape or ())
-        if size is None:
-            return fixed.get((info.name, axis)) or _default("", axis, rank)
-        if size not in symbols and "+" in size:  # such as "past_length + length"
-            terms = (term.strip() for term in size.split("+"))
-            return sum(int(term) if term.isdecimal() else size_of(info, axis, term) for term in terms)
-        return symbols.setdefault(size, _default(size.lower(), axis, rank))
+    def changed(self, sizes: Mapping[str, int], changes: Mapping[str, int]) -> dict[str, int]:
+        """`sizes` with these changes. A size that is named as a sum, such as `past + length`, follows its terms."""
+        moved = {key: sum(changes[term] - sizes[term] for term in _terms(key) if term in changes) for key in sizes}
+        return {key: changes.get(key, max(0, size + moved[key])) for key, size in sizes.items()}
 
-    shapes = {}
-    for name, info in inputs.items():
-        if name in asked:
-            shapes[name] = tuple(asked[name])
-        elif info.shape is None:
-            raise InputError(
-                f"the model declares no shape for input {name!r}. Give --shape {name}=1x3x224x224 or --inputs."
-            )
+
+def open_axes(model: ModelInfo, asked: Mapping[str, Sequence[int]], given: Mapping[str, Sequence[int]]) -> Axes:
+    """The axes that `--shape` leaves free. `given` has the shapes of the user's tensors."""
+    inputs = {info.name: info for info in model.signature.inputs}
+    pinned = _asked_symbols(inputs, asked)
+    if given and given.keys() < inputs.keys():
+        _asked_symbols(inputs, {**asked, **given}, "--inputs with --shape" if asked else "--inputs")
+    fixed = _fixed_by_the_file(model)
+    for (name, axis), size in fixed.items():
+        if name not in given and name not in asked and (symbol := _symbol(inputs[name], axis)):
+            pinned.setdefault(symbol, size)
+    of: dict[str, tuple[int | str, ...]] = {name: tuple(asked[name]) for name in inputs if name in asked}
+    start: dict[str, int] = {}
+    kinds: dict[str, Kind] = {}
+    known = {name: shape for name, shape in {**asked, **given}.items() if name in inputs}
+
+    def place(info: TensorInfo, axis: int) -> int | str:
+        assert info.shape is not None
+        declared, symbol, own = info.shape[axis], _symbol(info, axis), given.get(info.name)
+        if isinstance(declared, int):
+            return declared
+        if (info.name, axis) in fixed or declared in pinned:
+            return own[axis] if own else pinned.get(str(declared), fixed.get((info.name, axis), 0))
+        # Inputs that are declared alike, such as the caches of all layers, most often have the same shape.
+        key = symbol or f"axis {axis} of {info}{' mask' if is_named_mask(info) else ''}"
+        if own and start.get(key, own[axis]) != own[axis]:
+            key = f"axis {axis} of {info.name}"
+        kind = _kind(declared or "", axis, len(info.shape))
+        if key not in start:
+            is_anonymous = not symbol or _NUMBERED.fullmatch(symbol)
+            like = _like(inputs, known, info, axis) if is_anonymous else None
+            start[key], kinds[key] = own[axis] if own else _USUAL[kind] if like is None else like, kind
+        elif symbol and not own and kinds[key] == "batch" and info.shape.count(declared) > 1 and key not in held:
+            start[key], kinds[key] = _USUAL["length"], "length"  # a square matrix
+        return key
+
+    held: set[str] = set()
+    for info in sorted(inputs.values(), key=lambda info: info.name not in given):
+        if info.name in asked:
+            continue
+        if info.shape is not None:
+            of[info.name] = tuple(place(info, axis) for axis in range(len(info.shape)))
+        elif info.name in given:
+            of[info.name] = tuple(given[info.name])
         else:
-            shapes[name] = tuple(size_of(info, axis, size) for axis, size in enumerate(info.shape))
-    return shapes
+            example = f"--shape {info.name}=1x3x224x224"
+            raise InputError(f"the model declares no shape for input {info.name!r}. Give {example} or --inputs.")
+        held.update(axis for axis in of[info.name] if isinstance(axis, str) and info.name in given)
+    for key in start.keys() - held:
+        if len(terms := _terms(key)) > 1 and not key.startswith("axis "):
+            sizes = start | pinned
+            start[key] = sum(int(term) if term.isdecimal() else sizes.get(term, _USUAL["length"]) for term in terms)
+    return Axes({name: of[name] for name in inputs}, start, kinds, frozenset(held))
+
+
+def bind_shapes(model: ModelInfo, asked: Mapping[str, Sequence[int]]) -> Shapes:
+    """A shape for each input by its declaration alone. Sizes that the model cannot be asked for raise `InputError`."""
+    axes = open_axes(model, asked, {})
+    return axes.shapes(axes.start)
+
+
+def is_named_mask(info: TensorInfo) -> bool:
+    return bool(re.search("masks?(?![a-z])", info.name.lower()))
 
 
 def rebind_shapes(
@@ -69,21 +120,23 @@ def rebind_shapes(
     batched = [
         name for name, info in inputs.items() if shapes[name] and not isinstance((info.shape or (None,))[0], int)
     ]
-    if batch and not batched:
+    if batch is not None and not batched:
         raise InputError("--sweep: the model's batch size is fixed. Export it with an open first dimension.")
-    if batch:
+    if batch is not None:
         symbols |= {first: batch for name in batched if isinstance(first := (inputs[name].shape or (0,))[0], str)}
     before = _asked_symbols(inputs, shapes)
 
     def resized(declared: Dimension, size: int) -> int:
-        terms = [term.strip() for term in declared.split("+")] if isinstance(declared, str) else []
+        terms = _terms(declared) if isinstance(declared, str) else []
         moved = sum(symbols[term] - before[term] for term in terms if term in symbols and term in before)
         return symbols.get(str(declared), size + moved) if terms else size
 
     found = {}
     for name, info in inputs.items():
         sizes = list(map(resized, info.shape or shapes[name], shapes[name]))
-        found[name] = tuple(changes.get(name) or ([batch, *sizes[1:]] if batch and name in batched else sizes))
+        found[name] = tuple(
+            changes.get(name) or ([batch, *sizes[1:]] if batch is not None and name in batched else sizes)
+        )
     return found
 
 
@@ -91,14 +144,55 @@ def spelt(shapes: Mapping[str, Sequence[int]]) -> str:
     return ", ".join(f"{name}={'x'.join(map(str, shape))}" for name, shape in shapes.items())
 
 
-def _default(symbol: str, axis: int, rank: int) -> int:
-    if "seq" in symbol or "len" in symbol:
-        return _LENGTH
-    if "batch" in symbol or axis == 0:
-        return _BATCH
-    if "channel" in symbol:
-        return _CHANNELS
-    return _SIDE if rank == 4 else _LENGTH
+def _fixed_by_the_file(model: ModelInfo) -> dict[tuple[str, int], int]:
+    """The sizes of open axes that the file has a default for, or that its weights fix."""
+    fixed = {}
+    for info in model.signature.inputs:
+        rank = len(info.shape or ())
+        sizes = {
+            **dict(enumerate(model.default_shapes.get(info.name, ()))),
+            **model.roles.get(info.name, InputRole()).sizes,
+        }
+        for axis, size in sizes.items():
+            if isinstance(size, int) and -rank <= axis < rank:
+                fixed[info.name, axis % rank] = size
+    return fixed
+
+
+def _symbol(info: TensorInfo, axis: int) -> str | None:
+    """An axis's name, if it says that the size is shared."""
+    shape = info.shape or ()
+    name = shape[axis]
+    if not isinstance(name, str) or _PLACEHOLDER.fullmatch(name):
+        return None
+    # No model takes only as many pictures as they have rows.
+    return None if len(shape) > 3 and name == shape[0] and shape.count(name) > 1 else name
+
+
+def _like(
+    inputs: Mapping[str, TensorInfo], known: Mapping[str, Sequence[int]], info: TensorInfo, axis: int
+) -> int | None:
+    """The size that the user gave to the same open axis of another input."""
+    for name, sizes in known.items():
+        shape = inputs[name].shape or ()
+        if shape and (axis == 0 or len(shape) == len(info.shape or ())) and not isinstance(shape[axis], int):
+            return sizes[axis]
+    return None
+
+
+def _kind(name: str, axis: int, rank: int) -> Kind:
+    name = name.lower()
+    if "seq" in name or "len" in name:
+        return "length"
+    if "batch" in name or axis == 0:
+        return "batch"
+    if "channel" in name:
+        return "channels"
+    return "side" if rank == 4 else "length"
+
+
+def _terms(name: str) -> list[str]:
+    return [term.strip() for term in name.split("+")]
 
 
 def _asked_symbols(
@@ -111,7 +205,14 @@ def _asked_symbols(
         if name in inputs:
             if not inputs[name].shape_fits(given := TensorInfo(name, shape=tuple(sizes))):
                 raise InputError(f"{flag} for input {name!r}: got {given}, the model takes {inputs[name]}.")
-            dimensions = inputs[name].shape or ()
+            shape = inputs[name].shape or ()
+            # A name that stands twice in one input binds nothing if the sizes differ.
+            dimensions = [
+                _symbol(inputs[name], axis)
+                if len({n for n, d in zip(sizes, shape, strict=True) if d == own}) == 1
+                else None
+                for axis, own in enumerate(shape)
+            ]
         elif name in known and len(sizes) == 1:
             dimensions = [name]
         else:

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from normcheck import Options, verify
-from normcheck.plan import samples
 from normcheck.sandbox.supervision import Child
+from normcheck.tensors import drawing
 from support import models
 from support.running import check_named, failed_checks, run_one
 
@@ -59,10 +59,11 @@ def test_a_runtime_that_raises_on_valid_inputs_is_asked_nothing_more(model, monk
 
 
 def test_inputs_are_generated_once_for_all_steps_and_targets(model, monkeypatch):
-    draws, generate = [], samples.generate
-    monkeypatch.setattr(samples, "generate", lambda *arguments: draws.append(arguments[4:]) or generate(*arguments))
+    assert run_one(model, "onnxruntime:cpu").outcome == "pass"
+    draws, generate = [], drawing.generate
+    monkeypatch.setattr(drawing, "generate", lambda *given, first: draws.append(first) or generate(*given, first=first))
     assert verify(model, ["onnxruntime:cpu", "openvino:cpu"], options=Options(time=0)).verdict == "pass"
-    assert draws == [(), (1,)]
+    assert draws == [True, False]
 
 
 def test_a_net_that_is_wrong_after_a_swap(model):
@@ -116,10 +117,10 @@ def test_an_output_with_no_finite_value(tmp_path):
     model = models.save(
         tmp_path / "m.onnx", "(float[64] x) => (float y) { l = Log(x) \n y = ReduceSum<keepdims=0>(l) }"
     )
-    run = run_one(model, "onnxruntime:cpu")
+    run = run_one(model, "onnxruntime:cpu", ranges={"*": (-1, 1)})
     assert run.outcome == "inconclusive"
     assert "--range" in run.message
-    assert run_one(model, "onnxruntime:cpu", ranges={"*": (1, 2)}).outcome == "pass"
+    assert run_one(model, "onnxruntime:cpu").outcome == "pass"
 
 
 @pytest.mark.parametrize("fault", ["elsewhere", "no_node", "leaves_later"])
@@ -169,7 +170,7 @@ def test_a_name_that_only_contains_mask_gets_signed_floats(tmp_path):
     [
         ('(float[1,1,2,4] x, float[4] s) => (float[?,?,?,?] y) { y = Resize(x, "", s) }', {"s": [1, 1, 2, 2]}, "pass"),
         ("(float[1,1,2,4] x) => (float[1,1,9,4] y) { y = Neg(x) }", {}, "pass"),
-        ("(float[1,1,2,4] x) => (float[1,1,2,4] y) { y = RandomNormalLike(x) }", {}, "inconclusive"),
+        ("(float[1,1,2,4] x) => (float[1,1,2,4] y) { y = RandomNormalLike(x) }", {}, "pass"),
     ],
 )
 def test_what_is_not_the_targets_fault(text, inputs, outcome, tmp_path):

@@ -10,21 +10,13 @@ from onnx import GraphProto, TensorProto, ValueInfoProto
 
 from normcheck.formats.base import Format, ModelInfo
 from normcheck.formats.onnx.files import external_data
+from normcheck.formats.onnx.noise import can_fix_noise, fix_noise, random_operators, random_tensors
 from normcheck.formats.onnx.outputs import indices, sized_by_values
-from normcheck.formats.onnx.proto import MOVERS, SHAPE_ONLY, add_outputs, dtype_name, graphs_in, load, outline, save
-from normcheck.formats.onnx.roles import input_roles
+from normcheck.formats.onnx.proto import MOVERS, add_outputs, dtype_name, graphs_in, load, outline, save
 from normcheck.formats.onnx.sketching import sketch
 from normcheck.formats.onnx.upstream import features, narrowing, unordered
 from normcheck.signature import Dimension, Signature, TensorInfo
 
-RANDOM_OPERATORS = {
-    "Bernoulli",
-    "Multinomial",
-    "RandomNormal",
-    "RandomNormalLike",
-    "RandomUniform",
-    "RandomUniformLike",
-}
 _FLOAT_TYPES: dict[int, str] = {
     TensorProto.FLOAT: "f32", TensorProto.DOUBLE: "f32", TensorProto.FLOAT16: "f16", TensorProto.BFLOAT16: "bf16"
 }  # fmt: skip
@@ -54,25 +46,28 @@ def read(path: Path, config: Path | None) -> ModelInfo:
         inner={name: described.get(name, TensorInfo(name)) for node in graph.node for name in node.output if name},
         unused_inputs=frozenset(info.name for info in inputs if info.name not in used),
         sketch=sketch(model, [info.name for info in inputs]),
-        roles=input_roles(graphs, inputs),
         precision=_precision(graph),
         narrowing=narrowing(graph),
         unordered=unordered(graph),
         features=features(graphs),
-        random=_random(graph),
+        random=random_tensors(model),
+        random_operators=random_operators(model),
+        noise_can_be_fixed=can_fix_noise(model),
         indices=indices(graph),
         sized_by_values=sized_by_values(graph),
         external_data=external_data(model),
     )
 
 
-def expose(source: Path, names: Sequence[str], destination: Path) -> None:
-    """Write the model with these inner tensors among its outputs.
+def expose(source: Path, names: Sequence[str], destination: Path, *, fixed_noise: bool = False) -> None:
+    """Write the model with these inner tensors among its outputs and, if asked, with noise that is always the same.
 
     This is the model under test, so it stays out of onnx-ir, which would tidy its nodes and declare more types.
     """
     model = load(source)
     add_outputs(model.graph, names)
+    if fixed_noise:
+        fix_noise(model)
     save(model, destination)
 
 
@@ -111,18 +106,6 @@ def _layouts(graph: GraphProto) -> dict[str, str]:
             elif order == [0, 2, 3, 1] and layouts.get(node.input[0]) == "NCHW":
                 layouts[node.output[0]] = "NHWC"
     return layouts
-
-
-def _random(graph: GraphProto) -> frozenset[str]:
-    """The tensors that depend on random numbers."""
-    found: set[str] = set()
-    for node in graph.node:
-        bodies = list(graphs_in([node]))
-        nodes = [node, *(inner for body in bodies for inner in body.node)]
-        used = {name for one in nodes for name in one.input} | {value.name for body in bodies for value in body.output}
-        if any(one.op_type in RANDOM_OPERATORS for one in nodes) or (node.op_type not in SHAPE_ONLY and found & used):
-            found.update(filter(None, node.output))
-    return frozenset(found)
 
 
 def _precision(graph: GraphProto) -> str:
