@@ -109,3 +109,9 @@ def test_16_bit_constants_and_branches_are_widened_too(tmp_path):
     model = models.save(tmp_path / "m.onnx", text, {"yes": np.bool_(True), "w": np.float16(RANDOM.normal(size=64))})
     run = run_one(model, "onnx:cpu")
     assert (run.outcome, first_output(run).rule, first_output(run).limits["floors"]) == ("pass", "floor", 4)
+
+
+def test_weights_in_constant_nodes_tell_the_models_precision(tmp_path):
+    text = """(float[2] x) => (float[2] y) { k = Constant<value = float16[2] {15360, 16384}>()
+              h = Cast<to=10>(x) \n p = Mul(h, k) \n y = Cast<to=1>(p) }"""
+    assert plan_of(models.save(tmp_path / "m.onnx", text), ORT).model.info.precision == "f16"

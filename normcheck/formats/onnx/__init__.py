@@ -46,7 +46,7 @@ def read(path: Path, config: Path | None) -> ModelInfo:
         inner={name: described.get(name, TensorInfo(name)) for node in graph.node for name in node.output if name},
         unused_inputs=frozenset(info.name for info in inputs if info.name not in used),
         sketch=sketch(model, [info.name for info in inputs]),
-        precision=_precision(graph),
+        precision=_precision(graphs),
         narrowing=narrowing(graph),
         unordered=unordered(graph),
         features=features(graphs),
@@ -108,18 +108,26 @@ def _layouts(graph: GraphProto) -> dict[str, str]:
     return layouts
 
 
-def _precision(graph: GraphProto) -> str:
+def _precision(graphs: Sequence[GraphProto]) -> str:
     """The type of most float weights. Weights that are only stored small and cast up do not count."""
-    computed_with = {value.name for value in graph.output}
-    for node in reversed(graph.node):
+    computed_with = {value.name for graph in graphs for value in graph.output}
+    nodes = [node for graph in graphs for node in graph.node]
+    for node in reversed(nodes):
         if node.op_type != "Cast" and (node.op_type not in MOVERS or not computed_with.isdisjoint(node.output)):
             computed_with.update(node.input)
     sizes: Counter[str] = Counter()
-    for tensor in graph.initializer:
-        if tensor.name in computed_with and tensor.data_type in _FLOAT_TYPES:
+    weights = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    weights |= {
+        name: one.t
+        for node in nodes
+        if node.op_type == "Constant"
+        for name, one in zip(node.output, node.attribute, strict=False)
+    }
+    for name, tensor in weights.items():
+        if name in computed_with and tensor.data_type in _FLOAT_TYPES:
             sizes[_FLOAT_TYPES[tensor.data_type]] += math.prod(tensor.dims)
     if not sizes:
-        types = (value.type.tensor_type.elem_type for value in graph.input if value.name in computed_with)
+        types = (value.type.tensor_type.elem_type for value in graphs[0].input if value.name in computed_with)
         sizes.update(_FLOAT_TYPES[found] for found in types if found in _FLOAT_TYPES)
     return max(sizes, key=sizes.__getitem__, default="f32")
 
