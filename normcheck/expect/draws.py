@@ -9,23 +9,21 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain, islice
-from typing import NamedTuple
 
 import numpy as np
 
 from normcheck.errors import quoted
 from normcheck.expect.cache import CacheEntry
+from normcheck.expect.oracle import CannotLoadError, Flaw, Oracle
 from normcheck.expect.paths import BranchSearch
-from normcheck.expect.reference import Reference, open_reference
 from normcheck.plan import Plan
 from normcheck.plan.plan import Obstacle
 from normcheck.plan.samples import Sample, same_shape_samples
-from normcheck.sandbox.supervision import RunError, RuntimeRaisedError, Supervision
-from normcheck.signature import Tensors
+from normcheck.sandbox.supervision import RunError, Supervision
+from normcheck.signature import Array, Tensors
 from normcheck.tensors import variants
 from normcheck.tensors.drawing import Drawer, Recipe
 from normcheck.tensors.norms import measure
-from normcheck.tensors.shapes import spelt
 
 # Calls of the reference for one purpose.
 _MOST_TRIES = 6
@@ -40,15 +38,8 @@ def settle(plan: Plan, supervision: Supervision) -> Plan:
     if plan.reference is None or not (explores or any(drawer.missing for drawer in drawers)):
         return plan
     samples = list(plan.samples)
-    facts = [
-        plan.model.hashes,
-        str(plan.reference),
-        spec.seed,
-        spec.shapes,
-        spec.ranges,
-        "changed_input" in spec.checks,
-    ]
-    facts += [plan.stored_sets, [list(drawer.given) for drawer in drawers]]
+    options = spec.model_dump(include={"seed", "shapes", "ranges", "checks"})
+    facts = [plan.model.hashes, str(plan.reference), options, plan.stored_sets, [list(one.given) for one in drawers]]
     own = {f"{one.label} {name}": x for one in samples if not one.derived for name, x in one.inputs.items()}
     entry = CacheEntry(f"draws {json.dumps(facts)}", plan.reference_model, None, own)
     if (arrays := entry.read()) is not None:
@@ -56,9 +47,9 @@ def settle(plan: Plan, supervision: Supervision) -> Plan:
         return plan.with_samples(chosen, doubts)
     try:
         with ExitStack() as stack:
-            search = _Search(plan, _Oracle(plan, supervision.within(spec).doing("trying inputs"), stack), samples)
+            search = _Search(plan, samples, supervision.within(spec).doing("trying inputs"), stack)
             chosen, doubts = search.run()
-    except _CannotLoadError:
+    except CannotLoadError:
         return plan  # whoever asks for the expected outputs reports that
     except RunError as error:
         return replace(plan, obstacle=Obstacle(error.outcome, error.message, error.log))
@@ -67,57 +58,13 @@ def settle(plan: Plan, supervision: Supervision) -> Plan:
     return plan.with_samples(chosen, doubts)
 
 
-class _CannotLoadError(Exception):
-    """The reference fails whatever the inputs are."""
-
-
-class _Flaw(NamedTuple):
-    """Why an answer will not do. One that is `mild` is taken if there is no better."""
-
-    text: str
-    raised: bool = False
-    mild: bool = False
-    log: str = ""
-
-
-class _Oracle:
-    """The reference, asked whether inputs are valid. It is started again if they bring it down."""
-
-    def __init__(self, plan: Plan, supervision: Supervision, stack: ExitStack) -> None:
-        self.plan, self.supervision, self.stack = plan, supervision, stack
-        self._own = stack.enter_context(ExitStack())
-        self._reference: Reference | None = None
-        self.has_loaded = self.broke_down = False
-
-    def ask(self, sample: Sample) -> Tensors | _Flaw:
-        try:
-            self._reference = self._reference or self._own.enter_context(open_reference(self.plan, self.supervision))
-            outputs = self._reference(sample)
-        except RuntimeRaisedError as error:
-            self.has_loaded |= bool(self._reference and self._reference.is_open)
-            # Some runtimes fix the shapes as they load, but none that is a reference for ONNX does.
-            if not self.has_loaded and self.plan.reference_model.format.name == "onnx":
-                raise _CannotLoadError from None
-            return _Flaw(error.message.rstrip("."), raised=True, log=error.log)
-        except RunError as error:
-            if error.outcome == "cancelled":
-                raise
-            if not sample.derived:
-                message = f"No expected outputs, as the reference {error.message}"
-                raise RunError("error", f"{message} Name another --reference, or give --expected.", error.log) from None
-            self._own.close()
-            self._reference, self.broke_down = None, True
-            return _Flaw(error.message, raised=True)
-        self.has_loaded = True
-        return outputs
-
-
 class _Search:
-    def __init__(self, plan: Plan, oracle: _Oracle, samples: list[Sample]) -> None:
-        self._plan, self.oracle, self._samples = plan, oracle, samples
-        self._drawer = plan.drawers[0]
-        # The outputs that are empty or infinite on the first sample whatever is drawn.
-        self._forgiven: set[str] = set()
+    def __init__(self, plan: Plan, samples: list[Sample], supervision: Supervision, stack: ExitStack) -> None:
+        self._plan, self._samples, self._drawer = plan, samples, plan.drawers[0]
+        self.oracle = Oracle(plan, supervision, stack)
+        self._branches = BranchSearch(plan, supervision, stack, self._takes)
+        # What does not speak against a derived sample: the flaws of the first, and that it moves the outputs little.
+        self._forgiven = [Flaw("faint", mild=True)]
 
     def run(self) -> tuple[list[Sample], list[str]]:
         """The samples to run, and what they leave in doubt."""
@@ -128,81 +75,70 @@ class _Search:
                 own[place], recipes[place] = self._valid(drawer, own[place])
         if "changed_input" not in self._plan.spec.checks:
             return own, []
-        first, answer = recipes[0], self.oracle.ask(own[0])
-        if isinstance(answer, _Flaw):
+        first, reply = recipes[0], self.oracle.ask(own[0])
+        if not reply.outputs:
             return self._samples, []
-        self._forgiven = set(_odd_outputs(answer))
+        self._forgiven += reply.flaws
         is_one_shape = all(one.inputs[name].shape == x.shape for one in own for name, x in own[0].inputs.items())
         extra = dict(self._resized(first)) if is_one_shape else {}
         extra |= self._empty_cache(first)
-        branches = BranchSearch(self._plan, self.oracle.supervision, self.oracle.stack, self._takes)
-        extra |= branches.run([*recipes[:1], *extra.values()])
-        derived = self._same_shape(own[0], first, answer, "resized" in extra) if len(own) == 1 else []
+        extra |= self._branches.run([first, *extra.values()])
+        derived = self._same_shape(own[0], first, reply.outputs, "resized" in extra) if len(own) == 1 else []
         derived += [Sample(label, self._drawer.draw(recipe), derived=True) for label, recipe in extra.items()]
-        return own + derived, branches.doubts
+        return own + derived, self._branches.doubts
 
     def _valid(self, drawer: Drawer, sample: Sample) -> tuple[Sample, Recipe]:
         """The first draw that the reference has a real answer to: with other values, and then at other sizes."""
-        first, flaws = drawer.first, []
-        fallback = None
-        for recipe, inputs in _distinct(
-            drawer, chain([first], variants.other_values(first), variants.other_sizes(drawer, first))
+        first, flaw = drawer.first, self.oracle.ask(sample).flaw()
+        misfit = drawer.rehearse(first).misfit if flaw and flaw.kind == "empty" else None
+        if flaw is None or (flaw.mild and misfit and misfit.is_empty_output):  # no values would fill that output
+            return sample, first
+        fallback = (sample, first) if flaw.mild else None
+        values = variants.other_values(
+            first, louder=flaw.kind in ("faint", "empty"), quieter=flaw.kind in ("huge", "infinite")
+        )
+        for recipe, inputs in islice(
+            _distinct(drawer, chain([first], values, variants.other_sizes(drawer, first))), 1, None
         ):
             if fallback and recipe.sizes != first.sizes:
                 break
             trial = replace(sample, inputs=inputs)
-            flaw = self._flaw(self.oracle.ask(trial), trial)
-            if flaw is None:
+            # Marked as derived, so that a crash only ends this try.
+            other = self.oracle.ask(replace(trial, derived=True)).flaw()
+            if other is None:
                 return trial, recipe
-            flaws.append(flaw)
-            fallback = fallback or ((trial, recipe) if flaw.mild else None)
-            if flaw.mild and (misfit := drawer.rehearse(recipe).misfit) and misfit.is_empty_output:
-                break  # the sizes alone make it empty
+            fallback = fallback or ((trial, recipe) if other.mild else None)
         if fallback:
             return fallback
         if not self.oracle.has_loaded:
-            raise _CannotLoadError
-        shapes = {info.name: sample.inputs[info.name].shape for info in drawer.missing}
-        raise RunError(
-            "inconclusive",
-            f"No generated inputs suit this model, of {len(flaws)} that were tried. At {spelt(shapes)}, the reference "
-            f"{flaws[0].text}. Give {quoted(_suspects(drawer))} with --inputs, or set --shape or --range.",
-            flaws[0].log,
-        )
-
-    def _flaw(self, answer: Tensors | _Flaw, sample: Sample) -> _Flaw | None:
-        if isinstance(answer, _Flaw):
-            return answer
-        odd = {name: how for name, how in _odd_outputs(answer).items() if name not in self._forgiven}
-        has_numbers = any(x.size and (x.dtype.kind != "f" or np.isfinite(x).any()) for x in answer.values())
-        if has_numbers and any(x.size == 0 for x in sample.inputs.values()):
-            odd = {name: how for name, how in odd.items() if how != "empty"}
-        for name, how in sorted(odd.items(), key=lambda item: item[1] != "NaN"):
-            # An infinity may be a mask, and an empty list the right one.
-            return _Flaw(f"gave an output {name!r} that is {how}", mild=has_numbers and how != "NaN")
-        return None
+            raise CannotLoadError
+        advice = f"Give {quoted(_suspects(drawer))} with --inputs, or set --shape or --range."
+        raise RunError("inconclusive", f"No generated inputs suit this model: the reference {flaw}. {advice}", flaw.log)
 
     def _takes(self, recipe: Recipe) -> bool:
-        sample = Sample("", self._drawer.draw(recipe), derived=True)
-        flaw = self._flaw(self.oracle.ask(sample), sample)
-        return flaw is None or flaw.mild
+        flaw = self.oracle.ask(Sample("", self._drawer.draw(recipe), derived=True)).flaw(self._forgiven)
+        return flaw is None or (flaw.mild and flaw.kind != "huge")
 
     def _same_shape(self, sample: Sample, first: Recipe, answer: Tensors, has_resized: bool) -> list[Sample]:
-        found = []
-        for one in same_shape_samples(self._drawer, first, sample.inputs):
-            if not self._drawer.missing:
-                found.append(one)
+        """The samples for a stale answer. Generated ones are drawn again until one has another answer."""
+        planned = list(same_shape_samples(self._drawer, first, sample.inputs))
+        if not self._drawer.missing:
+            return planned
+        redrawn = chain([replace(first, number=first.number + 2)], variants.other_values(replace(first, number=3)))
+        more = (Sample("redrawn", inputs, derived=True) for _, inputs in _distinct(self._drawer, redrawn))
+        found: dict[str, Sample] = {}
+        differs = False
+        for trial in chain(planned, more):
+            reply = self.oracle.ask(trial)
+            if reply.flaw(self._forgiven):
                 continue
-            others = (replace(one, inputs=self._drawer.draw(replace(first, number=n))) for n in (2, 3))
-            for trial in chain([one], others if one.label == "redrawn" else ()):
-                outputs = self.oracle.ask(trial)
-                if not isinstance(outputs, _Flaw) and not self._flaw(outputs, trial):
-                    found.append(trial)
-                    # Then a stale answer shows already, and the resized sample has other values too.
-                    if has_resized and _all_moved(sample.inputs, trial.inputs) and _all_moved(answer, outputs):
-                        return found
-                    break
-        return found
+            found[trial.label] = trial
+            differs |= any(not np.array_equal(x, answer[name]) for name, x in reply.outputs.items())
+            # After that a stale answer shows already, and the resized sample has other values too.
+            is_enough = has_resized and _all_moved(sample.inputs, trial.inputs) and _all_moved(answer, reply.outputs)
+            if is_enough or (differs and trial.label == "redrawn"):
+                break
+        return list(found.values())
 
     def _resized(self, first: Recipe) -> Iterator[tuple[str, Recipe]]:
         """A recipe in which as many free sizes as possible differ from the first's."""
@@ -252,14 +188,6 @@ def _distinct(drawer: Drawer, recipes: Iterable[Recipe]) -> Iterator[tuple[Recip
             yield recipe, inputs
 
 
-def _odd_outputs(answer: Tensors) -> dict[str, str]:
-    odd = {name: "empty" for name, x in answer.items() if not x.size}
-    for name, x in answer.items():
-        if x.dtype.kind == "f" and not np.isfinite(x).all():
-            odd[name] = "NaN" if np.isnan(x).any() else "infinite"
-    return odd
-
-
 def _all_moved(before: Tensors, after: Tensors) -> bool:
     return all(
         x.dtype.kind == "f" and x.shape == after[name].shape and measure(after[name], x).l2_rel > _PLAINLY_OTHER
@@ -268,13 +196,13 @@ def _all_moved(before: Tensors, after: Tensors) -> bool:
 
 
 def _suspects(drawer: Drawer) -> list[str]:
-    """The generated inputs that are likeliest to be at fault: a few numbers of which the graph says nothing."""
+    """The generated inputs that are likeliest to be at fault: the smallest, which are parameters."""
     shapes, names = drawer.shapes(drawer.first), [info.name for info in drawer.missing]
     used = [name for name in names if name not in drawer.model.unused_inputs] or names
     return sorted(used, key=lambda name: np.prod(shapes[name]))
 
 
-def _packed(chosen: list[Sample], doubts: list[str], planned: list[Sample]) -> list[np.ndarray]:
+def _packed(chosen: list[Sample], doubts: list[str], planned: list[Sample]) -> list[Array]:
     """The choice as arrays, of which the first describes it. Tensors that the plan has anyway are left out."""
     before = {(one.label, name): x for one in planned for name, x in one.inputs.items()}
     new = {
@@ -286,7 +214,7 @@ def _packed(chosen: list[Sample], doubts: list[str], planned: list[Sample]) -> l
     return [np.array(json.dumps([[one.label for one in chosen], list(new), doubts])), *new.values()]
 
 
-def _unpacked(arrays: list[np.ndarray], planned: list[Sample]) -> tuple[list[Sample], list[str]]:
+def _unpacked(arrays: list[Array], planned: list[Sample]) -> tuple[list[Sample], list[str]]:
     labels, places, doubts = json.loads(arrays[0].item())
     before, chosen = {one.label: one for one in planned}, []
     for label in labels:

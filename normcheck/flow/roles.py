@@ -104,7 +104,11 @@ class _Reader:
     def roles(self, use: Use) -> Iterator[InputRole]:
         if bounds := self._bounds(use):
             low, high = sorted((end - use.offset) / use.scale for end in bounds)
-            yield InputRole(bounds=(low, high))
+            compares = use.step.operator in _COMPARISONS or (use.step.operator, use.position) == (
+                "NonMaxSuppression",
+                4,
+            )
+            yield InputRole(bounds=(low, high), threshold=compares)
         if use.mixed:
             if use.step.operator == "GroupQueryAttention" and use.position == 5:
                 # The mask's sum is taken for the length, and what lies beyond that in the cache is left open.
@@ -247,6 +251,7 @@ def _joined(roles: Sequence[InputRole]) -> InputRole:
         table_size=table_size,
         mask=not table_size and any(role.mask for role in roles),
         bounds=bounds,
+        threshold=all(role.threshold for role in roles if role.bounds) and bounds is not None,
         length=(_least(lengths) or 0) if lengths else None,
         choices=tuple(dict.fromkeys(choice for role in roles for choice in role.choices)),
         values=next((role.values for role in roles if role.values), ()),

@@ -21,6 +21,8 @@ class InputRole:
     sizes: Mapping[int, int] = field(default_factory=dict)
     # Values must lie between these.
     bounds: tuple[float, float] | None = None
+    # Data is compared with it, so other values than those in the bounds are valid too.
+    threshold: bool = False
     # Values are the lengths of sequences that are padded to this one. 0 if the graph does not say to which.
     length: int | None = None
     # Each value must be one of these.

@@ -23,7 +23,7 @@ def conclude(expectation: Expectation, trace: Trace, checks: Sequence[Check]) ->
     outputs = [output for check in checks for output in check.outputs]
     if failed := [check for check in checks if check.passed is False]:
         wrong = [output for output in outputs if output.passed is False]
-        if all(check.outputs for check in failed) and all(o.rule and o.name in expectation.random for o in wrong):
+        if all(check.outputs for check in failed) and all(_may_be_noise(output, expectation) for output in wrong):
             doubt = f"Output {wrong[0].name!r} depends on random numbers, so no two runtimes need agree."
             return "inconclusive", f"{doubt} Compare other tensors with --output.", []
         if _are_swapped(wrong, expectation, trace):
@@ -72,6 +72,14 @@ def agrees_but_proves_little(result: RunResult) -> bool:
     outputs = [output for check in result.checks for output in check.outputs]
     agree = all(output.passed or (output.passed is None and output.rule) for output in outputs)
     return result.outcome == "inconclusive" and bool(outputs) and agree
+
+
+def _may_be_noise(output: OutputResult, expectation: Expectation) -> bool:
+    """Whether random numbers may explain a difference. They may also decide a free size, as of a spoken sentence."""
+    if output.name not in expectation.random:
+        return False
+    declared = expectation.outputs[output.name].shape if output.name in expectation.outputs else ()
+    return bool(output.rule) or any(not isinstance(size, int) for size in declared or ())
 
 
 def _are_swapped(wrong: Sequence[OutputResult], expectation: Expectation, trace: Trace) -> bool:

@@ -27,22 +27,26 @@ class Style(NamedTuple):
     floats: tuple[float, float] | None = None
     # Small and positive is valid for most uses: divisors, lengths, counts.
     integers: tuple[int, int] = (1, 8)
-    # Multiplies settings, such as a threshold that lets nothing through.
-    settings: float = 1
+    # Multiplies thresholds, which may let nothing through.
+    thresholds: float = 1
     # Values rise along the last axis, as the corners of a box do.
     rising: bool = False
+    # Values fade but for a band in the middle, since a detector looks for something that stands out.
+    patch: bool = False
     # Masks and lengths leave some padding, so that a runtime which ignores them shows.
     padded: bool = True
 
 
-# The first is the usual one. The others are for when the reference finds no answer in it.
+QUIET = Style((-0.1, 0.1), (1, 1), thresholds=0.001, padded=False)
+LOUD = Style(thresholds=0.1, patch=True), Style((-8, 8), thresholds=0.01), Style((-30, 30), thresholds=-1)
+# The first is the usual one. The others are for when the reference finds no real answer in it.
 STYLES = (
     Style(),
-    Style((0.1, 1), (1, 2), settings=0.1, padded=False),
-    Style((-0.1, 0.1), (1, 1), settings=0.001, padded=False),
+    Style((0.1, 1), (1, 2), thresholds=0.1, padded=False),
+    QUIET,
     Style((1, 255), (8, 32), rising=True),
-    Style((-2, -0.1), (0, 1), settings=4),
-    Style((-30, 30), (0, 0), settings=-1, padded=False),
+    Style((-2, -0.1), (0, 1), thresholds=4),
+    LOUD[-1]._replace(integers=(0, 0), padded=False),
 )
 
 
@@ -184,9 +188,11 @@ def _values(
         return _choose(choices, shape, random, first)
     if dtype.kind == "f":
         if role.bounds and len(shape) <= 1 and count <= MOST_SETTINGS:
-            return _between(role.bounds, dtype, shape, random) * style.settings
+            return _between(role.bounds, dtype, shape, random) * (style.thresholds if role.threshold else 1)
         bounds = _shared(role.bounds, style.floats)
         values = _between(bounds, dtype, shape, random) if bounds else random.standard_normal(shape, dtype=np.float32)
+        if style.patch and shape and not bounds:
+            return _faded(values)
         return np.sort(values) if style.rising and shape else values
     if dtype.kind == "b" and count == 1:
         return np.full(shape, True)
@@ -195,6 +201,17 @@ def _values(
     if re.search("token_?type|segment", info.name.lower()):
         return random.integers(0, 2, shape)
     return random.integers(style.integers[0], style.integers[1] + 1, shape)
+
+
+def _faded(values: Array) -> Array:
+    long_axes = [axis for axis, size in enumerate(values.shape) if axis and size >= 32]
+    faded = values / 50
+    band = [slice(None)] * values.ndim
+    for axis, eighths in zip(reversed(long_axes), (1, 3, 3), strict=False):
+        margin = values.shape[axis] * eighths // 8
+        band[axis] = slice(margin, -margin)
+    faded[tuple(band)] = values[tuple(band)]
+    return faded
 
 
 def _shared(own: tuple[float, float] | None, other: tuple[float, float] | None) -> tuple[float, float] | None:

@@ -12,7 +12,7 @@ import numpy as np
 from normcheck.flow.branches import Fork
 from normcheck.signature import TensorInfo
 from normcheck.tensors.drawing import MOST_ELEMENTS, Change, Drawer, Recipe
-from normcheck.tensors.generate import STYLES, extremes, range_for
+from normcheck.tensors.generate import LOUD, QUIET, STYLES, extremes, range_for
 
 # The sizes that models are commonly made for.
 _COMMON = {"side": (224, 256, 128, 32, 320, 384, 512, 640), "length": (1, 128, 512, 1024, 2048, 16000, 65536)}
@@ -23,8 +23,9 @@ _TINY, _MORE_ROWS = 2**9, 17
 _MOST_CHANGES = 400
 
 
-def other_values(recipe: Recipe) -> Iterator[Recipe]:
-    yield from (replace(recipe, style=style) for style in STYLES[1:])
+def other_values(recipe: Recipe, *, louder: bool = False, quieter: bool = False) -> Iterator[Recipe]:
+    styles = dict.fromkeys([*(LOUD if louder else [QUIET] if quieter else []), *STYLES[1:]])
+    yield from (replace(recipe, style=style) for style in styles)
     yield from (replace(recipe, number=recipe.number + 10 * step) for step in (1, 2))
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from normcheck import Options, verify
-from normcheck.expect import draws
+from normcheck.expect import oracle
 from support import models
 from support.running import cli, run_one
 
@@ -30,7 +30,7 @@ def test_inputs_that_give_nan_are_drawn_again_and_only_once(tmp_path, monkeypatc
     text = "(float[4,8] x) => (y) { m = MatMul(x, w) \n y = Log(m) }"
     model = models.save(tmp_path / "m.onnx", text, {"w": np.linspace(0.1, 1, 64, dtype=np.float32).reshape(8, 8)})
     cold = run_one(model, TARGET)
-    monkeypatch.setattr(draws, "open_reference", None)
+    monkeypatch.setattr(oracle, "open_reference", None)
     warm = run_one(model, TARGET)
     assert cold.outcome == warm.outcome == "pass"
     assert cold.checks == warm.checks
@@ -185,3 +185,23 @@ def test_a_mask_follows_the_sizes_of_a_sweep(tmp_path):
         present = Concat<axis=1>(kv, x) \n m = Cast<to=1>(mask) \n y = Mul(present, m) }"""
     run = run_one(models.save(tmp_path / "m.onnx", text), TARGET, sweep=[{"past": [0]}, {"new": [1]}])
     assert [(point.outcome, point.shapes["mask"]) for point in run.sweep] == [("pass", [2, 16]), ("pass", [2, 17])]
+
+
+def test_inputs_get_louder_until_the_model_responds(tmp_path):
+    text = "(float[4,50] x) => (y) { s = Sub(x, level) \n r = Relu(s) \n y = @(r) }"
+    assert against(tmp_path, text, "Identity", "Neg", {"level": np.float32(6)}) == ["pass", "mismatch"]
+
+
+def test_inputs_get_quieter_where_the_answer_blows_up(tmp_path):
+    text = "(float[4,50] x) => (y) { s = Mul(x, gain) \n y = Exp(s) }"
+    run = run_one(models.save(tmp_path / "m.onnx", text, {"gain": np.float32(15)}), TARGET)
+    assert run.outcome == "pass"
+    assert max(output.max_expected for check in run.checks for output in check.outputs) < 10
+
+
+def test_a_decoder_with_both_paths_in_one_graph_gets_a_mask_that_suits_each(tmp_path):
+    text = """(float[b,new] x, int64[b,total] mask, float[b,past] past_kv, bool[1] use_cache) => (y) {
+        m = Cast<to=1>(mask)
+        y = If<then_branch = a () => (t) { all = Concat<axis=1>(past_kv, x) \n t = Mul(all, m) },
+               else_branch = b () => (e) { e = @(x, m) }>(use_cache) }"""
+    assert against(tmp_path, text, "Mul", "Add") == ["pass", "mismatch"]
