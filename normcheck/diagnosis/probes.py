@@ -171,7 +171,9 @@ class Probes:
                         yield _node_error(self.graph, place, own[name], self.values[name])
 
     def _on_trusted(self, places: Sequence[int], names: list[str], values: Mapping[str, Array]) -> Tensors:
-        return self._budget.cut(self._true_scratch, self.trusted, self._true_graph.cut(places, names, values))
+        return self._budget.cut(
+            self._true_scratch, self.trusted, self._true_graph.cut(places, names, values).runnable()
+        )
 
     def _conformed(self, outputs: Tensors, target: Target) -> Tensors:
         """Undo a loose runtime's harmless changes of shape and type, where that loses nothing."""

@@ -145,15 +145,16 @@ class _Recorder:
 
 def _completed(seen: Signature, inputs: Tensors, outputs: Tensors, in_file: Signature) -> Signature:
     """A runtime's signature, filled in with what it really took or gave where it says nothing."""
-    layouts = {info.name: info.layout for info in (*in_file.inputs, *in_file.outputs)}
-    containers = {info.name: info for info in in_file.outputs if info.dtype in CONTAINERS}
+    declared = {info.name: info for info in (*in_file.inputs, *in_file.outputs)}
 
     def complete(info: TensorInfo, tensors: Tensors) -> TensorInfo:
-        if info.name in containers:
-            return containers[info.name]
+        own = declared.get(info.name, TensorInfo(info.name))
+        if own.dtype in CONTAINERS:
+            return own
         real = TensorInfo.of(info.name, tensors[info.name]) if info.name in tensors else info
+        dtype = info.dtype or (own.dtype if own.as_held().dtype == real.dtype else real.dtype)
         shape = real.shape if info.shape is None else info.shape
-        return TensorInfo(info.name, info.dtype or real.dtype, shape, info.layout or layouts.get(info.name))
+        return TensorInfo(info.name, dtype, shape, info.layout or own.layout)
 
     return Signature(
         tuple(complete(info, inputs) for info in seen.inputs), tuple(complete(info, outputs) for info in seen.outputs)

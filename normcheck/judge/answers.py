@@ -37,9 +37,11 @@ class AppliedRule:
         expectation = self.expectation
         expected = sample.output_like(name, got) if expected is None else expected
         info = expectation.outputs.get(name, TensorInfo(name))
-        info = info.as_held() if info.dtype in CONTAINERS else info
-        # Users store outputs in whatever type they had. Only a reference's type is evidence.
-        if info.dtype is None and name not in sample.stored | expectation.samples[0].stored:
+        # Users store outputs in whatever type they had. Only a reference's type is evidence, and not for a container's
+        # elements, which it may have widened.
+        if info.dtype in CONTAINERS:
+            info = info.as_held()
+        elif info.dtype is None and name not in sample.stored | expectation.samples[0].stored:
             info = replace(info, dtype=TensorInfo.of(name, expected).dtype)
         loose = loose or self.loose_target or bool(expectation.reference and expectation.reference.loose_tensors)
         limits, floor = self.limits.get(name) or expectation.limits_for(name), sample.floors.get(name)

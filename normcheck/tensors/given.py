@@ -34,7 +34,7 @@ def given_inputs(
         for name in tensors.keys() - inputs.keys() - outputs:
             raise InputError(f"the model has no input {name!r}: {suggest(name, inputs)}")
         for name in (name for name in inputs if name in tensors):
-            _check_input(f"input {name!r}{where}", TensorInfo.of(name, tensors[name]), inputs[name], spec)
+            _check_input(f"input {name!r}{where}", TensorInfo.of(name, tensors[name]), inputs[name].as_held(), spec)
         if not spec.zero_missing and inputs and inputs.keys().isdisjoint(tensors):
             raise InputError(f"--inputs{where} has only outputs, and no input {quoted(inputs)}.")
         # A set that lacks what another has was most likely misnamed. And stored outputs belong to particular inputs.

@@ -5,6 +5,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper, parser
+from safetensors.numpy import save_file
 
 from normcheck import Options, verify
 from normcheck.execute import execute
@@ -92,6 +93,57 @@ def test_a_record_keeps_the_structure(supervision, tmp_path):
 
 def test_an_absent_value_differs_from_an_empty_one():
     assert len({structure_of(as_array(value)) for value in (None, [], {}, [np.zeros(0)])}) == 4
+
+
+@pytest.fixture
+def in_bfloat16(tmp_path):
+    text = "(bfloat16[n,4] x) => (bfloat16[n,4] y) { w = Cast<to=1>(x) \n r = Relu(w) \n y = Cast<to=16>(r) }"
+    return models.save(tmp_path / "m.onnx", text)
+
+
+@pytest.mark.parametrize("target", [ORT, "openvino:cpu", "onnx:cpu"])
+def test_bfloat16_goes_in_and_comes_out(target, in_bfloat16):
+    right = np.maximum(models.X, 0)
+    outcomes = [run_one(in_bfloat16, target, {"x": BF16}, {"y": y}).outcome for y in (right, right * 1.5)]
+    assert outcomes == ["pass", "mismatch"]
+    generated = run_one(in_bfloat16, target)
+    assert generated.outcome == "pass", generated.message
+
+
+@pytest.mark.parametrize("suffix", ["npy", "pb", "safetensors", "bin"])
+def test_files_of_bfloat16(suffix, in_bfloat16, tmp_path):
+    writers = {
+        "npy": np.save,
+        "pb": lambda path, array: onnx.save_tensor(numpy_helper.from_array(array), path),
+        "safetensors": lambda path, array: save_file({path.stem: array}, path),
+        "bin": lambda path, array: path.write_bytes(array.tobytes()),
+    }
+    for name, array in (("x", BF16), ("y", np.where(models.X > 0, BF16, 0).astype(BF16.dtype))):
+        writers[suffix](tmp_path / f"{name}.{suffix}", array)
+    run = run_one(in_bfloat16, ORT, [tmp_path / f"x.{suffix}"], [tmp_path / f"y.{suffix}"])
+    assert (run.outcome, run.checks[1].outputs[0].max_expected) == ("pass", 4), run.message
+
+
+def test_a_fault_between_bfloat16_tensors_is_found(in_bfloat16):
+    run = run_one(in_bfloat16, "faulty:cpu,fault=relu_is_identity", diagnose=True)
+    assert (run.outcome, run.diagnosis.nodes, bool(run.diagnosis.reproducer)) == ("mismatch", ["n1"], True)
+
+
+def test_a_model_that_computes_in_bfloat16_is_diagnosed(tmp_path):
+    text = "(bfloat16[n,4] x) => (bfloat16[n,4] y) { m = MatMul(x, w) \n a = Add(m, b) \n y = Tanh(a) }"
+    right, wrong = (
+        models.save(tmp_path / f"{bias}.onnx", text, {"w": BF16.repeat(2, 0) / BF16[1, 0], "b": BF16[bias]})
+        for bias in (0, 1)
+    )
+    assert run_one(right, "onnx:cpu").outcome == "pass"
+    [run] = verify(wrong, "onnx:cpu", reference_model=right, options=Options(time=0)).runs
+    assert (run.outcome, run.diagnosis.nodes) == ("mismatch", ["n1"]), run.diagnosis.message
+
+
+def test_a_sequence_of_float16_has_a_floor(tmp_path):
+    text = "(float[n,4] x) => (seq(float16) parts) { h = Cast<to=10>(x) \n e = Exp(h) \n parts = SplitToSequence(e) }"
+    run = run_one(models.save(tmp_path / "m.onnx", text), ORT)
+    assert (run.outcome, run.checks[1].outputs[0].rule) == ("pass", "floor"), run.message
 
 
 def test_rounding_to_bfloat16_is_the_usual_one():

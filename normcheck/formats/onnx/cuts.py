@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
@@ -12,6 +12,7 @@ from onnx import AttributeProto, ModelProto, helper, numpy_helper
 
 from normcheck.formats.onnx.editing import names, reads, to_ir, unpacked, varying
 from normcheck.formats.onnx.proto import inferred_types, load, save
+from normcheck.formats.onnx.widening import widened
 from normcheck.schema.results import BlamedNode
 from normcheck.signature import COMPARABLE, CONTAINERS, Array, Tensors
 
@@ -25,6 +26,12 @@ class Cut:
     model: ModelProto
     inputs: Tensors
     outputs: list[str]
+    # Whether the whole has tensors of that type.
+    has_bfloat16: bool = False
+
+    def runnable(self) -> "Cut":
+        """The cut in a form that a plain runtime takes. Few have kernels for bfloat16, but all can cast it."""
+        return replace(self, model=widened(self.model)) if self.has_bfloat16 else self
 
     def save(self, path: Path) -> None:
         """Write the model. It looks for the whole's external data beside `path`."""
@@ -177,7 +184,7 @@ class Graph:
             producer_name="normcheck",
             functions=list(source.functions.values()),
         )
-        return Cut(unpacked(ir.serde.serialize_model(model)), inputs, list(outputs))
+        return Cut(unpacked(ir.serde.serialize_model(model)), inputs, list(outputs), bool(self._bfloat16))
 
     def _declare(self, name: str, value: Array) -> ir.Value:
         if name in self._containers:

@@ -26,6 +26,10 @@ def widened(proto: ModelProto) -> ModelProto:
 def widen(graph: ir.Graph) -> None:
     """Widen a graph in place. Weights are cast when the model runs, so none has to be read here."""
     outputs = {value.name: value.dtype for value in graph.outputs if _is_narrow(value) and value.producer()}
+    for value in graph.outputs:
+        # A container cannot be cast back, so its elements stay wide, whatever it was declared to hold.
+        if isinstance(value.type, ir.OpaqueType) and value.producer():
+            value.type = None
     for part in (graph, *graph.subgraphs()):
         sources = dict.fromkeys([*part.initializers.values(), *(part.inputs if part is graph else ())])
         for value in (*part.inputs, *(value for node in part for value in node.outputs)):
