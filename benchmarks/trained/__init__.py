@@ -148,7 +148,7 @@ MODELS = {
             "CNN",
             "held out",
             _rapidocr("ch_ppocr_mobile_v2.0_cls"),
-            partial(examples.printed_words, 192, 48),
+            examples.turned_words,
             "static",
         ),
         Trained("tashkeel", "recurrent", "held out", _TASHKEEL, examples.arabic_letters),

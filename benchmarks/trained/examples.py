@@ -38,6 +38,12 @@ def printed_words(width: int, height: int) -> Iterator[Feed]:
         yield {"x": _channels_first(np.asarray(page.rotate(180 * turns)) / 127.5 - 1)}
 
 
+def turned_words() -> Iterator[Feed]:
+    """Mirrored words are neither upright nor upside down, and leave the classifier in some doubt."""
+    for feed in printed_words(192, 48):
+        yield from (feed, {"x": np.ascontiguousarray(feed["x"][..., ::-1])})
+
+
 def _channels_first(picture: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(picture.transpose(2, 0, 1)[None], np.float32)
 

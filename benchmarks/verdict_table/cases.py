@@ -18,11 +18,30 @@ MOST_SECONDS = 5
 # The others widen an f16 model to f32.
 _COMPUTES_IN_F16 = "onnxruntime:webgpu"
 
-# Runtimes that really are wrong on an unedited file, by model, precisions and target. Each figure is the l2_rel from
-# plain ONNX Runtime's f32 answer on the model's examples, as `verdicts.py survey` prints it.
-WRONG_RUNTIMES: dict[tuple[str, str, str], str] = {}
-# Conversions that really are unfaithful, by model and precision, with the same figure.
-WRONG_CONVERSIONS: dict[tuple[str, str], str] = {}
+# Runtimes that really are wrong on an unedited file, by model, precisions and target. Each figure is the l2_rel on the
+# model's examples from plain ONNX Runtime's answer for the same file, as `verdicts.py survey` prints it.
+_TRAINS = "the evaluator normalises by the batch's own statistics before operator set 14"
+_LENGTHS = "it ignores sequence_lens, and so reads a shorter row's padding"
+_OVERFLOWS = "a sum of squares reaches 124,000, which f16 cannot hold"
+WRONG_RUNTIMES = {
+    ("minilm", "int8", "mnn:cpu"): "off by 1.2 from the f32 model, where the other runtimes are off by 0.28",
+    ("silero_vad", "f32 f16", "onnxruntime:webgpu"): "off by 0.93, and others by 0.001 at most: a Conv is wrong alone",
+    ("ocr_detector", "f32 f16", "onnx:cpu"): f"off by 0.062 and by 1: {_TRAINS}",
+    ("ocr_detector", "int8", "openvino:cpu"): "off by 1, and WebGPU by 0.036: it finds no text on a page full of it",
+    ("ocr_detector", "int8", "mnn:cpu"): "its output has 24 channels, and not 1",
+    ("magika", "f32 f16", "mnn:cpu"): "off by 0.46, and others by 0.002 at most",
+    ("magika", "f16", "onnxruntime:webgpu"): f"off by 1: {_OVERFLOWS}",
+    ("magika", "f16", "onnx:cpu"): f"it gives NaN: {_OVERFLOWS}",
+    ("ocr_recogniser", "f32 f16", "onnx:cpu"): f"off by 0.22 and by 0.42: {_TRAINS}",
+    ("ocr_recogniser", "int8", "mnn:cpu"): "60% of its output is not finite",
+    ("ocr_classifier", "f32 f16", "onnx:cpu"): f"off by 0.038, and others by 0.005 at most: {_TRAINS}",
+    ("tashkeel", "f32 f16 int8 ir", "openvino:cpu"): f"off by 0.18 to 0.28, and WebGPU by 0.004 at most: {_LENGTHS}",
+    ("tashkeel", "f32 f16", "onnx:cpu"): f"off by 0.28: {_LENGTHS}",
+}
+# Conversions that really are unfaithful, by model and precision, with the l2_rel from the f32 model's answer.
+WRONG_CONVERSIONS = {
+    ("ocr_detector", "f16"): "off by 0.74 on every runtime: the converter cuts a variance of 9.8e7 down to 1e4",
+}
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from normcheck import Options
 from normcheck.cache import cache_folder
 from normcheck.plan.model import ModelReader, stage
 from normcheck.plan.request import make_request
+from normcheck.records.placement import TargetFacts, fallback_reason
 from normcheck.runtimes.values import as_array
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, Supervision
@@ -54,7 +55,11 @@ def answers_on(path: Path, target: str, feeds: list[Feed]) -> tuple[list[Answer]
         for feed in feeds:
             before = _processor_seconds()
             answers.append(session.infer(model.in_file_order(feed)))
-        return answers, _processor_seconds() - before
+        seconds = _processor_seconds() - before
+        session.observe()
+    if reason := fallback_reason(TargetFacts.of(parsed), session.environment):
+        raise RunError("fallback", reason)
+    return answers, seconds
 
 
 def _processor_seconds() -> float:
