@@ -24,6 +24,7 @@ from normcheck.tensors import text
 from normcheck.tensors.norms import in_order
 
 _ALL_PATTERNS = 8
+_GENTLE_TRIALS = (Trial(size=1 / 4), Trial(size=1 / 16), Trial(size=1 / 64))
 _QUANTISED_TYPES = ("int8", "uint8", "int16", "uint16")
 
 
@@ -101,6 +102,12 @@ def _measure(
         outputs = model.run(sample.inputs, trial)
         for name, movement in movements.items():
             movement.add(trial, outputs[name])
+    # Errors of the full size may tip a length, such as a spoken sound's. Smaller ones give a stricter floor.
+    for trial in _GENTLE_TRIALS:
+        if lacking := [name for name, movement in movements.items() if movement.takes_gentler_trial]:
+            outputs = model.run(sample.inputs, trial)
+            for name in lacking:
+                movements[name].add(trial, outputs[name])
     return {name: floor for name, movement in movements.items() if (floor := movement.floor())}
 
 

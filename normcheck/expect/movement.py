@@ -44,6 +44,11 @@ class Movement:
         """Whether a trial may jump where a device would not, since float32's errors are simulated too large."""
         return self._is_fine and self._upstream.jumps
 
+    @property
+    def takes_gentler_trial(self) -> bool:
+        """Whether no trial so far has counted, and none of another size has been made."""
+        return not (self._whole or self._is_fine) and self._exact.size > 0
+
     def add(self, trial: Trial, rounded: Array) -> None:
         if rounded.shape != self._exact.shape or (trial in JUMP_PROBES and not self.needs_probes):
             return

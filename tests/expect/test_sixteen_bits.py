@@ -115,3 +115,13 @@ def test_weights_in_constant_nodes_tell_the_models_precision(tmp_path):
     text = """(float[2] x) => (float[2] y) { k = Constant<value = float16[2] {15360, 16384}>()
               h = Cast<to=10>(x) \n p = Mul(h, k) \n y = Cast<to=1>(p) }"""
     assert plan_of(models.save(tmp_path / "m.onnx", text), ORT).model.info.precision == "f16"
+
+
+def test_an_output_whose_length_rounding_would_tip_still_has_a_floor(tmp_path, supervision):
+    """These counts are less than one f16 rounding below a whole number."""
+    text = """(float[64] x) => (float[n] y) { a = Mul(x, zero) \n b = Add(a, counts) \n h = Cast<to=10>(b)
+        c = Floor(h) \n d = Cast<to=7>(c) \n n = ReduceSum(d) \n wide = Tile(x, n) \n s = Cast<to=10>(wide)
+        t = Tanh(s) \n y = Cast<to=1>(t) }"""
+    model = models.save(tmp_path / "m.onnx", text, {"zero": np.float32(0), "counts": np.full(64, 1.9999, np.float32)})
+    plan = plan_of(model, "openvino:cpu", checks=["first_run"])
+    assert "y" in expect(plan, "f32", supervision).samples[0].floors
