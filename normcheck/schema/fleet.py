@@ -16,10 +16,7 @@ UPLOADED_CODE = "leave to run uploaded native code"
 _REAL_DEVICE = "a device that is not software"
 # A worker ignores the fields of a job that it does not know, and keeps its own defaults. So each change that bears on a
 # verdict has a name here, workers list those that they have, and `needs` asks for them.
-FEATURES = (
-    "placement",
-    "base answers",
-)
+FEATURES = ("placement", "base answers")
 WorkerState: TypeAlias = Literal["idle", "busy", "draining", "drained", "quarantined", "offline"]
 
 
@@ -73,6 +70,13 @@ def _feature(name: str) -> str:
     return f"a version that has the feature {name!r}"
 
 
+def _has_other_base_model(spec: JobSpec) -> bool:
+    if not (spec.base and spec.base.model):
+        return False
+    own = filter(None, (spec.model, spec.config, *spec.external_data))
+    return [file.sha256 for file in spec.base.files()] != [file.sha256 for file in own]
+
+
 def needs(
     spec: JobSpec, target: Target, reference: Target | None, online: Collection[WorkerOffer] = ()
 ) -> frozenset[str]:
@@ -82,7 +86,7 @@ def needs(
     """
     found = {f"pool {target.keys['pool']}"} if "pool" in target.keys else set()
     found |= {UPLOADED_CODE if op.file else f"custom op {op.name}" for op in spec.custom_ops}
-    if spec.base and spec.base.model and spec.checks:
+    if spec.checks and _has_other_base_model(spec):
         found.add(_feature("base answers"))
     base = Target.parse(spec.base.target) if spec.base and spec.base.target else None
     # A base may be on the worker's own device or on its CPU, like a reference.

@@ -37,9 +37,10 @@ def test_a_worker_without_the_defaults_on_placement_serves_only_its_cpu():
     assert (takers(fleet), takers(fleet, allow_software=True), takers(fleet, CPU)) == ([], [], ["cpu"])
 
 
-def test_a_worker_that_would_not_compare_answers_takes_no_job_with_a_base_model():
-    fleet, base = [offer("old", CPU, features=[]), offer("new", CPU)], {"model": MODEL}
+def test_a_worker_that_would_not_compare_answers_takes_no_job_with_another_base_model():
+    fleet, base = [offer("old", CPU, features=[]), offer("new", CPU)], {"model": MODEL | {"sha256": "1" * 64}}
     assert (takers(fleet, CPU, base=base), takers(fleet, CPU, base=base, checks=[])) == (["new"], ["old", "new"])
+    assert takers(fleet, CPU, base={"model": MODEL}) == ["old", "new"]
 
 
 @pytest.mark.parametrize(
