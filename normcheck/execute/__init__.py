@@ -111,13 +111,14 @@ class _Recorder:
             self._call(check, sample)
 
     def _changed_samples(self, check: CheckName) -> None:
+        has_changed = False
         for sample in islice(self._plan.samples, 1, None):
             if sample.derived:
                 self._call(check, sample)
-            elif self._hints.telling in (None, sample.label):
+            elif not has_changed and self._hints.telling in (None, sample.label):
                 self._call(check, self._first)  # so that the call before had other inputs
                 self._call(check, sample)
-                return
+                has_changed = True
 
     def _swapped(self, check: CheckName) -> None:
         self._last_label = self._first.label

@@ -129,6 +129,34 @@ def _group_query_attention(step: Step, shapes: list[Any], values: list[Any]) -> 
         yield Demand("equal", values[6].item(), past + new)
 
 
+def _attention(step: Step, shapes: list[Any], values: list[Any]) -> _Demands:
+    if step.domain:  # ONNX Runtime's own operator of this name takes other inputs
+        return
+    query, key, value, mask, past = shapes[:5]
+    yield Demand("equal", query[0], key[0])
+    yield Demand("equal", key[-2], value[-2])
+    yield Demand("equal", mask[-1], key[-2] + (past[-2] if past else 0))
+    yield from _broadcast([mask[-2:-1], query[-2:-1]])
+
+
+def _suppression(step: Step, shapes: list[Any], values: list[Any]) -> _Demands:
+    boxes, scores = shapes[:2]
+    yield from (Demand("equal", *pair) for pair in ((boxes[2], 4), (boxes[0], scores[0]), (boxes[1], scores[2])))
+
+
+def _grid_sample(step: Step, shapes: list[Any], values: list[Any]) -> _Demands:
+    x, grid = shapes[:2]
+    yield from (Demand("equal", *pair) for pair in ((grid[0], x[0]), (grid[-1], len(x) - 2)))
+
+
+def _einsum(step: Step, shapes: list[Any], values: list[Any]) -> _Demands:
+    sizes: dict[str, int] = {}
+    for term, shape in zip(step.attributes["equation"].decode().split("->")[0].split(","), shapes, strict=False):
+        before, _, after = term.replace(" ", "").partition("...")
+        for letter, size in (*zip(before, shape, strict=False), *zip(after[::-1], shape[::-1], strict=False)):
+            yield Demand("equal", None if size == 1 else sizes.setdefault(letter, size), size)
+
+
 def _blocks(step: Step, shapes: list[Any], values: list[Any]) -> _Demands:
     return (Demand("multiple", size, step.attributes["blocksize"]) for size in shapes[0][2:])
 
@@ -150,6 +178,11 @@ _RULES: dict[str, _Rule] = {
         ("BatchNormalization", "InstanceNormalization", "ConvTranspose"),
         _one(lambda step, shapes, values: Demand("equal", shapes[0][1], shapes[1][0])),
     ),
+    "Attention": _attention,
+    "DepthToSpace": _one(lambda step, shapes, _: Demand("multiple", shapes[0][1], step.attributes["blocksize"] ** 2)),
+    "Einsum": _einsum,
+    "GridSample": _grid_sample,
+    "NonMaxSuppression": _suppression,
     "Concat": _concat,
     "Expand": lambda step, shapes, values: _broadcast([shapes[0], values[1].tolist()]),
     "Gather": _gather,

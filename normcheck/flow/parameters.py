@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 from normcheck.flow.uses import Use
@@ -54,22 +55,35 @@ def _values(use: Use, count: int, shapes: list[Any], stated: Mapping[str, Known]
             added = [size - own for size, own in zip(resulting([n + 2 * (n > 1) for n in x]), x, strict=True)]
             return [size // 2 for size in added] + [size - size // 2 for size in added]
         case "Split", 1:
-            size = x[attributes.get("axis", 0)]
+            axis = attributes.get("axis", 0)
+            size, shown = x[axis], [(stated.get(name, Known()).shape or x)[axis] for name in step.outputs]
+            if None not in shown and sum(shown) == size:
+                return shown
             return [size // count] * (count - 1) + [size - size // count * (count - 1)]
         case "Squeeze", 1:
-            return [axis for axis, size in enumerate(x) if size == 1][:count]
+            choices = list(combinations([axis for axis, size in enumerate(x) if size == 1][:8], count))
+            fitting = (axes for axes in choices if tuple(n for at, n in enumerate(x) if at not in axes) == declared)
+            return next(fitting, choices[0])
         case "Unsqueeze", 1:
             ones = [axis for axis, size in enumerate(declared or ()) if size == 1]
             return ones[:count] if len(ones) >= count else range(count)
-        case operator, 1 if operator == "CumSum" or operator.removeprefix("Reduce") in _REDUCTIONS:
+        case operator, 1 if operator in ("CumSum", "CumProd") or operator.removeprefix("Reduce") in _REDUCTIONS:
             ones = [axis for axis, size in enumerate(declared or ()) if size == 1 != x[axis]]
             return ones if len(ones) == count and len(declared) == len(x) else range(len(x))[-count:]
-        case "Slice", 1:
-            return [int(min(x) > 2)] * count
-        case "Slice", 2:
-            return [max(2, *x) - int(min(x) > 2)] * count
-        case ("Slice", 3) | ("Pad", 3):
+        case "Slice", 1 | 2 | 3:
+            sizes = resulting([max(size - 2, 1) for size in x])
+            cut = sorted(sorted(range(len(x)), key=lambda axis: (sizes[axis] == x[axis], -axis))[:count])
+            axes = cut if any(step.inputs[3:4]) else range(count)
+            starts = [min(1, x[axis] - sizes[axis]) for axis in axes]
+            return [starts, [start + sizes[axis] for start, axis in zip(starts, axes, strict=True)], axes][
+                use.position - 1
+            ]
+        case "Pad", 3:
             return range(len(x))[-count:]
+        case "DFT", 2:
+            return [1]
+        case "AffineGrid", 1:
+            return [x[0], 1, *resulting([8] * (count - 2) + [count - 2])[:-1]]
         case ("Slice", 4) | ("Trilu", 1) | ("Range", 2):
             return [1] * count
         case ("Range", 0) | ("Dropout", 2):

@@ -21,6 +21,7 @@ from normcheck.signature import Array, Tensors
 _UNKNOWN = Known()
 # Shape inference reads the values of shapes, axes and pads, and none of those is longer.
 _MOST_INFERENCE_VALUES = 16
+_MOST_REMEMBERED = 20_000
 # ONNX Runtime's own operators whose first output is like their first input. ONNX cannot infer them.
 _LIKE_FIRST_INPUT = {
     "BiasGelu", "FastGelu", "Gelu", "GroupNorm", "QLinearLeakyRelu", "QLinearSigmoid", "QLinearSoftmax", "QuickGelu",
@@ -67,12 +68,14 @@ class Rehearser:
     def __init__(self, sketch: Sketch, conditions: frozenset[str] = frozenset()) -> None:
         """`conditions` are the tensors that decide an If. Their values are computed whatever their size."""
         self._sketch, self._conditions = sketch, conditions
-        self._kinds: dict[Step, int] = {}
-        self._numbers: dict[Hashable, int] = {}
+        self._kinds: dict[Step, Step] = {}
+        self._examples: dict[Hashable, Step] = {}
         self._inferred: dict[Hashable, list[Known] | _MisfitError] = {}
 
     def rehearse(self, inputs: Mapping[str, Known], told: Tensors | None = None) -> Rehearsal:
         """Rehearse on the model's inputs, by its names. `told` has conditions that only a real run can compute."""
+        if len(self._inferred) > _MOST_REMEMBERED:
+            self._inferred = {}
         found = Rehearsal(
             {self._sketch.inputs[name]: one for name, one in inputs.items() if name in self._sketch.inputs}
         )
@@ -155,11 +158,11 @@ class Rehearser:
             return MOST_KNOWN_VALUES
         return max(MOST_KNOWN_VALUES, *(one.value.size for one in inputs if one.value is not None), 0)
 
-    def _kind(self, step: Step) -> int:
-        """A number that steps share if they do the same."""
+    def _kind(self, step: Step) -> Step:
+        """The first step that does the same as this one."""
         if (kind := self._kinds.get(step)) is None:
             what = step.domain, step.operator, repr(step.attributes) if step.domain != "ai.onnx.ml" else step
-            kind = self._numbers.setdefault((*what, *map(bool, step.inputs), len(step.outputs)), len(self._numbers))
+            kind = self._examples.setdefault((*what, *map(bool, step.inputs), len(step.outputs)), step)
             self._kinds[step] = kind
         return kind
 

@@ -23,6 +23,8 @@ _TABLES = {
     ("EmbedLayerNormalization", 8): (3, 0), ("RoiAlign", 2): (0, 0), ("ArrayFeatureExtractor", 1): (0, -1),
     ("NegativeLogLikelihoodLoss", 1): (0, 1), ("SoftmaxCrossEntropyLoss", 1): (0, 1),
 }  # fmt: skip
+# The inputs of fused attention that take a cache, and its axis of time.
+_PAST_AXES = {("GroupQueryAttention", 3): 2, ("MultiHeadAttention", 6): 2, ("Attention", 4): -2}
 _COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 # Far enough from 0 that rounding is not magnified without bound.
 _POSITIVE = (0.1, 2.0)
@@ -69,19 +71,22 @@ class Roles:
             columns={**whole.columns, **{at: _joined(common + own) for at, own in found.items() if at is not None}},
         )
 
-    def cache_axis(self, name: str) -> int | None:
-        """The axis along which an input is a decoder's cache: new values are appended, and the whole is returned."""
-        for use in self._links.uses(self._sketch.inputs.get(name, ""), 0):
-            step = use.step
-            if (step.operator, use.position) in (("GroupQueryAttention", 3), ("MultiHeadAttention", 6)):
-                return 2
-            if step.operator == "Attention" and use.position == 4:
-                return -2
+    def cache_axis(self, name: str, rank: int, free: Sequence[int]) -> int | None:
+        """The axis along which an input is a decoder's cache: new values are appended, and the whole is returned.
+
+        Where the input is taken apart or transposed first, that is the last of its `free` axes.
+        """
+        tensor = self._sketch.inputs.get(name, "")
+        for use in self._links.uses(tensor, 0):
+            step, axis = use.step, _PAST_AXES.get((use.step.operator, use.position))
             if step.operator == "Concat" and use.position == 0 and len(step.inputs) == 2 and step.outputs:
+                along, result = int(step.attributes.get("axis", 0)), step.outputs[0]
                 named = any(word in name.lower() for word in ("past", "cache"))
-                axis = int(step.attributes.get("axis", 0))
-                if named or (axis and self._links.readers[step.outputs[0]] and self._is_returned(step.outputs[0])):
-                    return axis
+                if named or (along and self._links.readers[result] and self._is_returned(result)):
+                    axis = along
+            if axis is not None and not (use.mixed or use.offset):
+                is_direct = step.inputs[use.position] == tensor and -rank <= axis < rank
+                return axis % rank if is_direct else free[-1] if free else None
         return None
 
     def _is_returned(self, name: str) -> bool:
@@ -141,19 +146,23 @@ class _Reader:
         return None if use.mixed else bounds
 
     def _positive(self, use: Use) -> tuple[float, float]:
-        if self._is_setting and use.scale > 0 <= use.offset:
+        if self._is_setting and use.scale > 0 and use.offset >= 0:
             return _FACTOR[0] * use.scale + use.offset, _FACTOR[1] * use.scale + use.offset
         return _POSITIVE[0] * abs(use.scale), _POSITIVE[1] * abs(use.scale)
 
     def _indices(self, use: Use) -> Iterator[InputRole]:
         step, key = use.step, (use.step.operator, use.position)
         size, writes = None, step.operator.startswith("Scatter")
+        writes = writes and step.attributes.get("reduction", b"none") == b"none"
         if step.operator in _LOOKUPS and use.position == 1:
             size = self._size(step, 0, step.attributes.get("gather_axis", step.attributes.get("axis", 0)))
         elif key in _TABLES:
             size = self._size(step, *_TABLES[key])
         elif key == ("RotaryEmbedding", 1 if step.domain else 3):
             size = self._size(step, 2, 0)
+        elif key == ("TensorScatter", 2):
+            room, written = (self._size(step, position, step.attributes.get("axis", -2)) for position in (0, 1))
+            size = max(room - written + 1, 1) if room and written else None
         elif key == ("OneHot", 0) and len(step.inputs) > 1:
             size = int(self._links.number(step.inputs[1]) or 0)
         elif key in (("GatherND", 1), ("ScatterND", 1)) and self._shape:
@@ -164,6 +173,8 @@ class _Reader:
                 return
             size = min(filter(None, sizes), default=None)
         if size:
+            if use.offset < 0:
+                yield InputRole(bounds=(-use.offset / use.scale, (size - 1 - use.offset) / use.scale))
             yield InputRole(table_size=max(1, int((size - 1 - use.offset) // use.scale) + 1), distinct=writes)
 
     def _lengths_and_masks(self, use: Use) -> Iterator[InputRole]:
@@ -193,15 +204,17 @@ class _Reader:
                     yield InputRole(length=self._size_of(source.outputs[0], 0) or 0)
 
     def _listed(self, use: Use) -> Iterator[InputRole]:
-        """The values that an encoder lists, that a tree's thresholds lie between, or that the input is compared to."""
+        """The values that an encoder lists or that the input is compared to, and the ranges of boxes and features."""
         step, attributes = use.step, use.step.attributes
         listed = [attributes[name] for name in _LISTS if isinstance(attributes.get(name), list)]
         if isinstance(keys := attributes.get("keys_tensor"), Known) and keys.value is not None:
             listed.append(keys.value.ravel().tolist())
         if step.operator == "Equal" and len(step.inputs) == 2:
             other = self._links.constant(step.inputs[1 - use.position]).value
-            # One number is a special value, such as padding, unless the input is a single number too.
-            if other is not None and (other.size > 2 or self._count == 1 or self._is_text):
+            # One number is a special value, such as padding, unless it is a switch: a single number for an If.
+            readers = {reader.operator for name in step.outputs for reader, _ in self._links.readers[name]}
+            is_switch = self._count == 1 and "Where" not in readers
+            if other is not None and (is_switch or self._is_text or len(np.unique(other)) > 2):
                 listed.append(other.ravel().tolist())
         if step.operator == "Cast" and self._is_text:
             listed.append(list("123456789"))
@@ -209,6 +222,10 @@ class _Reader:
             decoded = (value.decode(errors="replace") if isinstance(value, bytes) else value for value in values)
             if choices := tuple(dict.fromkeys(one for one in decoded if isinstance(one, str) == self._is_text)):
                 yield InputRole(choices=choices)
+        if (step.operator, use.position) == ("RoiAlign", 1) and use.whole and self._shape[-1:] == (4,):
+            side = min(self._size(step, 0, axis) or 2 for axis in (2, 3)) / (attributes.get("spatial_scale") or 1)
+            near, far = InputRole(bounds=(0, 0.4 * side)), InputRole(bounds=(0.5 * side, 0.9 * side))
+            yield InputRole(columns=dict(enumerate([near, near, far, far])))
         if step.operator.startswith("TreeEnsemble") and use.whole and self._is_float:
             yield InputRole(columns=dict(_between_thresholds(step)))
 

@@ -107,6 +107,9 @@ class Links:
             yield output, moved
         elif affine := self._affine(use):
             yield output, affine
+        elif operator == "Sub" and (use.scale, use.offset, use.mixed) == (1, 0, False):
+            # A difference of two tensors is positive if one lies above some level, and the other below it.
+            yield output, moved._replace(scale=-1 if use.position else 1, offset=2 if use.position else -2, mixed=True)
         elif operator in _SIGN_KEEPERS and len(set(step.inputs)) == len(step.inputs):
             parameter = use.position and operator.startswith(("Reduce", "Resize", "CumSum"))
             if not parameter and (use.scale > 0 and not use.offset):

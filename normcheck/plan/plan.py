@@ -14,7 +14,7 @@ from normcheck.schema.results import Outcome
 from normcheck.schema.spec import JobSpec, Locate
 from normcheck.schema.targets import Target
 from normcheck.signature import Signature, Tensors
-from normcheck.tensors.drawing import Drawer, with_zeros
+from normcheck.tensors.drawing import Drawer, drawer_for, with_zeros
 from normcheck.tensors.given import given_inputs, stored_outputs
 
 
@@ -128,7 +128,7 @@ class Plan:
                 raise InputError(f"a limit is set for {name!r}, which is not compared: {suggest(name, model.outputs)}")
         given, files = given_inputs(spec, model.format, info, self.locate)
         sets = [with_zeros(info, spec, tensors) for tensors in given] if spec.zero_missing else given
-        drawers = [Drawer(info, spec, tensors) for tensors in sets or [{}]]
+        drawers = [drawer_for(info, spec, tensors) for tensors in sets or [{}]]
         shapes = drawers[0].shapes(drawers[0].first)
         stored, unshaped = stored_outputs(spec, model.format, info, model.outputs, self.locate)
         if stored and len(stored) != max(len(given), 1):
@@ -155,8 +155,8 @@ class Plan:
         if not isinstance(self.samples, InputSets):
             return self
         own = self.drawers[0]
-        info = guided(own.declared, original.info, pairing, {*self.spec.shapes, *own.given})
-        drawers = [Drawer(info, self.spec, drawer.given) for drawer in self.drawers]
+        info = guided(self.model.info, original.info, pairing, {*self.spec.shapes, *own.given})
+        drawers = [drawer_for(info, self.spec, drawer.given) for drawer in self.drawers]
         shapes = drawers[0].shapes(drawers[0].first)
         return replace(self, samples=replace(self.samples, drawers=drawers), drawers=drawers, shapes=shapes)
 

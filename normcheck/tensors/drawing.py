@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from normcheck.flow.branches import Fork, forks
-from normcheck.flow.rehearsal import Rehearsal, Rehearser, known_input
-from normcheck.flow.roles import MOST_SETTINGS, Roles
-from normcheck.flow.uses import Links
+from normcheck.errors import InputError
+from normcheck.flow import Flow, flow_of
+from normcheck.flow.branches import Fork
+from normcheck.flow.rehearsal import Rehearsal, known_input
+from normcheck.flow.roles import MOST_SETTINGS
 from normcheck.formats.base import InputRole, ModelInfo
 from normcheck.formats.sketch import Known
 from normcheck.runtimes.values import from_bfloat16_bits, to_bfloat16_bits
@@ -19,10 +21,12 @@ from normcheck.schema.spec import Options
 from normcheck.signature import Array, Signature, TensorInfo, Tensors
 from normcheck.tensors.fitting import fit
 from normcheck.tensors.generate import STYLES, Style, check_generation, completed, generate, range_for
-from normcheck.tensors.shapes import Shapes, open_axes
+from normcheck.tensors.shapes import Shapes, is_named_mask, open_axes
 
 # No search goes beyond this many elements in all inputs, unless it starts there.
 MOST_ELEMENTS = 2**24
+# A condition on a larger input is left to the reference, since the API plans too.
+_MOST_REHEARSED = 2**20
 
 
 class Change(NamedTuple):
@@ -70,7 +74,7 @@ class Drawer:
 
     @cached_property
     def forks(self) -> list[Fork]:
-        return forks(self._links) if self._links else []
+        return self._flow.forks if self._flow else []
 
     def shapes(self, recipe: Recipe) -> Shapes:
         return self.axes.shapes(recipe.sizes)
@@ -135,9 +139,12 @@ class Drawer:
         """Each input that is a decoder's cache, with the axis that grows."""
         found = {}
         for name, axes in self.axes.of.items():
-            free = (axis for axis, key in enumerate(axes) if axis and isinstance(key, str) and "past" in name.lower())
-            axis = self._graph_roles.cache_axis(name) if self._graph_roles and len(axes) > 1 else next(free, None)
-            if axis is not None and -len(axes) <= axis < len(axes):
+            free = [axis for axis, key in enumerate(axes) if axis and isinstance(key, str)]
+            if self._flow:
+                axis = self._flow.roles.cache_axis(name, len(axes), free) if len(axes) > 1 else None
+            else:
+                axis = free[-1] if free and "past" in name.lower() else None
+            if axis is not None:
                 found[name] = axis
         return found
 
@@ -186,7 +193,7 @@ class Drawer:
                 if rehearsal.steps and _are_equal(drawn, values):
                     break
                 inputs = self._known(shapes, values := drawn)
-                rehearsal = self._rehearser.rehearse(inputs, told) if self._rehearser else rehearsal
+                rehearsal = self._flow.rehearser.rehearse(inputs, told) if self._flow else rehearsal
                 roles = self._roles(inputs, rehearsal)
             # A search makes hundreds, and needs only the last few again.
             self._rehearsed = dict(list(self._rehearsed.items())[-3:]) | {key: (rehearsal, roles)}
@@ -197,7 +204,7 @@ class Drawer:
         if info.dtype == "str":
             return False
         if any(info.name in fork.inputs for fork in self.forks):
-            return True
+            return math.prod(shape) <= _MOST_REHEARSED
         is_set = role.values or info.name in self.given or info.name in self.options.ranges
         return bool(is_set) and math.prod(shape) <= 2 * MOST_SETTINGS
 
@@ -224,28 +231,48 @@ class Drawer:
         found = {}
         for info in self.model.signature.inputs:
             role = self.model.roles.get(info.name, InputRole())
-            if self._graph_roles:
-                role = self._graph_roles.of(info.name, inputs, rehearsal)
+            if self._flow:
+                role = self._flow.roles.of(info.name, inputs, rehearsal)
             found[info.name] = completed(self.model, info, role, shapes)
         return found
 
     @cached_property
-    def _links(self) -> Links | None:
-        return Links(self.model.sketch) if self.model.sketch else None
+    def _flow(self) -> Flow | None:
+        return flow_of(self.model.sketch) if self.model.sketch else None
 
-    @cached_property
-    def _graph_roles(self) -> Roles | None:
-        return Roles(self._links) if self._links else None
 
-    @cached_property
-    def _rehearser(self) -> Rehearser | None:
-        conditions = frozenset(name for fork in self.forks if fork.inputs for name in fork.tensors)
-        return Rehearser(self.model.sketch, conditions) if self.model.sketch else None
+def drawer_for(model: ModelInfo, options: Options, given: Tensors) -> Drawer:
+    """A drawer that takes the names of sizes at their word, unless the graph then fits no sizes.
+
+    Exporters often give one name to sizes that differ, such as those of a decoder's tokens and of its mask.
+    """
+
+    def fault(one: Drawer) -> int:
+        """2 if no sizes fit, and 1 if a length fits only as 1, which broadcasts."""
+        shrunk = (
+            size == 1 != one.axes.start[key] for key, size in one.first.sizes.items() if one.axes.kinds[key] == "length"
+        )
+        return 2 if one.rehearse(one.first).misfit else any(shrunk)
+
+    drawer = Drawer(model, options, given)
+    if not (drawer.missing and drawer.axes.start and model.sketch and fault(drawer)):
+        return drawer
+
+    def unnamed(info: TensorInfo) -> TensorInfo:
+        kept = [name for name in options.shapes if not (is_named_mask(info) and (info.shape or ())[-1:] == (name,))]
+        shape = info.shape and tuple(None if isinstance(n, str) and n not in kept else n for n in info.shape)
+        return replace(info, shape=shape)
+
+    signature = Signature(tuple(map(unnamed, model.signature.inputs)), model.signature.outputs)
+    with suppress(InputError):  # --shape names a size that only a mask has
+        other = Drawer(replace(model, signature=signature), options, given)
+        return min(drawer, other, key=fault)
+    return drawer
 
 
 def with_zeros(model: ModelInfo, options: Options, given: Tensors) -> Tensors:
     """The user's inputs with zeros for the others, in shapes that agree with them."""
-    drawer = Drawer(model, options, given)
+    drawer = drawer_for(model, options, given)
     shapes = drawer.shapes(drawer.first)
     zeros = {info.name: np.zeros(shapes[info.name], info.dtype) for info in drawer.missing}
     return {name: (given | zeros)[name] for name in model.input_names}

@@ -179,7 +179,10 @@ def _values(
         return _lengths(int(min(role.length, most)), shape, random, padded=style.padded and (count > 1 or not first))
     if role.table_size:
         size = int(min(role.table_size - 1, most)) + 1
-        return _distinct(size, shape, random) if role.distinct else random.integers(0, size - 1, shape, endpoint=True)
+        low = min(max(math.ceil(role.bounds[0]), 0), size - 1) if role.bounds else 0
+        if role.distinct:
+            return low + _distinct(size - low, shape, random)
+        return random.integers(low, size - 1, shape, endpoint=True)
     if role.mask:
         mask = _padded_mask(shape, random) if style.padded else np.ones(shape, bool)
         # PyTorch's key_padding_mask marks the padding; the others mark the tokens.

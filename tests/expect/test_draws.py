@@ -84,9 +84,10 @@ def test_a_size_that_either_model_fixes_stays(ours, theirs, tmp_path):
     assert {tuple(shapes["x"]) for shapes in shapes_by_set(run).values()} == {(1, 8)}
 
 
-def test_given_inputs_are_tried_at_another_size_too(tmp_path):
+@pytest.mark.parametrize("sets", [1, 2])
+def test_given_inputs_are_tried_at_another_size_too(sets, tmp_path):
     model = models.save(tmp_path / "m.onnx", "(float[n,4] x) => (y) { y = Tanh(x) }")
-    run = run_one(model, TARGET, [models.npz(tmp_path / "x.npz", x=models.X)])
+    run = run_one(model, TARGET, [models.npz(tmp_path / f"{n}.npz", x=models.X + n) for n in range(sets)])
     assert run.outcome == "pass"
     assert shapes_by_set(run)["resized"]["x"][0] != 2
 

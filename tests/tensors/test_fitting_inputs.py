@@ -58,7 +58,7 @@ def test_a_picture_survives_every_stride_and_meets_its_skip_connection(drawn):
     assert inputs["x"].shape[2] % 100 == 0
 
 
-@pytest.mark.parametrize("name", ["total", '"past + 1"', '"past + new"', "?"])
+@pytest.mark.parametrize("name", ["total", '"past + 1"', '"past + new"', "?", "new", "past"])
 def test_a_mask_covers_the_cache_and_the_new_tokens(name, drawn):
     text = f"""(float[b,new] x, int64[b,{name}] mask, float[b,past] kv) => (y, present) {{
         present = Concat<axis=1>(kv, x) \n m = Cast<to=1>(mask) \n y = Mul(present, m) }}"""
@@ -128,7 +128,8 @@ def test_the_lengths_of_group_query_attention_agree_with_its_cache(drawn):
         ("int64[8] p", "Pad(x, p)", "y", (1, 5, 6, 8)),
         ("int64[1] p", "Squeeze(x, p)", "y", (3, 4, 6)),
         ("int64[1] p", "ReduceSum(x, p)", "float[1,1,4,6] y", (1, 1, 4, 6)),
-        ("int64[1] a, int64[1] b, int64[1] c", "Slice(x, a, b, c)", "y", (1, 3, 4, 6)),
+        ("int64[1] a, int64[1] b, int64[1] c", "Slice(x, a, b, c)", "y", (1, 3, 4, 4)),
+        ("int64[1] a, int64[1] b, int64[1] c", "Slice(x, a, b, c)", "float[1,2,4,6] y", (1, 2, 4, 6)),
         ("int64[1] p", "TopK<axis=1>(x, p)", "y", (1, 2, 4, 6)),
     ],
 )
@@ -158,6 +159,16 @@ def test_thresholds_let_some_boxes_through(drawn):
 def test_values_lie_in_a_functions_domain(nodes, drawn):
     inputs, _ = drawn(f"(float[9,50] x) => (y) {{ {nodes} }}", {"half": np.float32(0.5), "five": np.float32(5)})
     assert inputs["x"].std() > 0.05
+
+
+def test_a_difference_before_a_root_is_positive(drawn):
+    inputs, _ = drawn("(float[9,5] a, float[9,5] b) => (y) { d = Sub(a, b) \n y = Sqrt(d) }")
+    assert inputs["a"].min() > inputs["b"].max()
+
+
+def test_indices_that_are_shifted_down_start_higher(drawn):
+    text = "(float[5,4] x, int64[99] i) => (y) { j = Sub(i, base) \n y = Gather(x, j) }"
+    assert set(drawn(text, {"base": np.int64(100)})[0]["i"]) == set(range(100, 105))
 
 
 def test_values_stay_signed_before_a_norm(drawn):
