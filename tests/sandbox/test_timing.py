@@ -26,4 +26,4 @@ def test_only_what_is_timed_lets_its_threads_spin(seconds, tmp_path, monkeypatch
     monkeypatch.setattr(Child, "ask", lambda *what, **how: setups.append(how.get("setup")) or ask(*what, **how))
     monkeypatch.setenv("NORMCHECK_CACHE_DIR", str(tmp_path))
     assert run_one(models.two_outputs(tmp_path / "m.onnx"), "onnxruntime:cpu", time=seconds).outcome == "pass"
-    assert {(setup["optimize"], setup["timed"]) for setup in setups if setup} == {(False, False), (True, bool(seconds))}
+    assert {(setup["as_truth"], setup["timed"]) for setup in setups if setup} == {(True, False), (False, bool(seconds))}

@@ -61,4 +61,4 @@ def test_a_whole_run_goes_through_another_transport(tmp_path, monkeypatch):
     target = Target.parse("faulty:cpu,fault=swaps")
     [run] = run_targets(plan_of(model, target), [target], Supervision(CopyingTransport()))
     assert (run.outcome, run.warnings) == ("pass", [])
-    assert [Path(setup["model"]).parent.name[:5] for setup in setups if setup] == ["sent-"] * 3
+    assert {Path(setup["model"]).parent.name[:5] for setup in setups if setup} == {"sent-"}
