@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 from polygraphy.backend.onnxrt import OnnxrtRunner, SessionFromOnnx
 from polygraphy.comparator import DataLoader, IterationResult, SimpleCompareFunc
 from polygraphy.logger import G_LOGGER
@@ -19,6 +20,7 @@ from normcheck.sandbox.supervision import RunError
 from verdict_table.direct import answers_on
 
 G_LOGGER.module_severity = G_LOGGER.CRITICAL + 1
+onnxruntime.set_default_logger_severity(4)
 
 
 def polygraphy_outcome(model: Path, target: str, original: Path, inputs: tuple[Path, ...]) -> tuple[str, str]:
