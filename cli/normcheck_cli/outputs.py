@@ -11,7 +11,16 @@ from normcheck.errors import InputError
 from normcheck.reports.csv import as_csv
 from normcheck.reports.junit import as_junit
 from normcheck.reports.markdown import as_markdown
-from normcheck.reports.wording import WORST_FIRST, details, figures, job_notes, standing, tables, worst_first
+from normcheck.reports.wording import (
+    WORST_FIRST,
+    details,
+    figures,
+    input_notes,
+    job_notes,
+    standing,
+    tables,
+    worst_first,
+)
 from normcheck.schema.flags import Typed
 from normcheck.schema.results import Batch, Job, Run, verdict_of
 from normcheck_cli.flags import REPORTS
@@ -79,6 +88,8 @@ def show_job(job: Job) -> None:
     rows = [figures(run) for run in runs]
     header = [name for name in rows[0] if name != "over base" or any(run.comparison for run in runs)]
     table(header, [[row[name] for name in header] for row in rows], [_STYLES[standing(run)] for run in runs])
+    for line in input_notes(job):
+        say(line)
     for place, run in enumerate(runs):
         _show_run(run, runs[:place])
     say()

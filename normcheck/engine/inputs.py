@@ -13,7 +13,7 @@ def add_inputs(result: RunResult, plan: Plan) -> None:
         if sample.label in used if sample.derived else generated and (not number or sample.label in used):
             shapes = {name: list(array.shape) for name, array in sample.inputs.items()}
             result.input_sets.append(InputSet(label=sample.label, shapes=shapes, generated=generated))
-    result.random_operators = list(plan.model.info.random_operators)
+    result.random_operators = list(plan.model.info.random_operators or plan.reference_model.info.random_operators)
     result.fixed_noise = plan.model.fixed_noise and not plan.random
     if plan.doubts and result.outcome == "pass":
         weigh(result, "inconclusive", plan.doubts[0])

@@ -16,6 +16,7 @@ from normcheck.signature import Array, Tensors
 _HUGE = 1e7
 # Below this, a detector has seen nothing, and a wrong device would see nothing either.
 _FAINT = 1e-3
+_CERTAIN = 0.98
 
 
 class Flaw(NamedTuple):
@@ -38,6 +39,11 @@ class Reply(NamedTuple):
 
     def flaw(self, forgiven: Collection[Flaw] = ()) -> Flaw | None:
         return next((flaw for flaw in self.flaws if flaw not in forgiven), None)
+
+    def dwarfs(self, usual: Tensors) -> bool:
+        """Whether an output has blown up, as a generative model's does on some draws and not on others."""
+        floats = ((x, usual[name]) for name, x in self.outputs.items() if x.dtype.kind == "f")
+        return any(float(x.max(initial=0)) > 100 * max(float(np.abs(own).max(initial=0)), 1) for x, own in floats)
 
 
 class CannotLoadError(Exception):
@@ -96,9 +102,17 @@ def _flaws(inputs: Tensors, outputs: Tensors) -> list[Flaw]:
         Flaw("huge", name, mild=True) for name, (_, most) in ends.items() if name not in odd and float(most) > _HUGE
     ]
     others = (x for name, x in outputs.items() if name not in floats)
-    if all(max(-low, high) < _FAINT for low, high in ends.values()) and not any(x.any() for x in others):
+    is_blank = all(max(-low, high) < _FAINT for low, high in ends.values()) and not any(x.any() for x in others)
+    if is_blank or (floats and not odd and all(map(_is_saturated, floats.values()))):
         flaws.append(Flaw("faint", mild=True))
     return flaws
+
+
+def _is_saturated(array: Array) -> bool:
+    """Whether it holds probabilities that are nearly one-hot in every row, and so show little of what came before."""
+    if not array.ndim or array.shape[-1] < 2 or array.min() < 0 or not (array.max(-1) > _CERTAIN).all():
+        return False
+    return bool(np.allclose(array.sum(-1, np.float32), 1, atol=0.01))
 
 
 def _has_nan(array: Array) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -53,8 +54,8 @@ class Roles:
         self._links, self._sketch = links, links.sketch
         self._uses: dict[str, list[Use]] = {}
 
-    def of(self, name: str, inputs: dict[str, Known], rehearsal: Rehearsal) -> InputRole:
-        """The role of one of `inputs`, which are the model's, in that rehearsal."""
+    def of(self, name: str, inputs: dict[str, Known], rehearsal: Rehearsal, *, silent: bool = False) -> InputRole:
+        """The role of one of `inputs`, which are the model's, in that rehearsal. `silent` turns noise off."""
         shape: Any = inputs[name].shape
         if name not in self._uses:
             self._uses[name] = self._links.uses(self._sketch.inputs.get(name, ""), len(shape))
@@ -62,7 +63,7 @@ class Roles:
         reader = _Reader(self._links, rehearsal, inputs[name], has_data and len(shape) <= 1)
         found: dict[int | None, list[InputRole]] = defaultdict(list)
         for use in self._uses[name]:
-            for role in reader.roles(use):
+            for role in [InputRole(values=(0,))] if silent and reader.scales_noise(use) else reader.roles(use):
                 found[None if use.column is None or not shape[-1] else use.column % shape[-1]].append(role)
         common = found.pop(None, [])
         whole = _joined(common)
@@ -127,6 +128,18 @@ class _Reader:
         if (use.scale, use.offset) == (1, 0):
             yield from self._lengths_and_masks(use)
             yield from self._listed(use)
+
+    def scales_noise(self, use: Use) -> bool:
+        """Whether the input is a setting that multiplies a random operator's result."""
+        if not (self._is_setting and use.step.operator == "Mul") or use.offset or use.mixed:
+            return False
+        factors = [name for position, name in enumerate(use.step.inputs) if position != use.position]
+        for name in islice(factors, 8):
+            source = self._links.source(name)
+            if source and source.operator.startswith("Random"):
+                return True
+            factors += source.inputs if source and source.operator == "Mul" else ()
+        return False
 
     def _bounds(self, use: Use) -> tuple[float, float] | None:
         step, operator = use.step, use.step.operator

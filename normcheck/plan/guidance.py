@@ -34,6 +34,7 @@ def guided(model: ModelInfo, original: ModelInfo, pairing: Pairing, settled: Col
         model,
         signature=Signature(inputs, model.signature.outputs),
         sketch=_fed_through(original.sketch, pairing) if original.sketch else model.sketch,
+        noise_can_be_fixed=model.noise_can_be_fixed and original.noise_can_be_fixed,
         roles=roles | dict(model.roles),
     )
 

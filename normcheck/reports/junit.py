@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from normcheck.reports.command import reproduce
-from normcheck.reports.wording import details, figures, is_good, job_notes, printable, reason, standing
+from normcheck.reports.wording import details, figures, input_notes, is_good, job_notes, printable, reason, standing
 from normcheck.schema.flags import Typed
 from normcheck.schema.results import Job, Run
 
@@ -28,7 +28,7 @@ def _case(job: Job, run: Run, typed: Typed | None) -> TestCase:
     seconds = (run.finished_at - run.started_at).total_seconds() if run.started_at and run.finished_at else 0
     case = TestCase(printable(run.target), printable(job.name), round(seconds, 3))
     measured = [", ".join(f"{name}: {value}" for name, value in figures(run).items() if value != "-")]
-    explanation = [*details(run), *job_notes(job)]
+    explanation = [*details(run), *job_notes(job), *input_notes(job)]
     if is_good(run):
         measured += explanation
         if run.outcome == "measured" and not run.comparison:

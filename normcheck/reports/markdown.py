@@ -7,7 +7,17 @@ from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
 from normcheck.reports.command import reproduce
-from normcheck.reports.wording import details, figures, is_good, job_notes, printable, standing, tables, worst_first
+from normcheck.reports.wording import (
+    details,
+    figures,
+    input_notes,
+    is_good,
+    job_notes,
+    printable,
+    standing,
+    tables,
+    worst_first,
+)
 from normcheck.schema.flags import Typed
 from normcheck.schema.results import Job, Run, verdict_of
 
@@ -41,7 +51,7 @@ def _row(job: Job, run: Run, columns: Sequence[str], service: str | None) -> str
 
 
 def _section(job: Job, run: Run, typed: Typed | None) -> str | None:
-    lines = [*details(run), *job_notes(job)]
+    lines = [*details(run), *job_notes(job), *input_notes(job)]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["[...]"]
     shortened = (line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]} [...]" for line in lines)

@@ -4,7 +4,17 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from normcheck.schema.results import Comparison, Element, Job, Latency, OutputResult, Run, Verdict, verdict_of
+from normcheck.schema.results import (
+    Comparison,
+    Element,
+    Job,
+    Latency,
+    OutputResult,
+    Run,
+    RunResult,
+    Verdict,
+    verdict_of,
+)
 
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "inconclusive", "measured", "pass")
 # Each outcome and each state without one, worst first. A wrong answer matters more than a late one.
@@ -92,16 +102,18 @@ def job_notes(job: Job) -> list[str]:
         lines.append(f"baseline {job.spec.baseline}: {f'job {found}' if found else 'not found'}")
     if job.pruned_at:
         lines.append("Retention has left only this job's summary.")
-    return lines + _inputs(max(job.runs, key=lambda run: len(run.input_sets))) if job.runs else lines
+    return lines
 
 
-def _inputs(run: Run) -> list[str]:
-    """The shapes that were chosen, and what became of random operators."""
+def input_notes(job: Job) -> list[str]:
+    """The shapes that were chosen, and what became of random operators. All runs of a job have the same."""
+    run = max(job.runs, key=lambda run: len(run.input_sets), default=RunResult())
     lines: list[str] = []
     seen = []
     for one in run.input_sets:
         if not lines and one.generated:
-            lines.append(f"generated inputs: {_shapes({name: one.shapes[name] for name in one.generated})}")
+            chosen = {name: shape for name, shape in one.shapes.items() if name in one.generated}
+            lines.append(f"generated inputs: {_shapes(chosen)}")
         elif one.label not in ("scaled", "shifted", "redrawn") and not one.label.isdecimal():
             lines.append(f"also tried, {one.label}" + ("" if one.shapes in seen else f": {_shapes(one.shapes)}"))
         seen.append(one.shapes)

@@ -232,7 +232,7 @@ class Drawer:
         for info in self.model.signature.inputs:
             role = self.model.roles.get(info.name, InputRole())
             if self._flow:
-                role = self._flow.roles.of(info.name, inputs, rehearsal)
+                role = self._flow.roles.of(info.name, inputs, rehearsal, silent=not self.model.noise_can_be_fixed)
             found[info.name] = completed(self.model, info, role, shapes)
         return found
 

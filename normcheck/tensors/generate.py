@@ -17,6 +17,7 @@ from normcheck.tensors.shapes import is_named_mask
 Ranges = Mapping[str, tuple[float, float]]
 ALL_FLOATS = "*"
 _MOST_ELEMENTS = 2**31
+_FEW = 12
 _WORDS = ("one", "red", "small", "house", "is", "near", "the", "river")
 
 
@@ -33,12 +34,14 @@ class Style(NamedTuple):
     rising: bool = False
     # Values fade but for a band in the middle, since a detector looks for something that stands out.
     patch: bool = False
+    # Ids and listed values come from a few of all, as the letters of a text do.
+    few: bool = False
     # Masks and lengths leave some padding, so that a runtime which ignores them shows.
     padded: bool = True
 
 
 QUIET = Style((-0.1, 0.1), (1, 1), thresholds=0.001, padded=False)
-LOUD = Style(thresholds=0.1, patch=True), Style((-8, 8), thresholds=0.01), Style((-30, 30), thresholds=-1)
+LOUD = Style(thresholds=0.1, patch=True, few=True), Style((-8, 8), thresholds=0.01), Style((-30, 30), thresholds=-1)
 # The first is the usual one. The others are for when the reference finds no real answer in it.
 STYLES = (
     Style(),
@@ -116,6 +119,8 @@ def generate(
     if bounds or not math.prod(shape):
         return np.asarray(_between(bounds or (0, 0), dtype, shape, random), dtype)
     values = np.array(_values(info, shape, role, style, random, first), object if dtype.kind == "U" else dtype)
+    if style.few and (role.table_size or role.choices) and not (role.distinct or role.length) and shape:
+        values = np.take_along_axis(values, random.integers(0, min(_FEW, shape[-1]), shape), -1)
     for place, column in role.columns.items():
         values[..., place] = _values(info, shape[:-1], column, style, random, first)
     sizes = [column.table_size or 1 for column in role.columns.values()]

@@ -6,7 +6,7 @@ import pytest
 from normcheck import Options, verify
 from normcheck.expect import oracle
 from support import models
-from support.running import cli, run_one
+from support.running import check_named, cli, run_one
 
 TARGET = "onnxruntime:cpu"
 
@@ -206,3 +206,21 @@ def test_a_decoder_with_both_paths_in_one_graph_gets_a_mask_that_suits_each(tmp_
         y = If<then_branch = a () => (t) { all = Concat<axis=1>(past_kv, x) \n t = Mul(all, m) },
                else_branch = b () => (e) { e = @(x, m) }>(use_cache) }"""
     assert against(tmp_path, text, "Mul", "Add") == ["pass", "mismatch"]
+
+
+def test_noise_that_a_conversion_cannot_share_is_turned_off(tmp_path):
+    import openvino
+
+    text = "(float[3,9] x, float[1] level) => (y) { n = RandomNormalLike(x) \n m = Mul(n, level) \n y = Add(x, m) }"
+    original = models.save(tmp_path / "m.onnx", text)
+    openvino.save_model(openvino.Core().read_model(original), tmp_path / "m.xml")
+    for ranges, outcome in (({}, "pass"), ({"level": (1, 2)}, "inconclusive")):
+        options = Options(time=0, ranges=ranges)
+        run = verify(tmp_path / "m.xml", "openvino:cpu", reference_model=original, options=options).runs[0]
+        assert (run.outcome, run.fixed_noise) == (outcome, False)
+
+
+def test_a_classifier_that_is_certain_gets_other_inputs(tmp_path):
+    text = "(float[1,3] x) => (y) { s = Mul(x, gain) \n y = Softmax(s) }"
+    run = run_one(models.save(tmp_path / "m.onnx", text, {"gain": np.float32(20)}), TARGET)
+    assert (run.outcome, check_named(run, "first_run").outputs[0].max_expected < 0.99) == ("pass", True)
