@@ -12,17 +12,17 @@ from dataclasses import replace
 import numpy as np
 
 from normcheck.expect.floors import measure_floors
+from normcheck.expect.nudges import with_nudged_floors
 from normcheck.expect.rounded import RoundedModel, UnmeasurableError, by_simulation, open_rounded
 from normcheck.formats import onnx
 from normcheck.formats.onnx.simulation import Trial
 from normcheck.plan import Plan
 from normcheck.plan.samples import Sample
 from normcheck.records.expectation import Expectation, Expected
-from normcheck.records.floor import Jumps, beyond
+from normcheck.records.floor import Jumps
 from normcheck.sandbox.supervision import Supervision
 from normcheck.schema.targets import Target
 from normcheck.signature import Array
-from normcheck.tensors.norms import measure
 
 # Twelve different errors, each about as large as the default rule allows, in pairs of opposite sign.
 _JUMP_TRIALS = [Trial(pattern, size) for pattern in range(6) for size in (4, -4)]
@@ -39,8 +39,10 @@ def look_closer(
     # Whatever cannot be measured has no jumps, which ends the looking.
     samples = [replace(one, jumps=one.jumps | dict.fromkeys(wanted.get(one.label, ()))) for one in expectation.samples]
     supervision = supervision.doing("looking closer at what failed")
+    if plan.reference_model.format is not onnx.FORMAT:
+        return replace(expectation, samples=with_nudged_floors(samples, wanted, plan, supervision, not_on))
     groups = by_simulation(expectation, {name for names in wanted.values() for name in names})
-    for simulation, group in groups.items() if plan.reference_model.format is onnx.FORMAT else ():
+    for simulation, group in groups.items():
         with suppress(UnmeasurableError), open_rounded(plan, simulation, supervision, not_on) as model:
             for place, sample in enumerate(plan.samples):
                 if names := [name for name in wanted.get(sample.label, ()) if name in group]:
@@ -74,7 +76,7 @@ def _jumps(model: RoundedModel, sample: Sample, expected: Expected, names: list[
     if any(upstream[name].jumps for name in found):
         for trial in _JUMP_TRIALS:
             outputs = model.run(sample.inputs, trial)
-            found = {name: _widened(jumps, outputs[name], exact[name]) for name, jumps in found.items()}
+            found = {name: jumps.widened(outputs[name], exact[name]) for name, jumps in found.items()}
     return found
 
 
@@ -83,11 +85,3 @@ def _left_open(low: Array, high: Array) -> Array | None:
     if low.shape != high.shape or np.array_equal(low, high, equal_nan=low.dtype.kind == "f"):
         return None
     return np.asarray(low != high)
-
-
-def _widened(jumps: Jumps, rounded: Array, exact: Array) -> Jumps:
-    """The jumps with what one more trial did."""
-    if rounded.shape != exact.shape:
-        return replace(jumps, reshaped=True)
-    error, moved = measure(rounded, exact), np.asarray(jumps.moved | beyond(jumps.limit, rounded, exact))
-    return replace(jumps, moved=moved, rms=max(jumps.rms, error.rms), linf=max(jumps.linf, error.linf))

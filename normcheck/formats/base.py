@@ -50,6 +50,9 @@ class ModelInfo:
     precision: str = "f32"
     # For each tensor that has 16-bit floats upstream, what they are.
     narrowing: Mapping[str, Narrowing] = field(default_factory=dict)
+    # The tensors behind quantised arithmetic, each with the size of one step in its own values, or 0 if it has none.
+    # ONNX needs none, as its quantisers are simulated.
+    steps: Mapping[str, float] = field(default_factory=dict)
     # The tensors that depend on an order which the format leaves open, with its axis if they still have one.
     unordered: Mapping[str, int | None] = field(default_factory=dict)
     # What it uses of the things that some runtime is known to ignore.

@@ -9,7 +9,7 @@ from normcheck.formats.narrowing import Narrowing, NarrowingFlow
 from normcheck.runtimes.tflite_file import GATHER, Graph, read_graph
 from normcheck.signature import Signature
 
-_EMBEDDING_LOOKUP = 7
+_DEQUANTIZE, _EMBEDDING_LOOKUP = 6, 7
 # The operators that work on NHWC pictures, and which of their inputs is the picture.
 _PICTURE_INPUT = {
     1: 0,  # AVERAGE_POOL_2D
@@ -39,6 +39,7 @@ def read(format_name: str, path: Path, config: Path | None) -> ModelInfo:
         unused_inputs=frozenset(tensors[place].name for place in graph.inputs if place not in used),
         roles=_lookups(graph),
         narrowing=_narrowing(graph),
+        steps=_steps(graph),
     )
 
 
@@ -75,6 +76,21 @@ def _narrowing(graph: Graph) -> dict[str, Narrowing]:
         for info in (graph.tensors[place] for place in operator.outputs if place >= 0):
             flow.node(read, [info.name], info.dtype)
     return flow.found
+
+
+def _steps(graph: Graph) -> dict[str, float]:
+    scales = {place: scale for place, scale in graph.scales.items() if "int" in (graph.tensors[place].dtype or "")}
+    computed, steps = set(graph.inputs), dict[int, float]()
+    for operator in graph.operators:
+        # Weights that are only stored quantised are the same numbers on every runtime.
+        if computed.isdisjoint(operator.inputs):
+            continue
+        computed.update(made := [place for place in operator.outputs if place >= 0])
+        if operator.code == _DEQUANTIZE:
+            steps |= dict.fromkeys(made if operator.inputs[0] in steps else (), scales.get(operator.inputs[0], 0))
+        elif any(place in scales or place in steps for place in (*operator.inputs, *made)):
+            steps |= {place: float(place in scales) for place in made}
+    return {graph.tensors[place].name: step for place, step in steps.items()}
 
 
 def _lookups(graph: Graph) -> dict[str, InputRole]:

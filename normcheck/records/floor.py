@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -67,6 +67,13 @@ class Jumps:
     open: RecordedArray | None = None
     # Whether it comes from 8-bit products whose pairwise sums overflow 16 bits.
     may_saturate: bool = False
+
+    def widened(self, rounded: Array, exact: Array) -> "Jumps":
+        """The jumps with what one more trial did."""
+        if rounded.shape != exact.shape:
+            return replace(self, reshaped=True)
+        error, moved = measure(rounded, exact), np.asarray(self.moved | beyond(self.limit, rounded, exact))
+        return replace(self, moved=moved, rms=max(self.rms, error.rms), linf=max(self.linf, error.linf))
 
 
 def masks_in(expected: Array, precision: str) -> Masks | None:

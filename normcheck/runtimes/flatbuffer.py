@@ -44,6 +44,10 @@ class Table:
         span = self.span(field, struct.calcsize(kind))
         return struct.unpack_from(f"<{len(span)}{kind}", self._data, span.start)
 
+    def floats(self, field: int) -> tuple[float, ...]:
+        span = self.span(field, 4)
+        return struct.unpack_from(f"<{len(span)}f", self._data, span.start)
+
     def string(self, field: int) -> str:
         return self._string_at(place) if (place := self.place(field)) else ""
 

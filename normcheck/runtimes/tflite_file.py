@@ -47,6 +47,8 @@ class Graph:
     stateful: bool
     # Older Circle files can say so.
     channels_first: bool
+    # The largest scale of each quantised tensor, by its place.
+    scales: dict[int, float]
 
     def names(self, places: Sequence[int]) -> list[str]:
         return [self.tensors[place].name for place in places]
@@ -83,6 +85,7 @@ def read_graph(path: Path, format_name: str) -> Graph:
             custom_ops=custom_ops,
             stateful=any(tensor.number(5, "b") for subgraph in subgraphs for tensor in subgraph.tables(0)),
             channels_first=format_name == "circle" and main.number(5, "b") == 1,
+            scales=_scales(main.tables(0)),
         )
 
 
@@ -120,6 +123,11 @@ def _tensors(tables: list[Table], inputs: tuple[int, ...]) -> list[TensorInfo]:
         unique = name if name and uses[name] == 1 else f"{name or 'tensor'}#{place}"
         found.append(TensorInfo(unique, dtype, shape if ranked else None))
     return found
+
+
+def _scales(tables: list[Table]) -> dict[int, float]:
+    listed = {place: table.table(4).floats(2) for place, table in enumerate(tables) if table.place(4)}
+    return {place: max(scales) for place, scales in listed.items() if any(scales)}
 
 
 def _operator(table: Table, code: int) -> Operator:

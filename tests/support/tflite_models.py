@@ -190,3 +190,23 @@ def package(model):
     manifest = versions | {"models": [model.name], "model-types": [model.suffix[1:]]}
     (model.parent / "metadata" / "MANIFEST").write_text(json.dumps(manifest, indent=2))
     return model.parent
+
+
+def quantised_convolutions(path, depth, *, floats=False, bias=0.0, largest_weight=127):
+    """An int8 net of 3x3 convolutions. `bias` is added to one channel of the first. `floats` are at its ends."""
+    random, shape, scale = np.random.default_rng(0), (1, 16, 16, 16), 1 / 40
+    tensors, operators = {"a0": Tensor(shape, "int8", (scale, 0))}, []
+    for n in range(depth):
+        weights, biases = random.standard_normal((16, 3, 3, 16)) / 8.5, random.standard_normal(16) * 0.3
+        biases[0] += bias * (n == 0)
+        step, is_last = np.abs(weights).max() / largest_weight, n == depth - 1
+        tensors[f"w{n}"] = constant(np.round(weights / step).astype("int8"), (step, 0))
+        tensors[f"b{n}"] = constant(np.round(biases / step / scale).astype("int32"), (step * scale, 0))
+        scale = random.uniform(0.03, 0.033) * (1 + is_last)
+        tensors[f"a{n + 1}"] = Tensor(shape, "int8", (scale, 0 if is_last else -128))
+        options = {"strideW": 1, "strideH": 1, "fusedActivationFunction": int(not is_last)}
+        operators.append(Operator("CONV_2D", [f"a{n}", f"w{n}", f"b{n}"], [f"a{n + 1}"], "Conv2DOptions", options))
+    if not floats:
+        return save(path, tensors, operators, ["a0"], [f"a{depth}"])
+    operators = [Operator("QUANTIZE", ["x"], ["a0"]), *operators, Operator("DEQUANTIZE", [f"a{depth}"], ["y"])]
+    return save(path, tensors | dict.fromkeys("xy", Tensor(shape)), operators, ["x"], ["y"])
