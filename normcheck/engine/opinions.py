@@ -17,7 +17,7 @@ from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.results import Environment, RunResult
 from normcheck.schema.spec import Rule
 from normcheck.schema.targets import Target
-from normcheck.signature import Tensors
+from normcheck.signature import COMPARABLE, Tensors
 
 # Three implementations that share no code, the fastest first.
 _WITNESSES = (onnx.FORMAT.references[0], "openvino:cpu", "onnx:cpu")
@@ -121,7 +121,10 @@ def _agrees(
     """Whether the job's rule accepts a witness's answers, or else the default: limits may suit only one runtime."""
 
     def accepts(plan: Plan, expectation: Expectation) -> bool:
-        alone = replace(expectation, checks=["first_run"], pairing=Pairing())
+        # A witness runs the original, whose types a conversion may have changed.
+        retyped = (one for one in expectation.outputs.values() if plan.original and one.dtype in COMPARABLE)
+        outputs = expectation.outputs | {one.name: replace(one, dtype=None) for one in retyped}
+        alone = replace(expectation, checks=["first_run"], pairing=Pairing(), outputs=outputs)
         return judging(plan, alone, trace).outcome != "mismatch"
 
     if accepts(plan, expectation):

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, ModelProto, NodeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, defs, helper
 from onnx.reference.op_run import OpRun
 from onnx.reference.ops import load_op
 
@@ -18,6 +18,9 @@ def mends(model: ModelProto, libraries: Sequence[str] = ()) -> list[type[OpRun]]
     opset = next((one.version for one in model.opset_import if one.domain in ("", "ai.onnx")), 99)
     found = [_named(name, _WithLengths, _newest(name)) for name in ("GRU", "LSTM", "RNN")]
     found.append(_named("ZipMap", _ZipMap, domain="ai.onnx.ml"))
+    found.append(_named("CategoryMapper", _CategoryMapper, domain="ai.onnx.ml"))
+    if opset < 11:  # it knows only the later name
+        found.append(_named("Scatter", _newest("ScatterElements"), op_schema=defs.get_schema("ScatterElements")))
     if opset < 13:
         found += [_named(name, _OverTheRest, _newest(name)) for name in ("Hardmax", "LogSoftmax", "Softmax")]
     if 9 <= opset < 14:  # the evaluator's version always trains
@@ -94,6 +97,16 @@ class _ZipMap(OpRun):
     def _run(self, x: Any, classlabels_int64s: Any = None, classlabels_strings: Any = None) -> Any:
         keys = classlabels_strings or np.asarray(classlabels_int64s).tolist()
         return ([dict(zip(keys, row, strict=True)) for row in np.atleast_2d(x).tolist()],)
+
+
+class _CategoryMapper(OpRun):
+    def _run(self, x: Any, **attributes: Any) -> Any:
+        strings, numbers = attributes["cats_strings"], np.asarray(attributes["cats_int64s"]).tolist()
+        if x.dtype.kind == "i":
+            table, default, dtype = dict(zip(numbers, strings, strict=True)), attributes["default_string"], "O"
+        else:
+            table, default, dtype = dict(zip(strings, numbers, strict=True)), attributes["default_int64"], "int64"
+        return (np.array([table.get(key, default) for key in x.ravel().tolist()], dtype).reshape(x.shape),)
 
 
 class _Foreign(OpRun):

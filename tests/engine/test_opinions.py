@@ -3,7 +3,9 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
+from onnx import parser
 
 from normcheck import Options, verify
 from normcheck.engine import opinions
@@ -131,3 +133,36 @@ def test_a_nan_in_a_pool_excuses_its_own_window_only(tmp_path):
 
     assert "fail" not in [outcome(pick(windows, axis=(3, 5))) for pick in (np.max, np.nanmax)]
     assert outcome(np.max(windows, axis=(3, 5)) * np.float32(1.01)) == "fail"
+
+
+def test_a_witness_of_the_original_need_not_have_the_conversions_types(tmp_path):
+    text = "({0}[4,8] x) => ({0}[4,8] y) {{ y = Tanh(x) }}"
+    half, original = (models.save(tmp_path / f"{dtype}.onnx", text.format(dtype)) for dtype in ("float16", "float"))
+    assert verify(half, ORT, reference_model=original, options=Options(time=0)).runs[0].outcome == "pass"
+
+
+@pytest.mark.parametrize(
+    ("text", "opset"),
+    [
+        (
+            """(string[6] x) => (int64[6] y, string[6] z) {
+            y = ai.onnx.ml.CategoryMapper<cats_strings=["a","b","c"], cats_int64s=[4,5,6]>(x)
+            z = ai.onnx.ml.CategoryMapper<cats_strings=["d","e"], cats_int64s=[4,5]>(y) }""",
+            17,
+        ),
+        ("(float[3,4] x, int64[1,4] i, float[1,4] u) => (float[3,4] y) { y = Scatter(x, i, u) }", 9),
+    ],
+)
+def test_the_evaluator_is_a_witness_for_operators_that_it_lacks(text, opset, tmp_path, monkeypatch):
+    monkeypatch.setattr(opinions, "is_installed", lambda target: target.runtime != "openvino")
+    header = f'<ir_version: 8, opset_import: ["" : {opset}, "ai.onnx.ml" : 1]>'
+    onnx.save(parser.parse_model(f"{header} graph {text}"), tmp_path / "m.onnx")
+    assert run_one(tmp_path / "m.onnx", ORT).outcome == "pass"
+
+
+def test_an_order_is_left_open_inside_a_local_function_too(tmp_path):
+    text = """<ir_version: 8, opset_import: ["" : 17, "local" : 1]>
+        graph (float[3,40] x) => (float[3,9] y) <int64[1] k = {9}> { y = local.Best(x, k) }
+        <domain: "local", opset_import: ["" : 17]> Best (a, b) => (v) { v, i = TopK<sorted=0>(a, b) }"""
+    onnx.save(parser.parse_model(text), tmp_path / "m.onnx")
+    assert run_one(tmp_path / "m.onnx", ORT, reference="onnx:cpu").outcome == "pass"

@@ -12,7 +12,7 @@ from normcheck.formats.base import Format, ModelInfo
 from normcheck.formats.onnx.files import external_data
 from normcheck.formats.onnx.noise import can_fix_noise, fix_noise, random_operators, random_tensors
 from normcheck.formats.onnx.outputs import indices, sized_by_values
-from normcheck.formats.onnx.proto import MOVERS, add_outputs, dtype_name, graphs_in, load, outline, save
+from normcheck.formats.onnx.proto import MOVERS, add_outputs, dtype_name, graphs_in, inlined, load, outline, save
 from normcheck.formats.onnx.sketching import sketch
 from normcheck.formats.onnx.upstream import features, narrowing, unordered
 from normcheck.signature import Dimension, Signature, TensorInfo
@@ -36,7 +36,9 @@ def read(path: Path, config: Path | None) -> ModelInfo:
     described = {value.name: _describe(value) for value in graph.value_info}
     used = {name for part in graphs for node in part.node for name in node.input}
     used |= {value.name for part in graphs for value in part.output}
-    layouts = _layouts(graph)
+    whole = inlined(model)
+    flat = whole.graph
+    layouts = _layouts(flat)
     inputs, outputs = (
         tuple(replace(info, layout=layouts.get(info.name)) if len(info.shape or ()) == 4 else info for info in side)
         for side in (inputs, outputs)
@@ -45,16 +47,16 @@ def read(path: Path, config: Path | None) -> ModelInfo:
         Signature(inputs, outputs),
         inner={name: described.get(name, TensorInfo(name)) for node in graph.node for name in node.output if name},
         unused_inputs=frozenset(info.name for info in inputs if info.name not in used),
-        sketch=sketch(model, [info.name for info in inputs]),
-        precision=_precision(graphs),
-        narrowing=narrowing(graph),
-        unordered=unordered(graph),
-        features=features(graphs),
+        sketch=sketch(whole, [info.name for info in inputs]),
+        precision=_precision([flat, *graphs_in(flat.node)]),
+        narrowing=narrowing(flat),
+        unordered=unordered(flat),
+        features=features([flat, *graphs_in(flat.node)]),
         random=random_tensors(model),
         random_operators=random_operators(model),
         noise_can_be_fixed=can_fix_noise(model),
-        indices=indices(graph),
-        sized_by_values=sized_by_values(graph),
+        indices=indices(flat),
+        sized_by_values=sized_by_values(flat),
         external_data=external_data(model),
     )
 

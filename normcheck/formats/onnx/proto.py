@@ -40,6 +40,16 @@ def add_outputs(graph: GraphProto, names: Iterable[str]) -> None:
     graph.output.extend(described.get(name) or helper.make_empty_tensor_value_info(name) for name in names)
 
 
+def inlined(model: ModelProto) -> ModelProto:
+    """The model with the bodies of its local functions in place of their calls, or as it is if ONNX cannot do that."""
+    if model.functions:
+        from onnx import inliner
+
+        with suppress(Exception):
+            return inliner.inline_local_functions(model)
+    return model
+
+
 def parts(message: Any) -> Iterator[Any]:
     """A message and all those inside it, down to tensors and value infos.
 

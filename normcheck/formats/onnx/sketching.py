@@ -18,11 +18,6 @@ _PLAIN_ATTRIBUTES = {
 
 def sketch(model: ModelProto, inputs: Sequence[str]) -> Sketch:
     """The sketch shares nothing with `model`, whose memory can then be freed."""
-    if model.functions:
-        from onnx import inliner
-
-        with suppress(Exception):  # a call that stays is a step of which nothing is known
-            model = inliner.inline_local_functions(model)
     reader = _Reader()
     body = reader.body(model.graph, None)
     opsets = {_domain(one.domain): one.version for one in model.opset_import}
