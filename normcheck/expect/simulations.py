@@ -19,6 +19,9 @@ def allowances(plan: Plan, precision: str, target: Target | None) -> tuple[dict[
     # Processors widen an f16 model to f32 inside, but those of Arm have f16 kernels.
     narrow_sums = "f16" in (precision, device) or platform.machine().lower() in ("aarch64", "arm64")
     model, original = plan.model, plan.reference_model
+    # Only converters write these formats, so stored outputs may be those of a model with all its weights' bits.
+    is_converted = model.format.name in ("circle", "openvino", "tflite")
+    stored = {name for sample in plan.samples for name in sample.stored}
     simulations, precisions = {}, {}
     for name, their_name in plan.reference_names.items():
         ours, theirs = _narrowing(model, name), _narrowing(original, their_name)
@@ -28,6 +31,8 @@ def allowances(plan: Plan, precision: str, target: Target | None) -> tuple[dict[
         weights = coarsest(tensors, ours.stored if ours.stored != theirs.stored else "f32")
         simulations[name] = Simulation(tensors, weights, narrow_sums and "f16" in (tensors, theirs.computed), winograd)
         precisions[name] = coarsest(weights, ours.computed, theirs.computed, *{ours.stored} ^ {theirs.stored})
+        if is_converted and name in stored:
+            precisions[name] = coarsest(precisions[name], ours.stored)
     return simulations, precisions
 
 

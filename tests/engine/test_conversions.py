@@ -83,3 +83,12 @@ def test_a_batch_that_the_model_does_not_keep(tmp_path):
     inputs = models.npz(tmp_path / "five.npz", x=RANDOM.standard_normal((5, 10), np.float32))
     [run] = verify(model, "openvino:cpu", inputs=inputs, options=Options(time=0)).runs
     assert (run.outcome, "five.npz" in run.message) == ("mismatch", True)
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(1, "pass"), (1.02, "mismatch")])
+def test_a_compressed_ir_against_the_stored_outputs_of_its_original(tmp_path, factor, outcome):
+    x, w = RANDOM.standard_normal((2, 9), np.float32), WEIGHTS["table"]
+    original = models.save(tmp_path / "m.onnx", "(float[2,9] x) => (float[2,5] y) { y = MatMul(x, w) }", {"w": w})
+    openvino.save_model(openvino.Core().read_model(original), tmp_path / "m.xml")
+    stored = {"inputs": {"x": x}, "expected": {"y": x @ w * np.float32(factor)}}
+    assert verify(tmp_path / "m.xml", "openvino:cpu", **stored, options=Options(time=0)).runs[0].outcome == outcome
