@@ -56,6 +56,7 @@ def expect(
             sized_by_values=model.info.sized_by_values.intersection(model.outputs),
             pairing=plan.pairing,
             generated=not (spec.inputs or spec.zero_missing),
+            in_sweep=plan.in_sweep,
             warnings=plan.warnings,
         )
         return with_floors(expectation, plan, supervision, not_on)

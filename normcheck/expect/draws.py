@@ -40,6 +40,7 @@ def settle(plan: Plan, supervision: Supervision) -> Plan:
     samples = list(plan.samples)
     options = spec.model_dump(include={"seed", "shapes", "ranges", "checks"})
     facts = [plan.model.hashes, str(plan.reference), options, plan.stored_sets, [list(one.given) for one in drawers]]
+    facts.append(plan.in_sweep)
     own = {f"{one.label} {name}": x for one in samples if not one.derived for name, x in one.inputs.items()}
     entry = CacheEntry(f"draws {json.dumps(facts)}", plan.reference_model, None, own)
     if (arrays := entry.read()) is not None:
@@ -113,6 +114,7 @@ class _Search:
         if not self.oracle.has_loaded:
             raise CannotLoadError
         advice = f"Give {quoted(_suspects(drawer))} with --inputs, or set --shape or --range."
+        advice = "A sweep generates its inputs: try --range, or other shapes." if self._plan.in_sweep else advice
         raise RunError("inconclusive", f"No generated inputs suit this model: the reference {flaw}. {advice}", flaw.log)
 
     def _takes(self, recipe: Recipe) -> bool:

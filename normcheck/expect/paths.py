@@ -50,11 +50,14 @@ class BranchSearch:
                     found[f"{word} branch" + (f" {len(found) + 1}" if found else "")] = recipe
                     paths.append((recipe, self._path(recipe)))
                 elif self._must_be_taken(fork):
-                    self.doubts.append(
-                        f"No generated input is known to take the {word} branch of If {fork.name!r}, so it is "
-                        f"unchecked. Give {quoted(fork.inputs)} with --inputs, in a set for each branch that matters."
-                    )
+                    unchecked = f"No generated input is known to take the {word} branch of If {fork.name!r}"
+                    self.doubts.append(f"{unchecked}, so it is unchecked. {self._advice(fork)}")
         return found
+
+    def _advice(self, fork: Fork) -> str:
+        if self._plan.in_sweep:
+            return f"A sweep generates its inputs: choose a branch with --range for {quoted(fork.inputs)}."
+        return f"Give {quoted(fork.inputs)} with --inputs, in a set for each branch that matters."
 
     def _generated(self, fork: Fork) -> list[str]:
         return [info.name for info in self._drawer.missing if info.name in fork.inputs]

@@ -65,6 +65,7 @@ def _ask(plan: Plan, supervision: Supervision) -> tuple[list[Expected], str | No
         generated = not (plan.spec.inputs or plan.spec.zero_missing)
         if error.outcome == "unsupported" and answer and answer.is_open and generated:
             hint = " The generated inputs may not suit this model: see --shape, --range and --inputs."
+            hint = " A sweep generates its inputs: try --range, or other shapes." if plan.in_sweep else hint
         raise RunError("error", f"No expected outputs, as the reference {error.message}{hint}", error.log) from None
 
 

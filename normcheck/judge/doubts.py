@@ -37,7 +37,9 @@ def _own_samples(expectation: Expectation) -> list[Expected]:
 
 
 def _other_inputs(expectation: Expectation) -> str:
-    return "Give real --inputs" if expectation.generated else "Add other input sets"
+    if expectation.in_sweep:
+        return "A sweep generates its inputs: try --range"
+    return "Try --range or real --inputs" if expectation.generated else "Add other input sets"
 
 
 def _undecided(checks: Sequence[Check], expectation: Expectation) -> Iterator[str]:
@@ -46,7 +48,7 @@ def _undecided(checks: Sequence[Check], expectation: Expectation) -> Iterator[st
             if any(output.passed is None and (output.linf or not output.rule) for output in check.outputs):
                 advice = "Set a limit, or compare an earlier tensor with --output"
             elif expectation.generated:
-                advice = "Try --range, or real --inputs"
+                advice = _other_inputs(expectation)
             else:
                 advice = "Leave out that set, or choose other outputs with --output"
             yield f"{check.name}: {check.message}. {advice}."
@@ -75,10 +77,15 @@ def _idle(expectation: Expectation) -> Iterator[str]:
     first, *others = expectation.samples
     if not any(x.dtype.kind == "U" or x.any() for sample in expectation.samples for x in sample.outputs.values()):
         yield f"Every expected value is 0, so a device that computes nothing would pass. {_other_inputs(expectation)}."
-    alike = [(x, first.outputs[name]) for sample in others for name, x in sample.outputs.items()]
-    alike = [(x, before) for x, before in alike if x.shape == before.shape]
+    # Another shape is another answer only if values decided it.
+    alike = [
+        (x, first.outputs[name])
+        for sample in others
+        for name, x in sample.outputs.items()
+        if x.shape == first.outputs[name].shape or sample.shapes == first.shapes
+    ]
     if expectation.generated and alike and not any(_is_wrong(x, before) for x, before in alike):
-        yield "All generated inputs give the same answer, so a stale one would pass. Try --range, or real --inputs."
+        yield f"All generated inputs give the same answer, so a stale one would pass. {_other_inputs(expectation)}."
 
 
 def _decoys(invented: InventedRule) -> Iterator[str]:

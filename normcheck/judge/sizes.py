@@ -15,6 +15,8 @@ from normcheck.signature import TensorInfo
 
 _PLACEHOLDER = re.compile(r"none|null|unk.*|dynamic|dyn|dim|-1|\?|\*", re.IGNORECASE)
 _BATCH = re.compile(r"\w*batch(_?(size|dim|axis))?|n|b|bs", re.IGNORECASE)
+# The first axis of an input counts samples under any other name too, but for those of time, which may shrink.
+_TIME = re.compile(r"[tl]|.*(time|seq|len|frame|step|token).*", re.IGNORECASE)
 
 
 class _Seen(NamedTuple):
@@ -31,11 +33,16 @@ def broken_sizes(expectation: Expectation, trace: Trace) -> Iterator[str]:
         for axis, symbol in enumerate(info.shape or ()):
             if isinstance(symbol, str) and name not in expectation.sized_by_values:
                 seen = list(_calls(expectation, trace, info, symbol))
-                for sample, fed, shape in _unexplained(seen, info, axis)[:1]:
+                for sample, fed, shape in _unexplained(seen, info, axis, _is_batch(symbol, expectation))[:1]:
                     yield (
                         f"output {name!r} is declared as {info}, but is {list(shape)} "
                         f"for {input_set(sample)}, where {symbol} is {fed}"
                     )
+
+
+def _is_batch(symbol: str, expectation: Expectation) -> bool:
+    leads = any(info.shape and info.shape[1:] and info.shape[0] == symbol for info in expectation.signature.inputs)
+    return bool(_BATCH.fullmatch(symbol) or (leads and not _TIME.fullmatch(symbol)))
 
 
 def _calls(expectation: Expectation, trace: Trace, output: TensorInfo, symbol: str) -> Iterator[_Seen]:
@@ -57,7 +64,7 @@ def _calls(expectation: Expectation, trace: Trace, output: TensorInfo, symbol: s
             yield _Seen(sample, fed.pop(), got.shape)
 
 
-def _unexplained(seen: list[_Seen], output: TensorInfo, axis: int) -> list[_Seen]:
+def _unexplained(seen: list[_Seen], output: TensorInfo, axis: int, is_batch: bool) -> list[_Seen]:
     """The calls whose size differs from the inputs' in a way that a misplaced name does not explain."""
     declared, sizes = output.shape or (), {one.shape[axis] for one in seen}
     wrong = [one for one in seen if one.shape[axis] != one.fed]
@@ -67,7 +74,7 @@ def _unexplained(seen: list[_Seen], output: TensorInfo, axis: int) -> list[_Seen
     # Tracing leaves one size for every input, which is right for the one that was traced.
     if len(sizes) == 1 and any(one.fed in sizes for one in seen):
         return wrong
-    if axis == 0 and _BATCH.fullmatch(str(declared[0])):
+    if axis == 0 and is_batch:
         # The batch may have been merged with another axis.
         merged = all(one.fed and one.shape[0] % one.fed == 0 for one in seen)
         return [] if merged and len(sizes) >= len({one.fed for one in seen}) else wrong

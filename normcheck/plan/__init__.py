@@ -60,7 +60,7 @@ def _sweep_point(plan: Plan, point: Mapping[str, Sequence[int]]) -> Plan:
     changes = _ALONE | _GENERATED | {"shapes": _listed(shapes), "diagnose": False}
     if not (plan.spec.reference or plan.reference_model.format.references):
         changes["checks"] = []
-    return _plan(plan.spec.model_copy(update=changes), plan.locate, plan.model, plan.original)
+    return replace(_plan(plan.spec.model_copy(update=changes), plan.locate, plan.model, plan.original), in_sweep=True)
 
 
 def _with_base(plan: Plan, base: Base, reader: ModelReader) -> Plan:

@@ -59,6 +59,8 @@ class Plan:
     # The candidate at the base's shapes, if the base cannot take the job's. It only measures too.
     at_base_shapes: "Plan | None" = None
     sweep: list["Plan"] = field(default_factory=list)
+    # Whether it is itself a point of a sweep, which takes none of the user's tensors.
+    in_sweep: bool = False
 
     @property
     def reference_model(self) -> Model:

@@ -74,6 +74,8 @@ class Expectation(Record):
     pairing: Pairing = field(default_factory=Pairing)
     # Whether the user gave no inputs.
     generated: bool = False
+    # Whether it is for a point of a sweep, whose inputs are generated whatever the user gave.
+    in_sweep: bool = False
     # What the user should know of the inputs, and of the default rule.
     warnings: list[str] = field(default_factory=list)
     rule_warnings: list[str] = field(default_factory=list)

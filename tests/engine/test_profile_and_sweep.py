@@ -99,3 +99,11 @@ def test_a_point_changes_what_it_names_and_keeps_the_rest(tmp_path, inputs, poin
 def test_a_point_that_the_model_cannot_take_is_bad_input(tmp_path, point, cause):
     with pytest.raises(InputError, match=cause):
         swept(tmp_path, "float[2,5] a, float[2,5] b", point, {})
+
+
+def test_a_point_without_a_verdict_does_not_ask_for_inputs_that_it_would_not_take(tmp_path):
+    text = "(float[n,4] x) => (float[n,4] y) { a = Sub(x, bar) \n y = Relu(a) }"
+    model = models.save(tmp_path / "m.onnx", text, {"bar": np.float32(1000)})
+    given = {"x": np.arange(1000, 1008, dtype=np.float32).reshape(2, 4)}
+    run = run_one(model, "openvino:cpu", given, sweep=[{"n": [3]}])
+    assert (run.outcome, run.sweep[0].outcome, "--inputs" in run.message) == ("inconclusive", "inconclusive", False)

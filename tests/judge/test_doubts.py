@@ -114,3 +114,14 @@ def test_an_empty_output_beside_others_passes_unless_it_should_have_found_someth
     detector = {"sized_by_values": frozenset(["boxes"]), "checks": ["first_run"]}
     runs = [judged(expecting(empty)), judged(expecting(empty, **detector)), judged(expecting(empty, found, **detector))]
     assert [run.outcome for run in runs] == ["pass", "inconclusive", "pass"]
+
+
+@pytest.mark.parametrize(("fed", "outcome"), [((1,), "pass"), ((2,), "inconclusive")])
+def test_another_length_is_another_answer_if_values_decided_it(fed, outcome):
+    counts = np.arange(1, 9, dtype=np.float32)
+    samples = [
+        expected("generated", counts[:5], shapes={"x": (1,)}),
+        expected("scaled", counts[:5], shapes={"x": (1,)}, derived=True),
+        expected("redrawn", counts, shapes={"x": fed}, derived=True),
+    ]
+    assert judged(expecting(*samples, generated=True)).outcome == outcome

@@ -24,6 +24,7 @@ def outcome(x, y, *calls, **changes):
     [
         (("batch", 4), ("batch", 10), [((5, 4), (2, 10))]),
         (("N", 4), ("N", 10), [((10, 4), (1, 10))]),
+        (("rows", 4), ("rows", 10), [((5, 4), (3, 10))]),
         (("batch", 4), ("batch", 10), [((2, 4), (2, 10)), ((1, 4), (2, 10))]),
         (("batch", 4), ("batch", 10), [((2, 4), (4, 10)), ((1, 4), (4, 10))]),
         ((1, "tokens"), (1, "tokens", 3), [((1, 16), (1, 16, 3)), ((1, 24), (1, 16, 3))]),
@@ -44,8 +45,9 @@ def test_a_size_that_does_not_follow_the_input(x, y, calls):
         ((1, "sequence"), (1, "sequence"), [((1, 16), (1, 384)), ((1, 24), (1, 384))]),
         (("batch", 4), ("batch", 10), [((2, 4), (8, 10)), ((3, 4), (12, 10))]),
         (("batch", 4), ("batch", "b", 8), [((2, 4), (2, 2, 8)), ((3, 4), (2, 3, 8))]),
+        (("frames", 4), ("frames", 10), [((16, 4), (8, 10)), ((24, 4), (12, 10))]),
     ],
-    ids=["kept", "placeholder", "twice", "smaller map", "padded", "pooled", "merged", "recurrent state"],
+    ids=["kept", "placeholder", "twice", "smaller map", "padded", "pooled", "merged", "recurrent state", "time"],
 )
 def test_names_that_exporters_misplace(x, y, calls):
     assert outcome(x, y, *calls) == "pass"
