@@ -132,7 +132,7 @@ class _Search:
         differs = False
         for trial in chain(planned, more):
             reply = self.oracle.ask(trial)
-            if reply.flaw(self._forgiven):
+            if reply.flaw(self._forgiven) or reply.dwarfs(answer):
                 continue
             found[trial.label] = trial
             differs |= any(not np.array_equal(x, answer[name]) for name, x in reply.outputs.items())

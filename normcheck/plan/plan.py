@@ -93,7 +93,11 @@ class Plan:
         """The tensors that depend on noise which is not the same on both sides."""
         theirs = self.reference_model
         is_same = self.model.fixed_noise and (theirs.fixed_noise or not theirs.info.random_operators)
-        return frozenset() if is_same else self.model.info.random
+        if is_same:
+            return frozenset()
+        # A conversion whose graph is not read is taken to draw what its original draws.
+        inherited = (name for name, other in self.reference_names.items() if other in theirs.info.random)
+        return self.model.info.random if self.model.info.sketch else frozenset(inherited)
 
     @property
     def needs_reference(self) -> bool:

@@ -224,3 +224,12 @@ def test_a_classifier_that_is_certain_gets_other_inputs(tmp_path):
     text = "(float[1,3] x) => (y) { s = Mul(x, gain) \n y = Softmax(s) }"
     run = run_one(models.save(tmp_path / "m.onnx", text, {"gain": np.float32(20)}), TARGET)
     assert (run.outcome, check_named(run, "first_run").outputs[0].max_expected < 0.99) == ("pass", True)
+
+
+def test_a_redrawn_sample_that_blows_up_is_left_out(tmp_path):
+    text = "(float[1] x) => (y) { s = Mul(x, gain) \n y = Exp(s) }"
+    model = models.save(tmp_path / "m.onnx", text, {"gain": np.float32(-9)})
+    for seed in range(6):
+        run = run_one(model, TARGET, seed=seed)
+        first = check_named(run, "first_run").outputs[0].max_expected
+        assert all(one.max_expected <= 100 * max(first, 1) for one in check_named(run, "changed_input").outputs)
