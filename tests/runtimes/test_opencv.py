@@ -230,3 +230,17 @@ def test_a_kernel_that_does_not_compile_is_fallback(tmp_path, monkeypatch):
         pytest.skip(run.message)
     assert run.outcome == "fallback"
     assert "dnn/activations" in run.message
+
+
+@pytest.mark.parametrize(
+    ("node", "shape", "outcome"),
+    [
+        ("Conv(p, w)", (2, 2, 1, 1), "pass"),
+        ("Mul(p, x)", (1,), "fallback"),
+        ("ReduceMax<axes=[1]>(p)", (1,), "fallback"),
+    ],
+)
+def test_a_layer_with_no_opencl_kernel_is_fallback(node, shape, outcome, tmp_path):
+    text = f"(float[1,2,4,4] x) => (float[1,?,4,4] y) {{ p = Softmax<axis=1>(x) \n y = {node} }}"
+    run = run_one(models.save(tmp_path / "m.onnx", text, {"w": values(*shape)}), "opencv:opencl")
+    assert run.outcome == outcome, run.message

@@ -12,7 +12,7 @@ from normcheck.errors import InputError
 from normcheck.runtimes import nvidia, vulkan
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, Option, Setup, UnavailableError
 from normcheck.runtimes.native import printed_so_far
-from normcheck.runtimes.opencv import dumps, halide_schedule
+from normcheck.runtimes.opencv import dumps, halide_schedule, opencl
 from normcheck.runtimes.opencv.onnx import with_typed_outputs
 from normcheck.runtimes.opencv.tensors import CaffeMap, TensorFlowMap, TensorMap, TfLiteMap, blob
 from normcheck.runtimes.prototext import read_text
@@ -263,9 +263,11 @@ class OpenCv(Adapter):
         work = {name: label for name, label in labels.items() if self.net.getLayer(name).type not in _NOT_WORK}
         placement: dict[str, list[str]] = {}
         for name, label in (work or labels).items():
-            placement.setdefault(self._place(label), []).append(name.removeprefix("onnx_node!"))
+            placement.setdefault(self._place(name, label), []).append(name.removeprefix("onnx_node!"))
         # A layer whose kernel does not compile runs on the CPU and keeps its label. Only the log tells.
-        for kernel in sorted(set(re.findall(r"OpenCL program build log: (\S+)\s+Status -", printed_so_far()))):
+        failed = set(re.findall(r"OpenCL program build log: (\S+)\s+Status -", printed_so_far()))
+        # OpenCV compiles the dummy only to learn whether the driver knows an option of Intel's.
+        for kernel in sorted(failed - {"dnn/dummy"}):
             placement.setdefault("cpu", []).append(f"whatever needs kernel {kernel}, which did not compile")
         # Even a layer that fell back is labelled with the target that the net settled on.
         device, _, half = next(iter(labels.values())).partition("/")[2].partition("_")
@@ -273,8 +275,10 @@ class OpenCv(Adapter):
         operators = {name: _OPERATORS.get(kind, kind) for name, kind in types.items()}
         return Observation(_LABELLED_DEVICES[device], "f16" if half else "f32", placement, operators)
 
-    def _place(self, label: str) -> str:
+    def _place(self, name: str, label: str) -> str:
         backend, _, target = label.partition("/")
+        if label.startswith("OCV/OCL") and not opencl.has_kernel(self.net.getLayer(name), half=target.endswith("FP16")):
+            return "cpu"
         if backend != "OCV" or self.choice[0] == "OPENCV":
             return _LABELLED_DEVICES[target.removesuffix("_FP16")]
         # What another back end leaves runs on the CPU, whatever its label says.
