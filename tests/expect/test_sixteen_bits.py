@@ -125,3 +125,9 @@ def test_an_output_whose_length_rounding_would_tip_still_has_a_floor(tmp_path, s
     model = models.save(tmp_path / "m.onnx", text, {"zero": np.float32(0), "counts": np.full(64, 1.9999, np.float32)})
     plan = plan_of(model, "openvino:cpu", checks=["first_run"])
     assert "y" in expect(plan, "f32", supervision).samples[0].floors
+
+
+def test_a_conversion_without_weights_asks_for_the_type_that_it_casts_to(tmp_path):
+    text = "(float[3,50] x) => (float[3,50] y) { h = Cast<to=10>(x) \n s = Softmax(h) \n y = Cast<to=1>(s) }"
+    run = run_one(models.save(tmp_path / "m.onnx", text), "onnxruntime:webgpu,precision=f16")
+    assert run.outcome == "pass", run.message

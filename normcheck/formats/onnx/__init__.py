@@ -12,7 +12,17 @@ from normcheck.formats.base import Format, ModelInfo
 from normcheck.formats.onnx.files import external_data
 from normcheck.formats.onnx.noise import can_fix_noise, fix_noise, random_operators, random_tensors
 from normcheck.formats.onnx.outputs import indices, sized_by_values
-from normcheck.formats.onnx.proto import MOVERS, add_outputs, dtype_name, graphs_in, inlined, load, outline, save
+from normcheck.formats.onnx.proto import (
+    MOVERS,
+    add_outputs,
+    attribute,
+    dtype_name,
+    graphs_in,
+    inlined,
+    load,
+    outline,
+    save,
+)
 from normcheck.formats.onnx.sketching import sketch
 from normcheck.formats.onnx.upstream import features, narrowing, unordered
 from normcheck.signature import Dimension, Signature, TensorInfo
@@ -130,6 +140,10 @@ def _precision(graphs: Sequence[GraphProto]) -> str:
             sizes[_FLOAT_TYPES[tensor.data_type]] += math.prod(tensor.dims)
     if not sizes:
         types = (value.type.tensor_type.elem_type for value in graphs[0].input if value.name in computed_with)
+        sizes.update(_FLOAT_TYPES[found] for found in types if found in _FLOAT_TYPES)
+    if not sizes:  # it casts its inputs first, as a conversion that keeps their types does
+        read = {name for node in nodes if node.op_type not in ("Cast", *MOVERS) for name in node.input}
+        types = (attribute(one, "to", 0) for one in nodes if one.op_type == "Cast" and read.intersection(one.output))
         sizes.update(_FLOAT_TYPES[found] for found in types if found in _FLOAT_TYPES)
     return max(sizes, key=sizes.__getitem__, default="f32")
 
