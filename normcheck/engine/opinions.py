@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+import numpy as np
+
 from normcheck.expect import ExpectedOutputs, expect
 from normcheck.expect.cache import CacheEntry
 from normcheck.formats import onnx
@@ -43,6 +45,16 @@ def needs_second_opinion(plan: Plan, target: Target, expectation: Expectation, r
     if _gaps(reference, plan):
         return result.outcome in ("pass", "mismatch")
     return result.outcome == "pass" and reference.adapter.codebase() == target.adapter.codebase()
+
+
+def may_be_stale(plan: Plan, trace: Trace, result: RunResult) -> bool:
+    """Whether a pass rests on stored outputs alone, and every changed input got the very same answer."""
+    if plan.reference or result.outcome != "pass":
+        return False
+    derived = {sample.label for sample in plan.samples if sample.derived}
+    changed = [call.outputs for call in trace.calls if call.sample in derived and not call.failure]
+    first = trace.calls[0].outputs
+    return bool(changed) and all(np.array_equal(x, first.get(name, ())) for one in changed for name, x in one.items())
 
 
 def second_opinion(

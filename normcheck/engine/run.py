@@ -12,7 +12,7 @@ from pathlib import Path
 
 from normcheck.engine.comparison import add_comparison
 from normcheck.engine.inputs import add_inputs
-from normcheck.engine.opinions import needs_second_opinion, second_opinion
+from normcheck.engine.opinions import may_be_stale, needs_second_opinion, second_opinion
 from normcheck.engine.sweep import add_sweep
 from normcheck.execute import execute, readable_by
 from normcheck.execute.profile import profile
@@ -24,7 +24,7 @@ from normcheck.judge.jumps import worth_a_closer_look
 from normcheck.plan import Plan
 from normcheck.records.expectation import Expectation
 from normcheck.records.trace import Trace
-from normcheck.sandbox.host import this_host
+from normcheck.sandbox.host import is_installed, this_host
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.results import Environment, RunResult
 from normcheck.schema.targets import Target
@@ -89,7 +89,9 @@ def _reach_verdict(
     result = judge(expectation, trace)
     try:
         expectation, result = _look_closer(plan, target, expectation, trace, result, supervision)
-        if confirm and needs_second_opinion(plan, target, expectation, result):
+        if may_be_stale(plan, trace, result):
+            plan, expectation, result = _with_late_reference(plan, target, expectation, trace, result, supervision)
+        elif confirm and needs_second_opinion(plan, target, expectation, result):
             plan, expectation, result = _with_second_opinion(plan, target, expectation, trace, result, supervision)
     except RunError as error:
         result.outcome, result.message = error.outcome, error.message
@@ -108,6 +110,26 @@ def _look_closer(
         expectation = look_closer(expectation, failed, plan, supervision, not_on=target)
         result = judge(expectation, trace)
     return expectation, result
+
+
+def _with_late_reference(
+    plan: Plan, target: Target, expectation: Expectation, trace: Trace, result: RunResult, supervision: Supervision
+) -> tuple[Plan, Expectation, RunResult]:
+    """The verdict once a reference has said whether the model really gives one answer to all those inputs."""
+    for reference in plan.other_references(target, is_installed):
+        asked = replace(plan, reference=reference)
+        try:
+            fuller = expect(asked, target.precision, supervision, not_on=target)
+        except RunError as error:
+            if error.outcome == "cancelled":
+                raise
+            continue
+        return asked, *_look_closer(asked, target, fuller, trace, judge(fuller, trace), supervision)
+    # Labels and a constant fill may well stay as they are. Varied floats hardly do.
+    if any(x.dtype.kind == "f" and x.size and x.min() < x.max() for x in trace.calls[0].outputs.values()):
+        doubt = "Changed inputs got the very same answer, and no other runtime can say whether that is stale."
+        result.outcome, result.message = "inconclusive", f"{doubt} Store a second set."
+    return plan, expectation, result
 
 
 def _with_second_opinion(

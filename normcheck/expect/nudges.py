@@ -40,9 +40,7 @@ def with_nudged_floors(
     steps = {name: known[theirs] for name, theirs in plan.reference_names.items() if theirs in known}
     if not any(name in steps for names in wanted.values() for name in names):
         return expected
-    plain = map(Target.parse, plan.reference_model.format.references)
-    others = (one for one in plain if is_installed(one) and not (not_on and not_on.kernels == one.kernels))
-    if (runtime := plan.reference or next(others, None)) is None:
+    if (runtime := plan.reference or next(iter(plan.other_references(not_on, is_installed)), None)) is None:
         return expected
     # Of the runtimes for these formats, only OpenVINO sums 8-bit products in 16 bits.
     found, saturates = list(expected), bool(not_on and not_on.runtime == "openvino")

@@ -122,6 +122,11 @@ class Plan:
             )
         return next(filter(available, candidates), candidates[0])
 
+    def other_references(self, target: Target | None, available: Callable[[Target], bool]) -> list[Target]:
+        """The format's usual references that are available and have other kernels than the target."""
+        usual = map(Target.parse, self.reference_model.format.references)
+        return [one for one in usual if not (target and target.kernels == one.kernels) and available(one)]
+
     def first_sample(self) -> Sample:
         return next(iter(self.samples))
 

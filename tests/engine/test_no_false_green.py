@@ -82,6 +82,16 @@ def test_a_reference_judges_the_changed_input_beside_stored_outputs(model):
     assert failed_checks(run) == ["changed_input"]
 
 
+def test_one_stored_set_hides_no_stale_answer(model):
+    run = run_one(model, "faulty:cpu,fault=frozen", {"x": models.X}, models.ANSWER)
+    assert failed_checks(run) == ["changed_input"]
+
+
+def test_one_stored_set_passes_a_model_that_really_gives_one_answer(tmp_path):
+    model = models.save(tmp_path / "m.onnx", "(float[2,4] x) => (int64[2] y) { y = Shape(x) }")
+    assert run_one(model, "onnxruntime:cpu", {"x": models.X}, {"y": np.int64([2, 4])}).outcome == "pass"
+
+
 def test_a_stale_answer_is_caught_on_whichever_set_can_show_it(model):
     run = run_one(
         model, "faulty:cpu,fault=frozen", [{"x": models.X * k} for k in (1, 1, 2, 3)], checks=["changed_input"]
