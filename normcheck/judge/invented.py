@@ -67,6 +67,9 @@ class InventedRule:
         expectation = self.rule.expectation
         if not sample.derived:
             return False
+        # Rounding changed this sample's shape, so it has no floor, and the simple rule is far too strict for the model.
+        if name in expectation.samples[0].floors and name not in sample.floors and sample.outputs[name].size:
+            return True
         # Limits against an original say that the two models differ, and then so may the labels that they choose.
         differ = expectation.original and not all(map(expectation.has_default_rule, expectation.outputs))
         return not expectation.has_default_rule(name) or bool(differ and expectation.holds_labels(name))

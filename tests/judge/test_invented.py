@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from normcheck.records.floor import Jumps
+from normcheck.records.floor import Floor, Jumps
 from support.records import Y, changing, expected, expecting, judged
 from support.running import check_named, failed_checks
 
@@ -58,3 +58,10 @@ def test_a_jump_on_invented_inputs_withholds_no_pass():
     jumps = {"y": Jumps(np.ones(Y.shape, bool), 0, 1, 1)}
     expectation = expecting(Y, expected("scaled", -Y, derived=True, jumps=jumps))
     assert judged(expectation, changing(lambda y: y + 1, only="scaled")).outcome == "pass"
+
+
+@pytest.mark.parametrize(("error", "outcome"), [(NOISE / 10, "pass"), (Y, "mismatch")])
+def test_a_sample_that_has_no_floor_is_not_held_to_the_simple_rule(error, outcome):
+    first = expected("0", Y, floors={"y": Floor(0.02, 0.02, 3)})
+    expectation = expecting(first, expected("resized", -Y, derived=True))
+    assert judged(expectation, changing(lambda y: y + error, only="resized")).outcome == outcome
