@@ -49,6 +49,7 @@ def with_floors(expectation: Expectation, plan: Plan, supervision: Supervision, 
     except UnmeasurableError as error:
         return replace(expectation, rule_warnings=_no_floor(floats, str(error)))
     lacking = [name for name in floats if name not in samples[0].floors and first[name].size]
+    lacking = [name for name in lacking if name not in expectation.random]
     too_wide = any(expectation.outputs[name].dtype == "float64" for name in lacking)
     reason = "it is float64" if too_wide else "rounding changes its shape, or leaves nothing finite"
     return replace(expectation, samples=samples, rule_warnings=_no_floor(lacking, reason))
@@ -93,6 +94,10 @@ def _measure(
         exact = {name: in_order(expected.outputs[name], expectation.unordered.get(name)) for name in names}
     else:
         exact = model.run(sample.inputs, Trial(size=0))
+    if noisy := expectation.random.intersection(names):
+        # Noise would count as rounding, and widen the limit. It may be switched off, as in a voice at a scale of 0.
+        one, other = (model.run(sample.inputs, Trial(size=0)) for _ in range(2))
+        names = [name for name in names if name not in noisy or one[name].tobytes() == other[name].tobytes()]
     movements = {}
     for name in (name for name in names if _can_have_floor(exact[name], model, name)):
         own = NARROW_TYPES.get(expectation.outputs[name].dtype or exact[name].dtype.name, "f32")

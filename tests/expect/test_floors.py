@@ -231,3 +231,10 @@ def test_a_quantisers_integers_may_be_a_step_off_here_and_there_but_not_everywhe
     options = Options(time=0, diagnose=False, checks=["first_run"])
     runs = [verify(saved(n), "openvino:cpu", reference_model=saved(0), options=options).runs[0] for n in (1e-4, 0.015)]
     assert [(run.outcome, first_output(run).linf) for run in runs] == [("pass", 1), ("mismatch", 1)]
+
+
+def test_noise_that_stays_random_does_not_widen_the_limit(tmp_path):
+    text = "(float[8,64] x) => (float[8,64] y) { n = RandomNormalLike(x) \n s = Mul(n, scale) \n y = Add(x, s) }"
+    model = models.save(tmp_path / "m.onnx", text, {"scale": np.float32(0.01)})
+    x = np.random.default_rng(0).standard_normal((8, 64), np.float32)
+    assert run_one(model, "onnxruntime:cpu", {"x": x}, {"y": x * np.float32(1.02)}).outcome == "inconclusive"
