@@ -128,4 +128,4 @@ def _blocks(array: Array, masks: Masks | None, axis: int) -> Iterator[tuple[slic
         for middle in range(0, length, steps[1]):
             for last in range(0, inner, _BLOCK):
                 block = whole[first : first + steps[0], middle : middle + steps[1], last : last + _BLOCK]
-                yield slice(middle, middle + steps[1]), np.where(block <= -masks.bar, 0, block) if masks else block
+                yield slice(middle, middle + steps[1]), np.where(masks.cover(block), 0, block) if masks else block

@@ -18,12 +18,17 @@ _FEW_CLASSES = 32
 
 
 class Masks(NamedTuple):
-    """Large negative values, such as -1e9, that would dwarf every relative limit. Each is held to its own size."""
+    """Large values, such as -1e9, that would dwarf every relative limit. Each is held to its own size."""
 
     # The size from which they count.
     bar: float
     # How far one may be off, as a share of itself.
     rtol: float
+    # A large positive value counts only as a fill, such as the distance to what is out of reach: it is repeated.
+    fill: float = math.inf
+
+    def cover(self, array: Array) -> Array:
+        return np.asarray((array <= -self.bar) | ((array >= self.fill) & (array < math.inf)))
 
 
 @dataclass
@@ -76,7 +81,7 @@ def measure(
                     continue
             g, e = raw_got.astype(np.float64), raw_expected.astype(np.float64)
             if masks:
-                agreeing = (e <= -masks.bar) & (np.abs(g - e) <= e * -masks.rtol)
+                agreeing = masks.cover(e) & (np.abs(g - e) <= np.abs(e) * masks.rtol)
                 g[agreeing] = e[agreeing] = 0
             d = _whole_distance(raw_got, raw_expected) if whole else np.abs(g - e)
             finite_count = d.size
@@ -149,11 +154,15 @@ def top_agreement(got: Array, expected: Array, k: int = 1) -> float | None:
 
 def find_masks(expected: Array, rtol: float) -> Masks | None:
     """An array's mask values, if it has any that dwarf the rest."""
-    if expected.dtype.kind != "f" or not expected.size or expected.min() > -_MASK_FROM:  # NaN goes on
+    if expected.dtype.kind != "f" or not expected.size:
+        return None
+    top = float(expected.max())
+    is_fill = _MASK_FROM <= top < math.inf and np.count_nonzero(expected == top) > 1
+    if expected.min() > -_MASK_FROM and not is_fill:  # NaN goes on
         return None
     largest = _largest(expected)
-    bar = max(_MASK_FROM, largest / 4)
-    return Masks(bar, rtol) if 0 < _largest(expected, above=-bar) * 100 < largest else None
+    masks = Masks(max(_MASK_FROM, largest / 4), rtol, top * (1 - rtol) if is_fill else math.inf)
+    return masks if 0 < _largest(expected, masks) * 100 < largest else None
 
 
 def in_order(array: Array, axis: int | None) -> Array:
@@ -161,11 +170,12 @@ def in_order(array: Array, axis: int | None) -> Array:
     return np.sort(array, axis) if axis is not None and -array.ndim <= axis < array.ndim else array
 
 
-def _largest(array: Array, above: float = -math.inf) -> float:
-    """The largest size of the finite elements that lie above a value."""
+def _largest(array: Array, masks: Masks | None = None) -> float:
+    """The largest size of the finite elements that are no mask values."""
     flat = array.reshape(-1)
     blocks = (flat[start : start + 8 * _BLOCK] for start in range(0, flat.size, 8 * _BLOCK))
-    return max((float(np.abs(x).max(where=np.isfinite(x) & (x > above), initial=0)) for x in blocks), default=0)
+    kept = ((x, np.isfinite(x) & ~masks.cover(x) if masks else np.isfinite(x)) for x in blocks)
+    return max((float(np.abs(x).max(where=counts, initial=0)) for x, counts in kept), default=0)
 
 
 def _whole_distance(got: Array, expected: Array) -> Array:

@@ -125,3 +125,10 @@ def test_another_length_is_another_answer_if_values_decided_it(fed, outcome):
         expected("redrawn", counts, shapes={"x": fed}, derived=True),
     ]
     assert judged(expecting(*samples, generated=True)).outcome == outcome
+
+
+@pytest.mark.parametrize(("factor", "outcome"), [(1, "pass"), (1.01, "mismatch")])
+def test_a_large_positive_fill_hides_no_error_in_the_rest(factor, outcome):
+    distances = np.where(LOGITS > 0, np.float32(1e9), LOGITS)
+    run = judged(expecting(*distances), changing(lambda y: np.where(y > 0, y, y * np.float32(factor))))
+    assert run.outcome == outcome
