@@ -21,6 +21,8 @@ from normcheck.tensors.norms import measure
 _SAME_PATH = ("scaled", "shifted", "redrawn")
 # An error is plain if it is this many times the one that the job accepted, and this share of the output.
 _TIMES, _PLAIN, _PLAIN_FOR_LABELS = 5, 0.1, 0.5
+# No error that small is plain.
+_ROUNDING = 1e-4
 # Fewer labels than this may all flip on near ties.
 _LEAST_LABELS = 8
 
@@ -43,6 +45,9 @@ class InventedRule:
             return failed
         if sample.label not in _SAME_PATH and not (result.passed and result.limits.keys() & SIZE_LIMITS):
             least = _PLAIN_FOR_LABELS if self.rule.expectation.holds_labels(name) else _PLAIN
+            # Where all inputs are generated, the limits were meant for such as these.
+            if self.rule.expectation.generated and not result.passed and least == _PLAIN:
+                least = _ROUNDING
             if self._error(sample, name, got) > (most := max(least, _TIMES * self._usual_error(name))):
                 failed = self._within(sample, name, got, most)
                 failed.message = f"is far more wrong than on the job's own inputs: it {failed.message}"

@@ -65,3 +65,10 @@ def test_a_sample_that_has_no_floor_is_not_held_to_the_simple_rule(error, outcom
     first = expected("0", Y, floors={"y": Floor(0.02, 0.02, 3)})
     expectation = expecting(first, expected("resized", -Y, derived=True))
     assert judged(expectation, changing(lambda y: y + error, only="resized")).outcome == outcome
+
+
+@pytest.mark.parametrize(("generated", "outcome"), [(True, "mismatch"), (False, "pass")])
+def test_limits_that_were_given_for_generated_inputs_hold_on_another_branch(generated, outcome):
+    branch = expected("else branch", -Y, derived=True)
+    expectation = expecting(Y, branch, rule={"linf": 1e-3}, generated=generated)
+    assert judged(expectation, changing(lambda y: y * np.float32(1.01), only="else branch")).outcome == outcome
