@@ -13,7 +13,7 @@ from normcheck.formats.onnx.proto import save
 from normcheck.plan import Plan
 from normcheck.plan.model import Model, stage
 from normcheck.plan.samples import Sample
-from normcheck.records.expectation import Expected
+from normcheck.records.expectation import Expected, input_set
 from normcheck.records.placement import TargetFacts, fallback_reason
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, RuntimeRaisedError, Supervision
@@ -66,7 +66,10 @@ def _ask(plan: Plan, supervision: Supervision) -> tuple[list[Expected], str | No
         if error.outcome == "unsupported" and answer and answer.is_open and generated:
             hint = " The generated inputs may not suit this model: see --shape, --range and --inputs."
             hint = " A sweep generates its inputs: try --range, or other shapes." if plan.in_sweep else hint
-        raise RunError("error", f"No expected outputs, as the reference {error.message}{hint}", error.log) from None
+        fed = list(plan.samples)[len(found) :][:1] if answer and answer.is_open else []
+        where = "".join(f" That was on {input_set(_expected(sample, {}))}." for sample in fed)
+        message = f"No expected outputs, as the reference {error.message}{where}{hint}"
+        raise RunError("error", message, error.log) from None
 
 
 def _expected(sample: Sample, answer: Tensors) -> Expected:

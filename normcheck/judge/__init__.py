@@ -1,10 +1,9 @@
 """The step that decides. It starts no process, reads no file, and changes neither the expectation nor the trace."""
 
 from normcheck.errors import InputError
-from normcheck.judge.answers import input_set
 from normcheck.judge.checks import Checks
 from normcheck.judge.outcome import conclude, placement_warnings
-from normcheck.records.expectation import Expectation
+from normcheck.records.expectation import Expectation, input_set
 from normcheck.records.placement import fallback_reason
 from normcheck.records.trace import Failure, Trace
 from normcheck.schema.results import RunResult

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from normcheck.errors import quoted
 from normcheck.judge.rules import judge_output
 from normcheck.records.expectation import Expectation, Expected
 from normcheck.schema.results import OutputResult
@@ -49,10 +48,3 @@ class AppliedRule:
             got, expected = (in_order(x, expectation.unordered.get(name)) for x in (got, expected))
         precision = expectation.precision_of(name)
         return judge_output(info, sample.label, got, expected, limits, precision, floor=floor, loose=loose)
-
-
-def input_set(sample: Expected) -> str:
-    """How a message names a sample."""
-    if sample.label.isdecimal():
-        return f"input set {sample.label}" + (f" ({quoted(sample.files, 3)})" if sample.files else "")
-    return f"input set {sample.label!r}"

@@ -3,12 +3,12 @@
 from collections.abc import Collection, Iterable
 from itertools import takewhile
 
-from normcheck.judge.answers import Answer, AppliedRule, input_set
+from normcheck.judge.answers import Answer, AppliedRule
 from normcheck.judge.invented import InventedRule
 from normcheck.judge.jumps import excuse_jumps
 from normcheck.judge.rules import histogram
 from normcheck.judge.signature import check_signature
-from normcheck.records.expectation import Expectation, Expected
+from normcheck.records.expectation import Expectation, Expected, input_set
 from normcheck.records.trace import Call, Hints, Trace
 from normcheck.schema.results import Check
 from normcheck.schema.spec import CHECKS, CheckName

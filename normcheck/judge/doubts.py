@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from normcheck.judge.answers import AppliedRule, input_set
+from normcheck.judge.answers import AppliedRule
 from normcheck.judge.invented import InventedRule
 from normcheck.judge.rules import SIZE_LIMITS, judge_output
-from normcheck.records.expectation import Expectation, Expected
+from normcheck.records.expectation import Expectation, Expected, input_set
 from normcheck.records.trace import Trace
 from normcheck.schema.results import Check, OutputResult
 from normcheck.signature import Array, TensorInfo

@@ -8,8 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from normcheck.judge.answers import input_set
-from normcheck.records.expectation import Expectation, Expected
+from normcheck.records.expectation import Expectation, Expected, input_set
 from normcheck.records.trace import Trace
 from normcheck.signature import TensorInfo
 

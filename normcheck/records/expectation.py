@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from normcheck.errors import quoted
 from normcheck.formats.onnx.simulation import Simulation
 from normcheck.plan.pairs import Pairing
 from normcheck.records.floor import Floor, Jumps
@@ -39,6 +40,13 @@ class Expected:
         if name in self.unshaped and got is not None:
             return self.unshaped[name].shaped_like(self.outputs[name], got)
         return self.outputs[name]
+
+
+def input_set(sample: Expected) -> str:
+    """How a message names a sample."""
+    if sample.label.isdecimal():
+        return f"input set {sample.label}" + (f" ({quoted(sample.files, 3)})" if sample.files else "")
+    return f"input set {sample.label!r}"
 
 
 @dataclass(frozen=True)

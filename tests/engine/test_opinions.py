@@ -166,3 +166,9 @@ def test_an_order_is_left_open_inside_a_local_function_too(tmp_path):
         <domain: "local", opset_import: ["" : 17]> Best (a, b) => (v) { v, i = TopK<sorted=0>(a, b) }"""
     onnx.save(parser.parse_model(text), tmp_path / "m.onnx")
     assert run_one(tmp_path / "m.onnx", ORT, reference="onnx:cpu").outcome == "pass"
+
+
+def test_a_reference_that_raises_names_the_input_set(tmp_path):
+    model = models.save(tmp_path / "m.onnx", "(float[2,4] x, int64[2] s) => (float[?,?] y) { y = Reshape(x, s) }")
+    run = run_one(model, "openvino:cpu", [{"x": models.X, "s": np.int64(s)} for s in ([4, 2], [5, 5])])
+    assert (run.outcome, "input set 1" in run.message) == ("error", True)
