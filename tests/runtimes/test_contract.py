@@ -30,7 +30,9 @@ class OnnxModels:
 
     @staticmethod
     def difference(path):
-        return models.save(path, "(float[n,4] b, float[n,4] a) => (float[n,4] y) { y = Sub(b, a) }")
+        # OpenCV has no OpenCL kernel for Sub, and a model of which nothing runs on the device is a fallback.
+        text = "(float[n,4] b, float[n,4] a) => (float[n,4] y) { d = Sub(b, a) \n y = MatMul(d, same) }"
+        return models.save(path, text, {"same": np.eye(4, dtype=np.float32)})
 
     @staticmethod
     def unknown_operator(path):
