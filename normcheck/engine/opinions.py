@@ -1,11 +1,12 @@
-"""The second opinion on a reference that shares its code with the target, or that has a known gap."""
+"""Asking other runtimes, where a verdict would rest on a doubtful reference or on stored outputs alone."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from typing import TypeAlias
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 
+from normcheck.engine.judging import Judged, judge_closely
 from normcheck.expect import ExpectedOutputs, expect
 from normcheck.expect.cache import CacheEntry
 from normcheck.formats import onnx
@@ -16,85 +17,108 @@ from normcheck.records.placement import TargetFacts
 from normcheck.records.trace import Call, Trace
 from normcheck.sandbox.host import is_installed, lacks_vnni, this_host
 from normcheck.sandbox.supervision import RunError, Supervision
-from normcheck.schema.results import Environment, RunResult
+from normcheck.schema.results import Environment
 from normcheck.schema.spec import Rule
 from normcheck.schema.targets import Target
 from normcheck.signature import COMPARABLE, Tensors
 
 # Three implementations that share no code, the fastest first.
 _WITNESSES = (onnx.FORMAT.references[0], "openvino:cpu", "onnx:cpu")
-# Judges a trace by a plan's expectation, with the closer look that a failure gets.
-Judging: TypeAlias = Callable[[Plan, Expectation, Trace], RunResult]
 
 
-@dataclass(frozen=True)
-class Opinion:
-    """What independent runtimes say of the reference."""
-
-    # A sentence for the run's message.
-    message: str
-    confirmed: bool = False
-    # The runtime to believe instead, if the reference has been shown wrong.
-    better: Target | None = None
+def with_other_opinions(judged: Judged, target: Target, trace: Trace, supervision: Supervision) -> Judged:
+    """The verdict once other runtimes have been heard, if it needs them."""
+    if _may_be_stale(judged, trace):
+        return _with_late_reference(judged, target, trace, supervision)
+    if _needs_second_opinion(judged, target):
+        return _with_second_opinion(judged, target, trace, supervision)
+    return judged
 
 
-def needs_second_opinion(plan: Plan, target: Target, expectation: Expectation, result: RunResult) -> bool:
-    reference = plan.reference
-    if not reference or expectation.all_stored or plan.reference_model.format is not onnx.FORMAT:
-        return False
-    if _gaps(reference, plan):
-        return result.outcome in ("pass", "mismatch")
-    return result.outcome == "pass" and reference.adapter.codebase() == target.adapter.codebase()
-
-
-def may_be_stale(plan: Plan, trace: Trace, result: RunResult) -> bool:
+def _may_be_stale(judged: Judged, trace: Trace) -> bool:
     """Whether a pass rests on stored outputs alone, and every changed input got the very same answer."""
-    if plan.reference or result.outcome != "pass":
+    if judged.plan.reference or judged.result.outcome != "pass":
         return False
-    derived = {sample.label for sample in plan.samples if sample.derived}
+    derived = {sample.label for sample in judged.expectation.samples if sample.derived}
     changed = [call.outputs for call in trace.calls if call.sample in derived and not call.failure]
     first = trace.calls[0].outputs
     return bool(changed) and all(np.array_equal(x, first.get(name, ())) for one in changed for name, x in one.items())
 
 
-def second_opinion(
-    plan: Plan, target: Target, expectation: Expectation, supervision: Supervision, judging: Judging
-) -> Opinion:
-    """Ask one witness after another until one agrees with the reference. It takes two to overrule it."""
+def _with_late_reference(judged: Judged, target: Target, trace: Trace, supervision: Supervision) -> Judged:
+    """Let a reference say whether the model really gives one answer to all those inputs."""
+    for reference in judged.plan.other_references(target, is_installed):
+        with _unless_it_fails():
+            return judge_closely(replace(judged.plan, reference=reference), target, trace, supervision)
+    # Labels and a constant fill may well stay as they are. Varied floats hardly do.
+    if any(x.dtype.kind == "f" and x.size and x.min() < x.max() for x in trace.calls[0].outputs.values()):
+        doubt = "Changed inputs got the very same answer, and no other runtime can say whether that is stale."
+        judged.result.outcome, judged.result.message = "inconclusive", f"{doubt} Store a second set."
+    return judged
+
+
+def _needs_second_opinion(judged: Judged, target: Target) -> bool:
+    plan, expectation, result = judged
+    if not plan.reference or expectation.all_stored or plan.reference_model.format is not onnx.FORMAT:
+        return False
+    if _gaps(plan.reference, plan):
+        return result.outcome in ("pass", "mismatch")
+    return result.outcome == "pass" and plan.reference.adapter.codebase() == target.adapter.codebase()
+
+
+def _with_second_opinion(judged: Judged, target: Target, trace: Trace, supervision: Supervision) -> Judged:
+    """Ask one witness after another until one agrees with the reference. It takes two to overrule it, or a gap."""
+    plan, expectation, result = judged
     assert plan.reference
-    entry = _confirmation(plan, target, expectation)
+    entry, gaps = _confirmation(plan, target, expectation), _gaps(plan.reference, plan)
     if known := entry.read_json():
-        return Opinion(known["message"], confirmed=True)
+        return _confirmed(judged, known["witness"])
     supervision = supervision.doing("getting a second opinion")
+
+    def overruled(better: Target, why: str) -> Judged:
+        again = judge_closely(replace(plan, reference=better), target, trace, supervision)
+        again.result.warnings.append(f"{why}, so {better} took its place.")
+        return again
+
+    said: dict[str, str] = {}
     dissenters: list[Target] = []
-    silent = []
     for witness in _witnesses(plan, target):
-        try:
+        said[str(witness)], theirs = "cannot run the model", None
+        with _unless_it_fails():
             answers, _ = ExpectedOutputs().get(replace(plan, reference=witness), supervision.within(plan.spec))
-        except RunError as error:
-            if error.outcome == "cancelled":
-                raise
-            silent.append(witness)
+            theirs = _as_trace(witness, answers, expectation)
+        if theirs is None:
             continue
-        trace = _as_trace(witness, answers, expectation)
-        if _agrees(plan, target, expectation, trace, supervision, judging):
-            return Opinion(entry.write_json({"message": f"{witness} confirms that."})["message"], confirmed=True)
-        if gaps := _gaps(plan.reference, plan):
-            return Opinion(
-                f"The reference {plan.reference} ignores {gaps}, so {witness} took its place.", better=witness
-            )
+        if _agrees(plan, target, theirs, supervision, expectation):
+            return _confirmed(judged, entry.write_json({"witness": str(witness)})["witness"])
+        if gaps:
+            return overruled(witness, f"The reference {plan.reference} ignores {gaps}")
         for other in dissenters:
-            theirs = replace(plan, reference=other)
-            if _agrees(
-                theirs, target, expect(theirs, target.precision, supervision, target), trace, supervision, judging
-            ):
-                overruled = f"{other} and {witness} agree against the reference {plan.reference}"
-                return Opinion(f"{overruled}, so the first took its place.", better=other)
+            if _agrees(replace(plan, reference=other), target, theirs, supervision):
+                return overruled(other, f"{other} and {witness} agree against the reference {plan.reference}")
+        said[str(witness)] = "gives another answer"
         dissenters.append(witness)
-    gaps = _gaps(plan.reference, plan)
-    doubt = f"The reference {plan.reference} " + (f"ignores {gaps}" if gaps else f"shares its code with {target}")
-    said = [f"{one} gives another answer" for one in dissenters] + [f"{one} cannot run the model" for one in silent]
-    return Opinion(f"{doubt}, and {' and '.join(said) or 'no other runtime is here'}. Give --expected.")
+    doubt = f"ignores {gaps}" if gaps else f"shares its code with {target}"
+    others = " and ".join(map(" ".join, said.items())) or "no other runtime is here"
+    result.outcome = "inconclusive"
+    result.message = f"The reference {plan.reference} {doubt}, and {others}. Give --expected."
+    return judged
+
+
+def _confirmed(judged: Judged, witness: str) -> Judged:
+    if judged.result.outcome == "pass":
+        judged.result.message = f"{judged.result.message} {witness} confirms that."
+    return judged
+
+
+@contextmanager
+def _unless_it_fails() -> Iterator[None]:
+    """Pass over a runtime that fails, but not over a cancellation."""
+    try:
+        yield
+    except RunError as error:
+        if error.outcome == "cancelled":
+            raise
 
 
 def _gaps(runtime: Target, plan: Plan) -> str:
@@ -115,7 +139,7 @@ def _confirmation(plan: Plan, target: Target, expectation: Expectation) -> Cache
     for sample, expected in zip(plan.samples, expectation.samples, strict=True):
         for side, arrays in (("input", sample.inputs), ("output", expected.outputs)):
             tensors |= {f"{sample.label} {side} {name}": array for name, array in arrays.items()}
-    what = f"confirmed for {target.adapter.codebase()} by {expectation.rule} {expectation.simulations}"
+    what = f"witness for {target.adapter.codebase()} by {expectation.rule} {expectation.simulations}"
     return CacheEntry(what, plan.reference_model, None, tensors)
 
 
@@ -128,20 +152,15 @@ def _as_trace(witness: Target, answers: list[Expected], expectation: Expectation
 
 
 def _agrees(
-    plan: Plan, target: Target, expectation: Expectation, trace: Trace, supervision: Supervision, judging: Judging
+    plan: Plan, target: Target, trace: Trace, supervision: Supervision, expectation: Expectation | None = None
 ) -> bool:
     """Whether the job's rule accepts a witness's answers, or else the default: limits may suit only one runtime."""
-
-    def accepts(plan: Plan, expectation: Expectation) -> bool:
-        # A witness runs the original, whose types a conversion may have changed.
-        retyped = (one for one in expectation.outputs.values() if plan.original and one.dtype in COMPARABLE)
-        outputs = expectation.outputs | {one.name: replace(one, dtype=None) for one in retyped}
-        alone = replace(expectation, checks=["first_run"], pairing=Pairing(), outputs=outputs)
-        return judging(plan, alone, trace).outcome != "mismatch"
-
-    if accepts(plan, expectation):
+    expectation = expectation or expect(plan, target.precision, supervision, not_on=target)
+    # A witness runs the original, whose types a conversion may have changed.
+    retyped = (one for one in expectation.outputs.values() if plan.original and one.dtype in COMPARABLE)
+    outputs = expectation.outputs | {one.name: replace(one, dtype=None) for one in retyped}
+    alone = replace(expectation, checks=["first_run"], pairing=Pairing(), outputs=outputs)
+    if judge_closely(plan, target, trace, supervision, alone).result.outcome != "mismatch":
         return True
-    if plan.spec.rule != Rule():
-        default = replace(plan, spec=plan.spec.model_copy(update={"rule": Rule()}))
-        return accepts(default, expect(default, target.precision, supervision, target))
-    return False
+    by_default = replace(plan, spec=plan.spec.model_copy(update={"rule": Rule()}))
+    return plan.spec.rule != Rule() and _agrees(by_default, target, trace, supervision)

@@ -171,6 +171,12 @@ def test_honest_kernels_raise_no_alarm(text, tmp_path):
     assert run.outcome == "pass", run.message
 
 
+def test_a_fourier_transform_of_any_length_raises_no_alarm(tmp_path):
+    text = "(float[1,1600,1] x) => (float[1,8,201,2] y) { y = STFT(x, hop, window) }"
+    model = models.save(tmp_path / "m.onnx", text, {"hop": np.int64(160), "window": np.hanning(400).astype(np.float32)})
+    assert run_one(model, ORT).outcome == "pass"
+
+
 def test_a_random_output_excuses_only_itself(tmp_path, monkeypatch):
     plant(monkeypatch, n0=[2, 0])
     text = "(float[4] x) => (float[4] y, float[4] z) { y = Neg(x) \n z = RandomNormalLike(x) }"

@@ -87,6 +87,8 @@ class Errors:
 
     def accumulation(self, node: ir.Node, result: ir.Value, precision: str) -> ir.Value | float | None:
         """How many roundings the sums inside a node are worth. None if it has no sum that counts."""
+        if node.op_type in ("DFT", "STFT"):  # at most lengths, kernels multiply by sines of large, rounded angles
+            return math.sqrt(_MOST_GROWTH) if precision == "f32" else None
         reduces = node.op_type in _REDUCTIONS | _PICTURE_NORMS
         if node.op_type in _PICTURE_NORMS and precision != "f32":
             return None
