@@ -98,9 +98,9 @@ class Jobs:
         self.model, self.inputs = models.two_outputs(folder / "m.onnx"), models.npz(folder / "x.npz", x=models.X)
 
     def send(self, *targets, priority=0):
-        number = next(self.numbers)
+        number = next(self.numbers) / 4096
         expected = models.npz(self.folder / f"{number}.npz", **{k: v + number for k, v in models.ANSWER.items()})
-        options = Options(time=0, rule=Rule(linf=10**6), priority=priority)
+        options = Options(time=0, rule=Rule(linf=1), priority=priority)
         job = make_request(self.model, targets, options, inputs=[self.inputs], expected=[expected])
         for file in job.spec.files():
             self.client.upload(file.sha256, job.locate(file))
