@@ -214,9 +214,37 @@ class NodeError(Document):
     problem: str | None = Field(default=None, description="A difference that no norm shows.")
 
 
+class StepError(Document):
+    """One step on the way from the original to the target, on the input set that failed."""
+
+    name: str = Field(description="A model's file name or, for the last step, the target.")
+    ran_on: str | None = Field(default=None, description="The target that ran the model.")
+    passed: bool | None = Field(default=None, description="Against the original. Null for that itself, or if unknown.")
+    l2_rel: float | None = Field(default=None, description="Of its worst output, against the original's.")
+    linf: float | None = None
+    added_l2_rel: float | None = Field(default=None, description="Of its worst output, against the step before.")
+    problem: str | None = Field(default=None, description="A difference that no norm shows, or why it did not run.")
+
+
+class TensorPair(Document):
+    """The first inner tensor that is wrong while what it is made from is right, and its right counterpart."""
+
+    name: str
+    counterpart: str
+    against: str = Field(description="The model or the target that gave the counterpart.")
+    paired_by: Literal["name", "metadata", "values", "place"]
+    l2_rel: float | None = None
+    problem: str | None = Field(default=None, description="A difference that no norm shows.")
+
+
 class Diagnosis(Document):
     cause: Cause
     message: str = Field(description="One sentence for a person.")
+    step: str | None = Field(default=None, description="The model's file name, or the target, that is first wrong.")
+    steps: list[StepError] = Field(default=[], description="With an original: from it to the target, in order.")
+    tensor: TensorPair | None = None
+    module: str | None = Field(default=None, description="The path of the PyTorch module, such as 'layer1.0.bn1'.")
+    source: str | None = Field(default=None, description="Its line of Python, as 'FILE:LINE: CODE'.")
     nodes: list[str] = Field(default=[], description="A node with no name is known by its first output.")
     details: list[BlamedNode] = Field(default=[], description="Of the first 50 of those.")
     complete: bool = Field(default=False, description="Whether `nodes` could be narrowed no further.")
