@@ -35,7 +35,7 @@ def verify(
     config: Source | None = None,
     inputs: TensorSource | Sequence[TensorSource] = (),
     expected: TensorSource | Sequence[TensorSource] = (),
-    reference_model: Source | None = None,
+    reference_model: Source | Sequence[Source] | None = None,
     base_model: Source | None = None,
     base_config: Source | None = None,
     base_target: str | None = None,
@@ -45,7 +45,8 @@ def verify(
     """Check a model on each target, and return the job that `normcheck run --json` would write.
 
     `inputs` and `expected` take paths, as their flags do, or arrays by name, with one mapping for each
-    set. With `base_model` or `base_target`, each run is also a paired comparison of answers and latency.
+    set. `reference_model` may be a list of originals, nearest first, of which the last is the truth.
+    With `base_model` or `base_target`, each run is also a paired comparison of answers and latency.
     Bad input raises `InputError`. Whatever a runtime does is an outcome, never an exception.
     """
     with tempfile.TemporaryDirectory(prefix="normcheck-") as scratch:

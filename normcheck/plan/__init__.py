@@ -28,11 +28,9 @@ _ONLY_TIMED: _Changes = {"checks": [], "expected": [], "reference": None, "rule"
 def make_plan(spec: JobSpec, locate: Locate, installed_ops: Mapping[str, Path] | None = None) -> Plan:
     """Read a job's models and tensors. Bad input raises `InputError`."""
     reader = ModelReader(locate, installed_ops or {})
-    model, original = reader.read(spec, spec.model, spec.config, spec.external_data), None
-    if spec.reference_model:
-        original = reader.read(spec, spec.reference_model, spec.reference_config, spec.reference_data)
-        if original.hashes == model.hashes:
-            raise InputError("--reference-model is the model itself. Leave it out.")
+    model = reader.read(spec, spec.model, spec.config, spec.external_data)
+    originals = _originals(spec, reader, model)
+    original, between = originals[-1] if originals else None, tuple(originals[:-1])
     its_format = (original or model).format
     if spec.reference and its_format.name not in Target.parse(spec.reference).adapter.formats:
         raise InputError(
@@ -40,8 +38,23 @@ def make_plan(spec: JobSpec, locate: Locate, installed_ops: Mapping[str, Path] |
             "Leave --reference out, or give --expected."
         )
     plan = _plan(spec, locate, model, original)
-    plan = replace(plan, sweep=[_sweep_point(plan, point) for point in spec.sweep])
+    for step in between:
+        pairing.inputs_of_original(plan, step)
+    plan = replace(plan, between=between, sweep=[_sweep_point(plan, point) for point in spec.sweep])
     return _with_base(plan, spec.base, reader) if spec.base else plan
+
+
+def _originals(spec: JobSpec, reader: ModelReader, model: Model) -> list[Model]:
+    """The models of `--reference-model`, nearest first, each under a name of its own."""
+    originals: list[Model] = []
+    for files, name in zip(spec.originals, spec.chain_names()[1:], strict=True):
+        original = replace(reader.read(spec, files.model, files.config, files.external_data), filename=name)
+        if original.hashes == model.hashes:
+            raise InputError(f"--reference-model {files.model.filename} is the model itself. Leave it out.")
+        if same := next((one for one in originals if one.hashes == original.hashes), None):
+            raise InputError(f"--reference-model names one model twice: {same.filename} and {name}. Leave one out.")
+        originals.append(original)
+    return originals
 
 
 def _plan(spec: JobSpec, locate: Locate, model: Model, original: Model | None = None) -> Plan:

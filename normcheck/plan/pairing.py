@@ -24,6 +24,13 @@ _BY_LAYOUTS: dict[tuple[str | None, str | None], Channels] = {
 
 def with_original(plan: Plan, original: Model) -> Plan:
     """The plan, with its expected outputs coming from another model. One that does not pair raises `InputError`."""
+    pairing = _with_outputs(inputs_of_original(plan, original), plan, original)
+    original = original.returning([pairing.outputs[name].name for name in plan.model.outputs])
+    return replace(plan, original=original, pairing=pairing)
+
+
+def inputs_of_original(plan: Plan, original: Model) -> Pairing:
+    """How a model of `--reference-model` takes the plan's inputs. One that cannot raises `InputError`."""
     if plan.model.info.opaque or original.info.opaque:
         raise InputError("--reference-model needs two models whose files state their signatures.")
     inputs = same_inputs(plan, original)
@@ -33,9 +40,7 @@ def with_original(plan: Plan, original: Model) -> Plan:
             f"{original.filename} must take the same inputs, but takes {_described(original.info.signature.inputs)}; "
             f"not {_described(fed)}."
         )
-    pairing = _with_outputs(inputs, plan, original)
-    original = original.returning([pairing.outputs[name].name for name in plan.model.outputs])
-    return replace(plan, original=original, pairing=pairing)
+    return inputs
 
 
 def same_inputs(plan: Plan, other: Model) -> Pairing | None:

@@ -33,8 +33,10 @@ class Plan:
     spec: JobSpec
     locate: Locate
     model: Model
-    # The model of `--reference-model`. Its outputs pair with those of `model` in order.
+    # The last model of `--reference-model`, which is the truth. Its outputs pair with those of `model` in order.
     original: Model | None = None
+    # The others, nearest first. Only a diagnosis runs them, so they are never staged here, and have no outputs chosen.
+    between: tuple[Model, ...] = ()
     pairing: Pairing = field(default_factory=Pairing)
     # The target that gives expected outputs. Whoever knows which ones are at hand sets it: see `choose_reference`.
     reference: Target | None = None

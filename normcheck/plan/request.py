@@ -15,7 +15,7 @@ from normcheck.cache.digests import remembered_sha256
 from normcheck.errors import InputError, explain
 from normcheck.formats.folders import model_in_package, stays_with
 from normcheck.plan.fetch import NotThereError, Url, fetch
-from normcheck.schema.spec import FILE_FLAGS, CustomOp, File, JobSpec, Options, TensorFile
+from normcheck.schema.spec import FILE_FLAGS, CustomOp, File, JobSpec, ModelFiles, Options, TensorFile
 from normcheck.schema.targets import Target
 
 Source: TypeAlias = str | os.PathLike[str]
@@ -42,7 +42,7 @@ def make_request(
     inputs: Sequence[Source] = (),
     expected: Sequence[Source] = (),
     custom_ops: Mapping[str, Source | None] | None = None,
-    reference_model: Source | None = None,
+    reference_model: Source | Sequence[Source] | None = None,
     base_model: Source | None = None,
     base_config: Source | None = None,
     base_target: str | None = None,
@@ -52,7 +52,8 @@ def make_request(
 ) -> JobRequest:
     """Make a job of paths and URLs. Relative paths start at `folder`, and `sha256` is the one that the model must have.
 
-    `more_files` takes any other option that names files, by its key.
+    Several of `reference_model` are a chain, nearest first. `more_files` takes any other option that names files, by
+    its key.
     """
     files = _Files(folder)
     try:
@@ -65,9 +66,13 @@ def make_request(
             if not inputs:
                 inputs = [tests] if _numbered(tests, "input") else []
                 expected = expected or ([tests] if _numbered(tests, "output") else [])
+        sources = [reference_model] if isinstance(reference_model, str | os.PathLike) else reference_model or []
+        earlier = [files.place(source) for source in sources if source]
+        own_folder, *folders = _telling_folders([place, *earlier], folder)
         named = files.add_named({"config": config, "base_config": base_config, **more_files})
-        second = named.get("config") or files.add_config_beside(place)
-        main, external_data = files.add_model(place, second, targets, sha256)
+        second = named.get("config") or files.add_config_beside(place, own_folder)
+        main, external_data = files.add_model(place, second, targets, sha256, own_folder)
+        originals = [files.add_original(*one) for one in zip(earlier, folders, strict=True)]
         attached = dict.fromkeys(file for target in every_target for file in target.files.values())
         found = {
             "name": name,
@@ -75,7 +80,6 @@ def make_request(
             "target": list(targets),
             "config": second,
             "external_data": external_data,
-            **files.add_original(reference_model),
             "attachment": [files.add(files.place(file), file) for file in attached],
             "custom_op": [
                 CustomOp(name=op, file=files.add(files.place(library)) if library else None)
@@ -86,7 +90,7 @@ def make_request(
             "inputs": [file for source in inputs for file in files.add_tensors(source, "input")],
             "expected": [file for source in expected for file in files.add_tensors(source, "output")],
         }
-        spec = JobSpec.of(options, named | found)
+        spec = JobSpec.of(options, named | found, originals)
     except ValidationError as error:
         raise InputError(explain(error.errors())) from None
     except OSError as error:
@@ -123,15 +127,21 @@ class _Files:
         return File(filename=filename or place.name, sha256=found)
 
     def add_model(
-        self, place: Path | Url, config: File | None = None, targets: Sequence[str] = (), sha256: str | None = None
+        self,
+        place: Path | Url,
+        config: File | None = None,
+        targets: Sequence[str] = (),
+        sha256: str | None = None,
+        prefix: str = "",
     ) -> tuple[File, list[File]]:
-        """Add a model and its external data."""
+        """Add a model, whose name gets `prefix`, and its external data."""
 
         def read(path: Path) -> list[str]:
             second = self.paths[config.sha256] if config else None
             return list(formats.read_model(place.name, path, second, targets)[1].external_data)
 
-        model, why = self.add(place, sha256=sha256, check=read), f", which {place.name} needs beside it,"
+        model = self.add(place, prefix + place.name, sha256=sha256, check=read)
+        why = f", which {model.filename} needs beside it,"
         return model, [self.add(_beside(place, name), name, why=why) for name in read(self.paths[model.sha256])]
 
     def add_named(self, sources: Mapping[str, Any]) -> dict[str, Any]:
@@ -142,13 +152,11 @@ class _Files:
             if source
         }
 
-    def add_original(self, model: Source | None) -> dict[str, Any]:
-        """Add the reference model with its other files, and give them by their options' keys."""
-        if not model:
-            return {}
-        second = self.add_config_beside(place := self.place(model))
-        main, external_data = self.add_model(place, second)
-        return {"reference_model": main, "reference_config": second, "reference_data": external_data}
+    def add_original(self, place: Path | Url, prefix: str) -> ModelFiles:
+        """Add an original with its other files."""
+        second = self.add_config_beside(place, prefix)
+        main, external_data = self.add_model(place, second, prefix=prefix)
+        return ModelFiles(model=main, config=second, external_data=external_data)
 
     def add_base(self, model: Source | None, config: File | None, targets: Sequence[str]) -> dict[str, Any]:
         """Add the base model with its other files, and give them by their options' keys."""
@@ -162,13 +170,13 @@ class _Files:
         main, external_data = self.add_model(place, second, targets)
         return {"base_model": main, "base_config": second, "base_data": external_data}
 
-    def add_config_beside(self, model: Path | Url) -> File | None:
+    def add_config_beside(self, model: Path | Url, prefix: str = "") -> File | None:
         """Add the second file of a two-file model, if it lies beside the first."""
         named = formats.format_by_suffix(model.name)
         if named and named.config_suffix:
             place = _beside(model, PurePosixPath(model.name).with_suffix(named.config_suffix).name)
             with suppress(NotThereError):
-                return self.add(place) if isinstance(place, Url) or place.is_file() else None
+                return self.add(place, prefix + place.name) if isinstance(place, Url) or place.is_file() else None
         return None
 
     def add_tensors(self, source: Source, side: str) -> list[TensorFile]:
@@ -185,6 +193,19 @@ class _Files:
             raise InputError(f"{place} has no {side}_0.pb, itself or in a test_data_set_0 folder. Name the files.")
         files = (self.add(path, f"{path.parent.name or '.'}/{path.name}") for path in found)
         return [TensorFile(**file.model_dump()) for file in files]
+
+
+def _telling_folders(models: Sequence[Path | Url], start: Path) -> list[str]:
+    """Give each model the fewest of its folders, as in `int8/`, that tell it from others with its file name."""
+    typed = (one.relative_to(start) if isinstance(one, Path) and one.is_relative_to(start) else one for one in models)
+    paths = [PurePosixPath(str(one)).parts for one in typed]
+    prefixes = []
+    for parts in paths:
+        others, kept = [other for other in paths if other != parts], 1
+        while kept < len(parts) and any(other[-kept:] == parts[-kept:] for other in others):
+            kept += 1
+        prefixes.append("".join(f"{part.rstrip('/')}/" for part in parts[-kept:-1]))
+    return prefixes
 
 
 def _beside(model: Path | Url, relative: str) -> Path | Url:

@@ -98,6 +98,13 @@ class FileFlag(Flag):
     or_text: str = ""
 
 
+class ChainFlag(FileFlag):
+    """The flag that names a job's originals, nearest first. Its own field holds only the last of them."""
+
+    def write(self, job: BaseModel) -> list[str]:
+        return [original.model.filename for original in value_at(job, ("originals",))]
+
+
 def option(
     default: Any,
     group: Group,
@@ -134,6 +141,12 @@ def file_option(
     """Declare a field that holds a file, or a list of files, with its flag."""
     flag = FileFlag(Group.FILES, metavar, help, codec, key, (page, "") if page else None, or_text=or_text)
     return Field(default, json_schema_extra=flag)
+
+
+def chain_option(metavar: str, help: str) -> Any:
+    """Declare the field of the last original, with the flag that names them all."""
+    flag = ChainFlag(Group.FILES, metavar, help, Codec(typed=list[str]))
+    return Field(None, json_schema_extra=flag)
 
 
 def flags_of(model: type[BaseModel]) -> dict[str, Flag]:

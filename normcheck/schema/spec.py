@@ -4,7 +4,7 @@ This is also the table of options. A field made by `option`, `file_option` or `l
 files, a field of the API's JSON and of its form, and a part of the command that repeats a run.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 
@@ -12,7 +12,18 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validat
 
 from normcheck.schema import codecs
 from normcheck.schema.codecs import Codec
-from normcheck.schema.flags import FileFlag, Flag, Group, file_option, flags_of, limit, nested, option, value_at
+from normcheck.schema.flags import (
+    FileFlag,
+    Flag,
+    Group,
+    chain_option,
+    file_option,
+    flags_of,
+    limit,
+    nested,
+    option,
+    value_at,
+)
 from normcheck.schema.targets import Target
 from normcheck.signature import TensorInfo
 
@@ -265,6 +276,17 @@ _LIBRARIES = Codec(
 )
 
 
+class ModelFiles(Request):
+    """One model with its other files."""
+
+    model: File
+    config: File | None = Field(default=None, description="The second file of a two-file model.")
+    external_data: list[File] = Field(default=[], description="The files that it refers to.")
+
+    def files(self) -> list[File]:
+        return [*filter(None, (self.model, self.config)), *self.external_data]
+
+
 class Base(Request):
     """The other side of a paired comparison. What it leaves out is the job's own."""
 
@@ -307,9 +329,15 @@ class JobSpec(Options):
     external_data: list[File] = file_option(
         [], None, "The files that an ONNX model refers to.", page="External data of an ONNX model"
     )
-    reference_model: File | None = file_option(None, "MODEL", "The original that the reference runs instead.")
+    reference_model: File | None = chain_option(
+        "MODEL",
+        "The original, which the reference runs instead. Repeat for a chain, nearest first: the last is the truth.",
+    )
     reference_config: File | None = file_option(None, None, "The original's second file.")
     reference_data: list[File] = file_option([], None, "The files that the original refers to.")
+    reference_between: list[ModelFiles] = Field(
+        default=[], max_length=16, description="The models between `model` and `reference_model`, nearest first."
+    )
     attachments: list[File] = file_option([], None, "The files that targets name, such as a schedule.", "attachment")
     custom_ops: list[CustomOp] = file_option(
         [],
@@ -340,11 +368,41 @@ class JobSpec(Options):
     def _one_run_per_target(cls, targets: list[str]) -> list[str]:
         return list(dict.fromkeys(targets))
 
+    @model_validator(mode="after")
+    def _chain_has_an_end(self) -> Self:
+        if self.reference_between and not self.reference_model:
+            raise ValueError("reference_between needs reference_model, the original at the end of the chain")
+        return self
+
     @classmethod
-    def of(cls, options: Options, rest: Mapping[str, Any]) -> Self:
-        """Make a job of its options and of the other fields' values, which go by the keys of their flags."""
+    def of(cls, options: Options, rest: Mapping[str, Any], originals: Sequence[ModelFiles] = ()) -> Self:
+        """Make a job of its options, its originals, and the other fields' values by the keys of their flags."""
         given = nested((FLAGS[key].place, value) for key, value in rest.items() if value or key in ("target", "name"))
+        if originals:
+            *between, truth = originals
+            given |= {"reference_model": truth.model, "reference_config": truth.config}
+            given |= {"reference_data": truth.external_data, "reference_between": between}
         return cls.model_validate(options.model_dump() | given)
+
+    @property
+    def originals(self) -> list[ModelFiles]:
+        """The models that the job's was made from, nearest first. The last is the truth."""
+        if not self.reference_model:
+            return []
+        truth = ModelFiles(model=self.reference_model, config=self.reference_config, external_data=self.reference_data)
+        return [*self.reference_between, truth]
+
+    def chain_names(self) -> list[str]:
+        """Name the job's model and then its originals, no two alike.
+
+        Uploads come without their folders, so an original that shares its file name is known by its step, counted from
+        the truth.
+        """
+        names = [self.model.filename, *(original.model.filename for original in self.originals)]
+        return [
+            f"{name} (step {len(names) - at})" if at and names.count(name) > 1 else name
+            for at, name in enumerate(names)
+        ]
 
     @property
     def model_name(self) -> str:
@@ -359,7 +417,8 @@ class JobSpec(Options):
         """List every file that the job names."""
         values = (value_at(self, flag.place) for flag in FILE_FLAGS.values())
         items = (item for value in values for item in (value if isinstance(value, list) else [value]))
-        return [file for item in items if (file := item.file if isinstance(item, CustomOp) else item)]
+        named = [file for item in items if (file := item.file if isinstance(item, CustomOp) else item)]
+        return [*named, *(file for between in self.reference_between for file in between.files())]
 
 
 # Every option by its key, and those of them that name files.

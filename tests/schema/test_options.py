@@ -38,7 +38,7 @@ EXAMPLES = {
     "no_diagnose": [True],
     "diagnose_time": [5, 0.5],
     "config": ["in.npz"],
-    "reference_model": ["other.onnx"],
+    "reference_model": [["other.onnx"]],
     "custom_op": [["Mine=in.npz"], ["Mine=in.npz", "Theirs"]],
     "inputs": [["x=x.npy"], ["x=x.npy", "in.npz"], ["test_data_set_0"]],
     "expected": [["y=x.npy"], ["test_data_set_0"]],
@@ -113,7 +113,7 @@ def mixtures():
 
 def test_the_examples_cover_the_table_and_the_table_covers_the_job(folder):
     assert EXAMPLES.keys() == TYPED_FLAGS.keys()
-    assert {flag.place[0] for flag in FLAGS.values()} == JobSpec.model_fields.keys()
+    assert {flag.place[0] for flag in FLAGS.values()} | {"reference_between"} == JobSpec.model_fields.keys()
     assert [typed for typed in ONE_BY_ONE if spec_of(typed, folder) == spec_of(PLAIN, folder)] == []
 
 

@@ -80,7 +80,7 @@ class BlobStore(BlobFolder):
             for file in spec.files():
                 self._confirmed.pop(file.sha256, None)
             return self.lend_files(spec.files())
-        large = [*spec.external_data, *spec.reference_data, *(spec.base.external_data if spec.base else ())]
+        large = [file for model in (spec, *spec.originals, spec.base) if model for file in model.external_data]
         return self.lend_files(spec.files(), only_sized=large)
 
     @contextmanager

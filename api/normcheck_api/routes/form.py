@@ -74,6 +74,7 @@ def spec_from_form(form: FormData, service: Service) -> JobSpec:
     given["custom_op"] = [CustomOp(name=_operator(file), file=file) for file in files["custom_op"]]
     given["custom_op"] += [CustomOp(name=name) for name in installed]
     given |= {"target": targets, "base_target": flags.value("base_target"), "inputs": None, "expected": None}
+    given["reference_model"] = next(iter(files["reference_model"][-1:]), None)
     spec = JobSpec.of(options, given)
     tensors = {side: [_tensor_file(file, spec, service) for file in files[side]] for side in ("inputs", "expected")}
     return spec.model_copy(update=tensors)
