@@ -5,14 +5,14 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from normcheck.errors import InputError
-from normcheck.formats import caffe, darknet, magicmind, mnn, onnx, openvino_ir, tensorflow, tflite, torch7
+from normcheck.formats import caffe, darknet, magicmind, mnn, onnx, openvino_ir, pt2, tensorflow, tflite, torch7
 from normcheck.formats.base import Format, ModelInfo
 from normcheck.schema.targets import Target
 
 # A file with no telling suffix is tried in this order.
 _FORMATS = (
     *(onnx.FORMAT, tflite.FORMAT, tflite.CIRCLE_FORMAT, openvino_ir.FORMAT, tensorflow.FORMAT, mnn.FORMAT),
-    *(*caffe.FORMATS, *darknet.FORMATS, torch7.FORMAT, magicmind.FORMAT),
+    *(*caffe.FORMATS, *darknet.FORMATS, pt2.FORMAT, torch7.FORMAT, magicmind.FORMAT),
 )
 
 

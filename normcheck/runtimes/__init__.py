@@ -19,6 +19,7 @@ BUILT_IN = {
     "magicmind": "normcheck.runtimes.magicmind:MagicMind",
     "one": "normcheck.runtimes.one:One",
     "litert": "normcheck.runtimes.litert:LiteRt",
+    "torch": "normcheck.runtimes.torch:Torch",
 }
 
 
