@@ -16,6 +16,7 @@ from normcheck.execute import execute
 from normcheck.expect import expect, look_closer
 from normcheck.judge import judge
 from normcheck.judge.jumps import worth_a_closer_look
+from normcheck.judging import judge_closely
 from normcheck.plan import Plan, make_plan
 from normcheck.plan.request import make_request
 from normcheck.sandbox.supervision import Supervision
@@ -55,13 +56,7 @@ def _allowed(plan: Plan) -> dict[str, Any]:
 
 def _outcome(plan: Plan, target: Target, supervision: Supervision) -> Outcome | None:
     """What the reproducer's reader will get. Its outputs are stored, so it needs no reference."""
-    expectation = expect(plan, target.precision, supervision, not_on=target)
-    trace = execute(plan, target, supervision)
-    result = judge(expectation, trace)
-    while failed := worth_a_closer_look(expectation, result):
-        expectation = look_closer(expectation, failed, plan, supervision, not_on=target)
-        result = judge(expectation, trace)
-    return result.outcome
+    return judge_closely(plan, target, execute(plan, target, supervision), supervision).result.outcome
 
 
 def _growing(probes: Probes, places: Sequence[int]) -> Iterator[list[int]]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from normcheck.engine.judging import Judged, judge_closely
+from normcheck.judging import Judged, judge_closely
 from normcheck.expect import ExpectedOutputs, expect
 from normcheck.expect.cache import CacheEntry
 from normcheck.formats import onnx

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from normcheck.engine.comparison import add_comparison
 from normcheck.engine.inputs import add_inputs
-from normcheck.engine.judging import judge_closely
+from normcheck.judging import judge_closely
 from normcheck.engine.opinions import with_other_opinions
 from normcheck.engine.sweep import add_sweep
 from normcheck.execute import execute, readable_by
