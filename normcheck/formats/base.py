@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from normcheck.formats.narrowing import Narrowing
 from normcheck.formats.sketch import Sketch
+from normcheck.runtimes.layers import Layer
 from normcheck.signature import Dimension, Signature, TensorInfo
 
 
@@ -112,6 +113,8 @@ class Format(NamedTuple):
     config_suffix: str | None = None
     # Whether `read` is strict enough to recognise a file that has no telling suffix.
     by_content: bool = True
+    # Gives a model's layers in order, for a diagnosis that has its runtime return their outputs.
+    layers: Callable[[Path], list[Layer]] | None = None
 
     @property
     def usual_layout(self) -> str:

@@ -10,6 +10,8 @@ from xml.etree.ElementTree import Element
 from normcheck.formats.base import Format, ModelInfo
 from normcheck.formats.narrowing import Narrowing, NarrowingFlow
 from normcheck.formats.openvino_sketch import sketch
+from normcheck.formats.origins import module_of
+from normcheck.runtimes.layers import Layer
 from normcheck.signature import Signature, TensorInfo
 
 _DTYPES = {
@@ -23,8 +25,8 @@ _MOVERS = {"Concat", "Gather", "Reshape", "Squeeze", "Transpose", "Unsqueeze"}
 _Port: TypeAlias = tuple[str, str]
 
 
-def read(path: Path, config: Path | None) -> ModelInfo:
-    net = ElementTree.parse(path).getroot()
+def _graph(net: Element) -> tuple[dict[str, Element], dict[_Port, TensorInfo], dict[_Port, _Port]]:
+    """The layers by their ids, the tensor at each output port, and the output port that each input port reads."""
     layers = {layer.attrib["id"]: layer for layer in net.findall("layers/layer")}
     tensors = {
         (key, port.attrib["id"]): _describe(layer, port)
@@ -32,12 +34,15 @@ def read(path: Path, config: Path | None) -> ModelInfo:
         for port in layer.findall("output/port")
     }
     sources = {
-        (edge.attrib["to-layer"], edge.attrib["to-port"]): (
-            edge.attrib["from-layer"],
-            edge.attrib["from-port"],
-        )
+        (edge.attrib["to-layer"], edge.attrib["to-port"]): (edge.attrib["from-layer"], edge.attrib["from-port"])
         for edge in net.findall("edges/edge")
     }
+    return layers, tensors, sources
+
+
+def read(path: Path, config: Path | None) -> ModelInfo:
+    net = ElementTree.parse(path).getroot()
+    layers, tensors, sources = _graph(net)
 
     def kind(key: str) -> str:
         return layers[key].attrib["type"]
@@ -60,6 +65,19 @@ def read(path: Path, config: Path | None) -> ModelInfo:
         narrowing=_narrowing(layers, tensors, sources),
         config_bytes=max((int(data.attrib["offset"]) + int(data.attrib["size"]) for data in weights), default=0),
     )
+
+
+def read_layers(path: Path) -> list[Layer]:
+    layers, tensors, sources = _graph(ElementTree.parse(path).getroot())
+    found = []
+    for key, layer in layers.items():
+        ports, name = layer.findall("output/port"), layer.attrib["name"]
+        if ports and layer.attrib["type"] not in ("Const", "Parameter"):
+            reads = (tensors[sources[key, port.attrib["id"]]].name for port in layer.findall("input/port"))
+            makes = dict.fromkeys(tensors[key, port.attrib["id"]].name for port in ports)
+            kind, former = layer.attrib["type"], tuple(_names(ports[0]))
+            found.append(Layer(name, kind, tuple(reads), tuple(makes), module_of(name), former_names=former))
+    return found
 
 
 def _narrowing(
@@ -99,8 +117,12 @@ def _random_ports(
     return [port for port in tensors if port[0] in found]
 
 
+def _names(port: Element) -> list[str]:
+    return [name.replace("\\,", ",") for name in re.split(r"(?<!\\),", port.get("names", "")) if name]
+
+
 def _describe(layer: Element, port: Element) -> TensorInfo:
-    names = [name.replace("\\,", ",") for name in re.split(r"(?<!\\),", port.get("names", "")) if name]
+    names = _names(port)
     name = layer.attrib["name"] if not names or layer.attrib["name"] in names else names[0]
     sizes = (int(size.text or -1) for size in port.findall("dim"))
     shape = tuple(size if size >= 0 else None for size in sizes)
@@ -109,4 +131,4 @@ def _describe(layer: Element, port: Element) -> TensorInfo:
     return TensorInfo(name, _DTYPES.get(port.get("precision", "")), shape if shape or scalar else None)
 
 
-FORMAT = Format("openvino", "OpenVINO IR", (".xml",), read, ("openvino:cpu",), config_suffix=".bin")
+FORMAT = Format("openvino", "OpenVINO IR", (".xml",), read, ("openvino:cpu",), config_suffix=".bin", layers=read_layers)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from normcheck.formats.base import Format, InputRole, ModelInfo
 from normcheck.formats.narrowing import Narrowing, NarrowingFlow
+from normcheck.runtimes.layers import Layer
 from normcheck.runtimes.tflite_file import GATHER, Graph, read_graph
 from normcheck.signature import Signature
 
@@ -25,6 +26,26 @@ _PICTURE_INPUT = {
 }
 # Arithmetic, activations, casts, quantisation, padding and concatenation leave each axis in its place.
 _KEEP_AXES = {0, 2, 6, 14, 18, 19, 20, 21, 25, 28, 34, 41, 42, 53, 54, 55, 57, 60, 98, 100, 114, 117}
+# By their codes. Those of StableHLO follow, and Circle's own are below 0.
+_OPERATORS = """
+    ADD AVERAGE_POOL_2D CONCATENATION CONV_2D DEPTHWISE_CONV_2D DEPTH_TO_SPACE DEQUANTIZE EMBEDDING_LOOKUP FLOOR
+    FULLY_CONNECTED HASHTABLE_LOOKUP L2_NORMALIZATION L2_POOL_2D LOCAL_RESPONSE_NORMALIZATION LOGISTIC
+    LSH_PROJECTION LSTM MAX_POOL_2D MUL RELU RELU_N1_TO_1 RELU6 RESHAPE RESIZE_BILINEAR RNN SOFTMAX SPACE_TO_DEPTH
+    SVDF TANH CONCAT_EMBEDDINGS SKIP_GRAM CALL CUSTOM EMBEDDING_LOOKUP_SPARSE PAD UNIDIRECTIONAL_SEQUENCE_RNN GATHER
+    BATCH_TO_SPACE_ND SPACE_TO_BATCH_ND TRANSPOSE MEAN SUB DIV SQUEEZE UNIDIRECTIONAL_SEQUENCE_LSTM STRIDED_SLICE
+    BIDIRECTIONAL_SEQUENCE_RNN EXP TOPK_V2 SPLIT LOG_SOFTMAX DELEGATE BIDIRECTIONAL_SEQUENCE_LSTM CAST PRELU MAXIMUM
+    ARG_MAX MINIMUM LESS NEG PADV2 GREATER GREATER_EQUAL LESS_EQUAL SELECT SLICE SIN TRANSPOSE_CONV SPARSE_TO_DENSE
+    TILE EXPAND_DIMS EQUAL NOT_EQUAL LOG SUM SQRT RSQRT SHAPE POW ARG_MIN FAKE_QUANT REDUCE_PROD REDUCE_MAX PACK
+    LOGICAL_OR ONE_HOT LOGICAL_AND LOGICAL_NOT UNPACK REDUCE_MIN FLOOR_DIV REDUCE_ANY SQUARE ZEROS_LIKE FILL
+    FLOOR_MOD RANGE RESIZE_NEAREST_NEIGHBOR LEAKY_RELU SQUARED_DIFFERENCE MIRROR_PAD ABS SPLIT_V UNIQUE CEIL
+    REVERSE_V2 ADD_N GATHER_ND COS WHERE RANK ELU REVERSE_SEQUENCE MATRIX_DIAG QUANTIZE MATRIX_SET_DIAG ROUND
+    HARD_SWISH IF WHILE NON_MAX_SUPPRESSION_V4 NON_MAX_SUPPRESSION_V5 SCATTER_ND SELECT_V2 DENSIFY SEGMENT_SUM
+    BATCH_MATMUL PLACEHOLDER_FOR_GREATER_OP_CODES CUMSUM CALL_ONCE BROADCAST_TO RFFT2D CONV_3D IMAG REAL COMPLEX_ABS
+    HASHTABLE HASHTABLE_FIND HASHTABLE_IMPORT HASHTABLE_SIZE REDUCE_ALL CONV_3D_TRANSPOSE VAR_HANDLE READ_VARIABLE
+    ASSIGN_VARIABLE BROADCAST_ARGS RANDOM_STANDARD_NORMAL BUCKETIZE RANDOM_UNIFORM MULTINOMIAL GELU
+    DYNAMIC_UPDATE_SLICE RELU_0_TO_1 UNSORTED_SEGMENT_PROD UNSORTED_SEGMENT_MAX UNSORTED_SEGMENT_SUM ATAN2
+    UNSORTED_SEGMENT_MIN SIGN BITCAST BITWISE_XOR RIGHT_SHIFT
+""".split()  # noqa: SIM905
 
 
 def read(format_name: str, path: Path, config: Path | None) -> ModelInfo:
@@ -41,6 +62,16 @@ def read(format_name: str, path: Path, config: Path | None) -> ModelInfo:
         narrowing=_narrowing(graph),
         steps=_steps(graph),
     )
+
+
+def layers(format_name: str, path: Path) -> list[Layer]:
+    """An operator has no name of its own, so it goes by its first output."""
+    graph, found = read_graph(path, format_name), []
+    for operator in graph.operators:
+        reads, makes = (graph.names([n for n in side if n >= 0]) for side in (operator.inputs, operator.outputs))
+        kind = _OPERATORS[operator.code] if 0 <= operator.code < len(_OPERATORS) else f"operator {operator.code}"
+        found += [Layer(name, kind, tuple(reads), tuple(makes)) for name in makes[:1]]
+    return found
 
 
 def _pictures(graph: Graph) -> set[int]:
@@ -104,6 +135,13 @@ def _lookups(graph: Graph) -> dict[str, InputRole]:
 
 
 FORMAT = Format(
-    "tflite", "TFLite", (".tflite", ".lite"), partial(read, "tflite"), ("litert:cpu,optimize=false", "openvino:cpu")
+    "tflite",
+    "TFLite",
+    (".tflite", ".lite"),
+    partial(read, "tflite"),
+    ("litert:cpu,optimize=false", "openvino:cpu"),
+    layers=partial(layers, "tflite"),
 )
-CIRCLE_FORMAT = Format("circle", "Circle", (".circle",), partial(read, "circle"), ("one:cpu",))
+CIRCLE_FORMAT = Format(
+    "circle", "Circle", (".circle",), partial(read, "circle"), ("one:cpu",), layers=partial(layers, "circle")
+)

@@ -13,6 +13,8 @@ from onnx import AttributeProto, ModelProto, helper, numpy_helper
 from normcheck.formats.onnx.editing import names, reads, to_ir, unpacked, varying
 from normcheck.formats.onnx.proto import inferred_types, load, save
 from normcheck.formats.onnx.widening import widened
+from normcheck.formats.origins import module_of
+from normcheck.runtimes.layers import Layer, source_in_trace
 from normcheck.schema.results import BlamedNode
 from normcheck.signature import COMPARABLE, CONTAINERS, Array, Tensors
 
@@ -110,6 +112,12 @@ class Graph:
         node = unpacked(ir.serde.serialize_node(self._nodes[place]))
         attributes = {attribute.name: _plain(attribute) for attribute in node.attribute}
         return BlamedNode(name=self.name(place), operator=node.op_type, domain=node.domain, attributes=attributes)
+
+    def layer(self, place: int) -> Layer:
+        node, name = self._nodes[place], self.name(place)
+        source = source_in_trace(node.metadata_props.get("pkg.torch.onnx.stack_trace", ""))
+        module = module_of(name, node.metadata_props)
+        return Layer(name, node.op_type, tuple(self._reads[place]), tuple(self._makes[place]), module, source)
 
     def operator(self, place: int) -> str:
         return self._nodes[place].op_type
