@@ -13,9 +13,6 @@ from normcheck.diagnosis.budget import Budget
 from normcheck.diagnosis.probes import Probes
 from normcheck.errors import InputError
 from normcheck.execute import execute
-from normcheck.expect import expect, look_closer
-from normcheck.judge import judge
-from normcheck.judge.jumps import worth_a_closer_look
 from normcheck.judging import judge_closely
 from normcheck.plan import Plan, make_plan
 from normcheck.plan.request import make_request

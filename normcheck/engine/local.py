@@ -1,18 +1,15 @@
 """Whole jobs on this machine, with no server: `verify`, and what `normcheck run` calls."""
 
-import os
 import tempfile
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-import numpy as np
-from numpy.typing import ArrayLike
-from onnx import numpy_helper
-
+from normcheck.engine.objects import request_with
 from normcheck.engine.run import run_targets
 from normcheck.errors import InputError
 from normcheck.plan import Plan, make_plan
@@ -21,11 +18,13 @@ from normcheck.sandbox.forks import ForkServers
 from normcheck.sandbox.host import is_installed, require_installed
 from normcheck.sandbox.local import LocalTransport
 from normcheck.sandbox.supervision import Supervision
+from normcheck.sandbox.thread import ThreadTransport
 from normcheck.schema.results import Job, Run, verdict_of
 from normcheck.schema.spec import Options
 from normcheck.schema.targets import Target
 
-TensorSource: TypeAlias = Source | Mapping[str, ArrayLike]
+# A model's file or, as the last original, a PyTorch module or function, or an ExportedProgram.
+Original: TypeAlias = Source | object
 
 
 def verify(
@@ -33,9 +32,9 @@ def verify(
     targets: str | Sequence[str],
     *,
     config: Source | None = None,
-    inputs: TensorSource | Sequence[TensorSource] = (),
-    expected: TensorSource | Sequence[TensorSource] = (),
-    reference_model: Source | Sequence[Source] | None = None,
+    inputs: object = (),
+    expected: object = (),
+    reference_model: Original | Sequence[Original] | None = None,
     base_model: Source | None = None,
     base_config: Source | None = None,
     base_target: str | None = None,
@@ -44,26 +43,30 @@ def verify(
 ) -> Job:
     """Check a model on each target, and return the job that `normcheck run --json` would write.
 
-    `inputs` and `expected` take paths, as their flags do, or arrays by name, with one mapping for each
-    set. `reference_model` may be a list of originals, nearest first, of which the last is the truth.
+    `inputs` and `expected` take paths, as their flags do, or a set of tensors, or a list of sets. A set is a
+    tensor, a tuple as for `torch.onnx.export`, or a mapping by name. `reference_model` may be a list of originals,
+    nearest first, of which the last is the truth. That one may be a PyTorch module or function, which is run eagerly
+    in this process, in eval mode, and left as it was.
     With `base_model` or `base_target`, each run is also a paired comparison of answers and latency.
     Bad input raises `InputError`. Whatever a runtime does is an outcome, never an exception.
     """
-    with tempfile.TemporaryDirectory(prefix="normcheck-") as scratch:
-        request = make_request(
-            model,
-            [targets] if isinstance(targets, str) else targets,
-            options or Options(),
-            config=config,
-            custom_ops=custom_ops,
-            reference_model=reference_model,
-            base_model=base_model,
-            base_config=base_config,
-            base_target=base_target,
-            inputs=_as_paths(inputs, Path(scratch, "inputs")),
-            expected=_as_paths(expected, Path(scratch, "expected")),
-        )
-        return run_jobs([plan_here(request)])[0]
+    options = options or Options()
+    request = partial(
+        make_request,
+        model,
+        [targets] if isinstance(targets, str) else targets,
+        options,
+        config=config,
+        custom_ops=custom_ops,
+        base_model=base_model,
+        base_config=base_config,
+        base_target=base_target,
+    )
+    with (
+        tempfile.TemporaryDirectory(prefix="normcheck-") as scratch,
+        request_with(request, reference_model, inputs, expected, Path(scratch)) as complete,
+    ):
+        return run_jobs([plan_here(complete)])[0]
 
 
 def plan_here(request: JobRequest) -> Plan:
@@ -86,7 +89,7 @@ def run_jobs(
 ) -> list[Job]:
     """Run each plan on all its targets. `progress` is told each step as it begins."""
     with ForkServers() as forks:
-        supervision = Supervision(LocalTransport(forks), progress=progress)
+        supervision = Supervision(ThreadTransport(LocalTransport(forks)), progress=progress)
         return [_run_job(plan, supervision, reproducers) for plan in plans]
 
 
@@ -111,29 +114,3 @@ def _run_job(plan: Plan, supervision: Supervision, reproducers: Path | None) -> 
         spec=spec,
         runs=runs,
     )
-
-
-def _as_paths(sources: TensorSource | Sequence[TensorSource], stem: Path) -> list[Source]:
-    paths: list[Source] = []
-    for number, source in enumerate([sources] if isinstance(sources, str | os.PathLike | Mapping) else sources):
-        if isinstance(source, str | os.PathLike):
-            paths.append(source)
-        elif isinstance(source, Mapping):
-            for place, (name, value) in enumerate(source.items()):
-                paths.append(f"{name}={_saved(value, stem.with_name(f'{stem.name}_{number}_{place}'))}")
-        else:
-            raise InputError(f"{stem.name} takes paths, or arrays by name such as {{'x': array}}.")
-    return paths
-
-
-def _saved(value: Any, stem: Path) -> Path:
-    """Write an array as `.npy`. A list of maps, or of arrays that differ in shape, is one of ONNX's sequences."""
-    items = value if isinstance(value, list) else []
-    are_maps = items and all(isinstance(item, Mapping) for item in items)
-    if are_maps or (all(isinstance(item, np.ndarray) for item in items) and len({item.shape for item in items}) > 1):
-        items = [{key: np.asarray(x) for key, x in item.items()} for item in items] if are_maps else items
-        stem.with_suffix(".pb").write_bytes(numpy_helper.from_list(items).SerializeToString())
-        return stem.with_suffix(".pb")
-    array = np.asarray(value)
-    np.save(stem.with_suffix(".npy"), array.astype(str) if array.dtype == object else array)
-    return stem.with_suffix(".npy")

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from normcheck.judging import Judged, judge_closely
 from normcheck.expect import ExpectedOutputs, expect
 from normcheck.expect.cache import CacheEntry
 from normcheck.formats import onnx
+from normcheck.judging import Judged, judge_closely
 from normcheck.plan import Plan
 from normcheck.plan.pairs import Pairing
 from normcheck.records.expectation import Expectation, Expected

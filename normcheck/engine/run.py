@@ -11,7 +11,6 @@ from pathlib import Path
 
 from normcheck.engine.comparison import add_comparison
 from normcheck.engine.inputs import add_inputs
-from normcheck.judging import judge_closely
 from normcheck.engine.opinions import with_other_opinions
 from normcheck.engine.sweep import add_sweep
 from normcheck.execute import execute, readable_by
@@ -20,6 +19,7 @@ from normcheck.expect import ExpectedOutputs, expect, settle
 from normcheck.formats import onnx
 from normcheck.judge import judge
 from normcheck.judge.checks import hints_for, unreached
+from normcheck.judging import judge_closely
 from normcheck.plan import Plan
 from normcheck.sandbox.host import this_host
 from normcheck.sandbox.supervision import RunError, Supervision

@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 from normcheck.errors import InputError
-from normcheck.formats import caffe, darknet, magicmind, mnn, onnx, openvino_ir, pt2, tensorflow, tflite, torch7
+from normcheck.formats import caffe, darknet, magicmind, mnn, module, onnx, openvino_ir, pt2, tensorflow, tflite, torch7
 from normcheck.formats.base import Format, ModelInfo
 from normcheck.schema.targets import Target
 
@@ -52,7 +52,9 @@ def _read_model(
 
 def format_by_suffix(filename: str) -> Format | None:
     suffix = PurePosixPath(filename).suffix.lower()
-    return next((known for known in (*_FORMATS, magicmind.OLDER_FORMAT) if suffix in known.suffixes), None)
+    return next(
+        (known for known in (*_FORMATS, magicmind.OLDER_FORMAT, module.FORMAT) if suffix in known.suffixes), None
+    )
 
 
 def refuse_placeholder(filename: str, path: Path) -> None:

@@ -21,6 +21,8 @@ BUILT_IN = {
     "litert": "normcheck.runtimes.litert:LiteRt",
     "torch": "normcheck.runtimes.torch:Torch",
 }
+# These run what cannot leave the user's process, so they are no device that could be listed or offered.
+IN_PROCESS = {"pytorch": "normcheck.runtimes.torch.live:Eager"}
 
 
 @cache

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from normcheck.signature import Signature, Tensors
 
@@ -180,6 +180,10 @@ class Adapter(ABC):
 
     def profile(self, inputs: Tensors, calls: int) -> list[tuple[str, str, float]]:
         """Infer that often under the runtime's own profiler: each node's name, operator and median ms in a call."""
+        raise NotImplementedError
+
+    def follow(self, inputs: Tensors) -> dict[str, Any]:
+        """Infer, and give the route that a live module's Python code took: see `runtimes/torch/route.py`."""
         raise NotImplementedError
 
     def swap_partner(self) -> Setup | None:

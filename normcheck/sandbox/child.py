@@ -19,7 +19,7 @@ from normcheck.runtimes import load_adapter
 from normcheck.runtimes.base import Adapter, Setup, UnavailableError
 from normcheck.sandbox.fork_server import serve
 from normcheck.sandbox.sampling import block, sample
-from normcheck.sandbox.wire import MARK, Packed, ScratchError, pack, unpack
+from normcheck.sandbox.wire import Packed, ScratchError, framed, pack, unpack
 from normcheck.signature import Tensors
 
 _PR_SET_PDEATHSIG = 1
@@ -28,8 +28,8 @@ _PR_SET_PDEATHSIG = 1
 class Handler:
     """The child's answers. Each public method is one kind of request."""
 
-    def __init__(self) -> None:
-        self._scratch = Path.cwd()
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
         self._inputs: Tensors = {}
 
     def start(self, address: str) -> dict[str, Any]:
@@ -95,6 +95,9 @@ class Handler:
     def profile(self, calls: int) -> dict[str, Any]:
         return {"nodes": self._adapter.profile(self._inputs, calls)}
 
+    def follow(self) -> dict[str, Any]:
+        return {"route": self._adapter.follow(self._inputs)}
+
     def close(self) -> dict[str, Any]:
         self._adapter.close()
         del self._adapter
@@ -121,22 +124,26 @@ def _answer(address: str) -> NoReturn:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     _preload(address)
-    handler = Handler()
+    handler = Handler(Path.cwd())
     for line in requests:
-        request = json.loads(line)
-        try:
-            reply = getattr(handler, request.pop("do"))(**request)
-        except UnavailableError as error:
-            reply = {"failure": "unavailable", "message": str(error)}
-        except (InputError, ScratchError) as error:
-            reply = {"failure": "input", "message": str(error)}
-        except MemoryError as error:
-            reply = {"failure": "memory", "message": f"out of memory ({error})"}
-        except Exception as error:
-            reply = {"failure": "raised", "message": f"{type(error).__name__}: {error}"}
-        replies.write(MARK + json.dumps(reply | {"peak_mb": _peak_mb()}).encode() + b"\n")
+        replies.write(framed(reply_to(handler, line) | {"peak_mb": _peak_mb()}))
         replies.flush()
     os._exit(0)  # a runtime's exit handlers may hang
+
+
+def reply_to(handler: Handler, line: bytes) -> dict[str, Any]:
+    request = json.loads(line)
+    try:
+        reply: dict[str, Any] = getattr(handler, request.pop("do"))(**request)
+    except UnavailableError as error:
+        reply = {"failure": "unavailable", "message": str(error)}
+    except (InputError, ScratchError) as error:
+        reply = {"failure": "input", "message": str(error)}
+    except MemoryError as error:
+        reply = {"failure": "memory", "message": f"out of memory ({error})"}
+    except Exception as error:
+        reply = {"failure": "raised", "message": f"{type(error).__name__}: {error}"}
+    return reply
 
 
 def _timed(call: Callable[[], Any]) -> tuple[Any, float]:

@@ -1,5 +1,6 @@
 """Tensors between processes. Small ones travel in the message, and the others as `.npy` files in a folder."""
 
+import json
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,6 +22,10 @@ Packed: TypeAlias = dict[str, tuple[Structure, tuple[str, tuple[int, ...], str] 
 
 class ScratchError(OSError):
     """A tensor could not be written. That is the machine's fault, and not the runtime's."""
+
+
+def framed(reply: Mapping[str, object]) -> bytes:
+    return MARK + json.dumps(reply).encode() + b"\n"
 
 
 def pack(folder: Path, tensors: Mapping[str, object]) -> Packed:

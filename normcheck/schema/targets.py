@@ -152,12 +152,13 @@ def check_word(what: str, value: str) -> str:
 def _addresses() -> dict[str, str]:
     """Each runtime's name, and its adapter as `module:Class`. No other package can replace a built-in one."""
     added = {point.name.lower(): point.value for point in entry_points(group="normcheck.runtimes")}
-    return runtimes.BUILT_IN | added | runtimes.BUILT_IN
+    return runtimes.BUILT_IN | added | runtimes.BUILT_IN | runtimes.IN_PROCESS
 
 
 def known_targets() -> list[Target]:
     return [
         Target(runtime, device)
         for runtime, address in _addresses().items()
+        if runtime not in runtimes.IN_PROCESS
         for device in runtimes.load_adapter(address).devices
     ]
