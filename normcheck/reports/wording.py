@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 from normcheck.schema.results import (
     Comparison,
+    Diagnosis,
     Element,
     Job,
     Latency,
     OutputResult,
     Run,
     RunResult,
+    StepError,
+    TensorPair,
     Verdict,
     verdict_of,
 )
@@ -96,7 +99,10 @@ def reason(run: Run) -> str:
 
 
 def job_notes(job: Job) -> list[str]:
-    lines = [f"reference model: {job.spec.reference_model.filename}"] if job.spec.reference_model else []
+    _, *originals = names = job.spec.chain_names()
+    lines = [f"reference model: {originals[-1]}"] if originals else []
+    if len(originals) > 1:
+        lines.append(f"chain: {' -> '.join(reversed(names))}")
     if job.spec.baseline:
         found = job.spec.base and job.spec.base.job
         lines.append(f"baseline {job.spec.baseline}: {f'job {found}' if found else 'not found'}")
@@ -149,11 +155,43 @@ def details(run: Run) -> list[str]:
         for node in diagnosis.details[:3] if diagnosis.complete else ():
             if node.attributes:
                 lines.append(f"  {node.name}: {', '.join(f'{key}={value}' for key, value in node.attributes.items())}")
+        lines += [f"{heading}: {text}" for heading, text in whereabouts(diagnosis).items()]
+        lines += _steps(diagnosis)
         if diagnosis.reproducer:
             lines += [f"reproducer: {diagnosis.reproducer}", f"  in it, run: {diagnosis.command}"]
     lines += [f"warning: {warning}" for warning in run.warnings]
     if run.outcome not in ("pass", "measured", "mismatch", "inconclusive", "slower"):
         lines += [f"log: {line}" for line in run.log.splitlines()[-_LOG_LINES:]]
+    return lines
+
+
+def whereabouts(diagnosis: Diagnosis) -> dict[str, str]:
+    """What a diagnosis knows of the fault's place, by heading."""
+    tensor = diagnosis.tensor and _tensor(diagnosis.tensor)
+    known = {"step": diagnosis.step, "tensor": tensor, "module": diagnosis.module, "source": diagnosis.source}
+    return {heading: text for heading, text in known.items() if text}
+
+
+def _tensor(pair: TensorPair) -> str:
+    how = pair.problem or (f"l2_rel {figure(pair.l2_rel)}" if pair.l2_rel is not None else "")
+    found = f"{pair.name!r} differs from {pair.counterpart!r} of {pair.against}, paired by {pair.paired_by}"
+    return f"{found}: {how}" if how else found
+
+
+def step_standing(diagnosis: Diagnosis, step: StepError) -> str:
+    """One step's part in a failure, in a word or two."""
+    if step is diagnosis.steps[0] and step.name != diagnosis.step:
+        return "the truth"
+    return "at fault" if step.name == diagnosis.step else {True: "right", False: "wrong", None: "unknown"}[step.passed]
+
+
+def _steps(diagnosis: Diagnosis) -> list[str]:
+    lines = ["steps, with each one's error against the original:"] if diagnosis.steps else []
+    for step in diagnosis.steps:
+        norms = {"l2_rel": step.l2_rel, "linf": step.linf, "adds l2_rel": step.added_l2_rel}
+        said = [step_standing(diagnosis, step), *(f"{norm} {figure(x)}" for norm, x in norms.items() if x is not None)]
+        place = f" on {step.ran_on}" if step.ran_on not in (None, step.name) else ""
+        lines.append(f"  {step.name}{place}: {', '.join(said)}" + (f"; {step.problem}" if step.problem else ""))
     return lines
 
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from normcheck.reports.command import reproduce
+from normcheck.reports.wording import step_standing, whereabouts
 from normcheck.schema.fleet import Device
-from normcheck.schema.results import Job, OutputResult, Run
+from normcheck.schema.results import Job, OutputResult, Run, StepError
 from normcheck.schema.spec import FILE_FLAGS, FLAGS
 from normcheck_api.dashboard import wording
 from normcheck_api.dashboard.rendering import PageRoute, render
@@ -82,9 +83,24 @@ def _render(request: Request, job: Job, run: Run, *, whole_job: bool) -> Respons
         run=run,
         whole_job=whole_job,
         worst_outputs=list(worst.values()),
+        steps=_steps(job, run),
+        whereabouts=whereabouts,
         gauges=_gauges,
         command=reproduce(job, run),
     )
+
+
+def _steps(job: Job, run: Run) -> list[tuple[StepError, str]]:
+    """The way from the original to the target, each step with its standing. Only a diagnosis knows more than names."""
+    diagnosis = run.diagnosis
+    if diagnosis and diagnosis.steps:
+        return [(step, step_standing(diagnosis, step)) for step in diagnosis.steps]
+    names = [*reversed(job.spec.chain_names()), run.target] if job.spec.reference_model else []
+    at_fault = diagnosis and diagnosis.step
+    return [
+        (StepError(name=name), "at fault" if name == at_fault else "" if number else "the truth")
+        for number, name in enumerate(names)
+    ]
 
 
 def _gauges(output: OutputResult) -> list[Gauge]:
