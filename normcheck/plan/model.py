@@ -92,6 +92,8 @@ class ModelReader:
     locate: Locate
     # The libraries of operators that this machine's operator has installed, by name.
     installed_ops: Mapping[str, Path]
+    # An original's other files are given in other ways, which its errors must name.
+    of_originals: bool = False
 
     def read(self, spec: JobSpec, file: File, config: File | None, data: Sequence[File]) -> Model:
         path, second = self.locate(file), self.locate(config) if config else None
@@ -118,10 +120,14 @@ class ModelReader:
     def _config(self, file: File, config: File | None, model_format: Format, info: ModelInfo) -> Path | None:
         if config is None:
             if info.config_bytes:
-                raise InputError(f"{file.filename} needs its {model_format.config_suffix} file. Give it with --config.")
+                fix = (
+                    "Put it beside it, or send it as reference_config" if self.of_originals else "Give it with --config"
+                )
+                raise InputError(f"{file.filename} needs its {model_format.config_suffix} file. {fix}.")
             return None
         if model_format.config_suffix is None:
-            raise InputError(f"{model_format.title} models have no second file. Leave --config out.")
+            option = "reference_config" if self.of_originals else "--config"
+            raise InputError(f"{model_format.title} models have no second file. Leave {option} out.")
         return self._whole(config, info.config_bytes)
 
     def _external_data(self, file: File, data: Sequence[File], info: ModelInfo) -> dict[str, Path]:
@@ -129,7 +135,8 @@ class ModelReader:
         for location, size in info.external_data.items():
             sent = _sent_as(location, data, info.external_data)
             if sent is None:
-                raise InputError(f"{file.filename} keeps weights in {location!r}. Send that file as external_data.")
+                option = "reference_data" if self.of_originals else "external_data"
+                raise InputError(f"{file.filename} keeps weights in {location!r}. Send that file as {option}.")
             found[location] = self._whole(sent, size)
         return found
 

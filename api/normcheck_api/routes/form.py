@@ -18,7 +18,7 @@ from normcheck.client import OutageError
 from normcheck.errors import InputError, ServiceError, suggest
 from normcheck.plan.fetch import Url, download
 from normcheck.plan.flags import JobFlags
-from normcheck.schema.spec import FILE_FLAGS, FLAGS, CustomOp, File, JobSpec, TensorFile
+from normcheck.schema.spec import FILE_FLAGS, FLAGS, CustomOp, File, JobSpec, ModelFiles, TensorFile
 from normcheck.tensors.extent import least_elements
 from normcheck.tensors.read import read_tensors
 from normcheck_api.access.body import MIB
@@ -26,6 +26,7 @@ from normcheck_api.access.limits import check_targets
 from normcheck_api.service import Service
 
 _MOST_PARTS, _MOST_FIELD_KIB = 1000, 64
+_OF_ORIGINALS = ("reference_model", "reference_config", "reference_data")
 
 
 def form_schema() -> dict[str, Any]:
@@ -60,11 +61,12 @@ def spec_from_form(form: FormData, service: Service) -> JobSpec:
     if sum(len(text) for values in texts.values() for text in values) > (most := service.settings.max_request_mb) * MIB:
         raise HTTPException(413, f"the text is over this service's limit of {most:g} MiB (NORMCHECK_MAX_REQUEST_MB).")
     url, installed = texts.pop("model", [""])[0], texts.pop("custom_op", [])
-    if "model" not in uploads and not Url.matches(url):
+    if "model" not in dict(uploads) and not Url.matches(url):
         raise InputError("the field 'model' must be a file or a URL: with curl, -F model=@FILE.")
     flags = JobFlags.model_validate({key: values if FLAGS[key].many else values[0] for key, values in texts.items()})
     options, targets, sha256 = flags.options(), flags.targets(), flags.value("sha256")
-    files = {key: [_store(key, upload, service.blobs) for upload in uploads[key]] for key in FILE_FLAGS}
+    stored = [(key, _store(key, upload, service.blobs)) for key, upload in uploads]
+    files = {key: [file for its, file in stored if its == key] for key in FILE_FLAGS if key not in _OF_ORIGINALS}
     given: dict[str, Any] = {key: own if FLAGS[key].many else next(iter(own), None) for key, own in files.items()}
     if url:
         given["model"], fetched = fetch_model(service, Url(url), sha256, given["config"], targets)
@@ -74,15 +76,15 @@ def spec_from_form(form: FormData, service: Service) -> JobSpec:
     given["custom_op"] = [CustomOp(name=_operator(file), file=file) for file in files["custom_op"]]
     given["custom_op"] += [CustomOp(name=name) for name in installed]
     given |= {"target": targets, "base_target": flags.value("base_target"), "inputs": None, "expected": None}
-    given["reference_model"] = next(iter(files["reference_model"][-1:]), None)
-    spec = JobSpec.of(options, given)
+    spec = JobSpec.of(options, given, _originals([one for one in stored if one[0] in _OF_ORIGINALS], service))
     tensors = {side: [_tensor_file(file, spec, service) for file in files[side]] for side in ("inputs", "expected")}
     return spec.model_copy(update=tensors)
 
 
-def _sort(form: FormData) -> tuple[dict[str, list[str]], dict[str, list[UploadFile]]]:
+def _sort(form: FormData) -> tuple[dict[str, list[str]], list[tuple[str, UploadFile]]]:
+    """Give the texts by their fields, and the uploads with theirs in the order in which they came."""
     texts: dict[str, list[str]] = defaultdict(list)
-    uploads: dict[str, list[UploadFile]] = defaultdict(list)
+    uploads: list[tuple[str, UploadFile]] = []
     for key, value in form.multi_items():
         if isinstance(value, UploadFile) and not (value.filename or value.size):
             continue  # a browser sends this where no file was chosen
@@ -93,13 +95,50 @@ def _sort(form: FormData) -> tuple[dict[str, list[str]], dict[str, list[UploadFi
         if isinstance(value, str) == bool(file_flag) and not (file_flag and file_flag.or_text):
             fix = f"a file: with curl, -F {key}=@FILE" if file_flag else "text, not a file"
             raise InputError(f"the field {key!r} must be {fix}.")
-        if (name in texts or name in uploads) and not flag.many:
+        if (name in texts or name in dict(uploads)) and not (flag.many or name in _OF_ORIGINALS):
             raise InputError(f"the field {key!r} is given twice. Keep one.")
         if isinstance(value, str):
             texts[name].append(value or ("true" if flag.typed is bool else ""))
         else:
-            uploads[name].append(value)
+            uploads.append((name, value))
     return texts, uploads
+
+
+def _originals(parts: list[tuple[str, File]], service: Service) -> list[ModelFiles]:
+    """Give each `reference_model` its second file and its external data.
+
+    Such a file belongs to the only original that takes one like it. Where several do, it belongs to the one that it
+    follows in the form.
+    """
+    models = [file for key, file in parts if key == "reference_model"]
+    if parts and not models:
+        raise InputError(f"the field {parts[0][0]!r} belongs to a 'reference_model', and none is given.")
+    others: list[dict[str, list[File]]] = [defaultdict(list) for _ in models]
+    seen = 0
+    for key, file in parts:
+        if key == "reference_model":
+            seen += 1
+            continue
+        takers = [at for at, model in enumerate(models) if len(models) == 1 or _takes(model, key, file, service)]
+        others[takers[0] if len(takers) == 1 else max(seen - 1, 0)][key].append(file)
+    originals = []
+    for model, own in zip(models, others, strict=True):
+        configs, data = own["reference_config"], own["reference_data"]
+        if len(configs) > 1 or len({file.filename for file in data}) < len(data):
+            field = "reference_config" if len(configs) > 1 else "reference_data"
+            raise InputError(f"{field!r} is given twice for {model.filename}. Send each right after its own model.")
+        originals.append(ModelFiles(model=model, config=next(iter(configs), None), external_data=data))
+    return originals
+
+
+def _takes(model: File, key: str, file: File, service: Service) -> bool:
+    named = formats.format_by_suffix(model.filename)
+    has_two_files = bool(named and named.config_suffix)
+    if key == "reference_config" or has_two_files:
+        return key == "reference_config" and has_two_files
+    with service.blobs.lend_files([model]) as locate:
+        locations = formats.read_model(model.filename, locate(model))[1].external_data
+    return PurePosixPath(file.filename).name in {PurePosixPath(location).name for location in locations}
 
 
 def _operator(library: File) -> str:

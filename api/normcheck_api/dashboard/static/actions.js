@@ -41,10 +41,21 @@ async function submit(form) {
     if (value instanceof File ? value.name : value.trim()) filled.append(name, value);
   }
   if (!filled.has("target")) throw new Error("tick at least one target.");
+  for (const row of form.querySelectorAll("#originals li")) {
+    const [model, ...others] = [...row.querySelectorAll("input")].map((input) => input.files.length);
+    if (!model && others.some(Boolean)) throw new Error("an original has its other files, but not its model.");
+  }
   const progress = form.querySelector("progress");
   progress.hidden = false;
   const job = await post("/jobs", filled, progress).finally(() => (progress.hidden = true));
   location.assign(`/ui/jobs/${job.id}`);
+}
+
+function addOriginal() {
+  const list = document.querySelector("#originals ol");
+  const row = list.appendChild(list.firstElementChild.cloneNode(true));
+  for (const input of row.querySelectorAll("input")) input.value = "";
+  row.querySelector("input").focus();
 }
 
 function copy(button) {
@@ -59,6 +70,7 @@ addEventListener("click", ({ target }) => {
   if (target === refusal) refusal.hidden = true;
   if (!button) return;
   if ("copy" in button.dataset) copy(button);
+  if ("addOriginal" in button.dataset) addOriginal();
   if (button.dataset.rerun) attempt(button, () => rerun(button.dataset.rerun));
   if (button.dataset.post) {
     attempt(button, () => post(button.dataset.post).then(() => dispatchEvent(new Event("pollnow"))));
@@ -68,7 +80,7 @@ addEventListener("click", ({ target }) => {
 addEventListener("submit", (event) => {
   if (event.target.id !== "submit") return;
   event.preventDefault();
-  attempt(event.target.querySelector("button"), () => submit(event.target));
+  attempt(event.target.querySelector("button.primary"), () => submit(event.target));
 });
 
 // An empty filter is left out of the address.
