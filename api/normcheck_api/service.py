@@ -70,9 +70,10 @@ class Service:
             plan = limits.bounded_plan(spec, locate, self.settings)
         targets = [Target.parse(text) for text in spec.targets]
         reference = plan.choose_reference(lambda one: True)
-        offers = self.offers.by_queue(needs(spec, target, reference) for target in targets)
+        its_needs = partial(needs, spec, of_files=plan.needs_of_files)
+        offers = self.offers.by_queue(its_needs(target, reference) for target in targets)
         online = list(offers.values())
-        wanted = [needs(spec, target, reference, online) for target in targets]
+        wanted = [its_needs(target, reference, online) for target in targets]
         if any(op.file for op in spec.custom_ops) and not any(worker.allows_uploaded_code for worker in online):
             installed = quoted(sorted({name for worker in online for name in worker.custom_ops}))
             raise InputError(
@@ -80,14 +81,24 @@ class Service:
                 f"Libraries that operators installed can be used by name, as --custom-op NAME: {installed}."
             )
         if not all(can_serve(online, each) for each in wanted):
-            served = [target for target in targets if can_serve(online, needs(spec, target, None, online))]
+            served = [target for target in targets if can_serve(online, its_needs(target, None, online))]
             reference = plan.choose_reference(
-                lambda one: all(can_serve(online, needs(spec, target, one, online)) for target in served)
+                lambda one: all(can_serve(online, its_needs(target, one, online)) for target in served)
             )
-            wanted = [needs(spec, target, reference, online) for target in targets]
+            wanted = [its_needs(target, reference, online) for target in targets]
         timeout = self.settings.default_queue_timeout if spec.queue_timeout is None else spec.queue_timeout
         admit = partial(self.quota.admit, caller.token_id)
-        job = jobs.create(self.database, spec, reference, online, timeout, idempotency_key, caller.token_id, admit)
+        job = jobs.create(
+            self.database,
+            spec,
+            reference,
+            online,
+            timeout,
+            idempotency_key,
+            caller.token_id,
+            admit,
+            plan.needs_of_files,
+        )
         logger.info("accepted %s", spec.model_name, extra={"job_id": job.id})
         self.dispatcher.wake(name for each in wanted for name, offer in offers.items() if can_serve([offer], each))
         return job

@@ -2,11 +2,13 @@
 
 from functools import cache
 
+from normcheck.engine.pickled_tensors import unpickled
 from normcheck.errors import InputError
 from normcheck.execute.devices import probe_devices, real_targets
 from normcheck.plan import make_plan
 from normcheck.plan.request import JobRequest
 from normcheck.sandbox.host import is_installed
+from normcheck.sandbox.supervision import Supervision
 from normcheck.schema.fleet import DeviceList
 from normcheck_cli.flags import JsonFile
 from normcheck_cli.terminal import check_writable, note, progress, say, table, write_json
@@ -43,7 +45,7 @@ _real_targets = cache(real_targets)
 
 def default_targets(job: JobRequest) -> list[str]:
     """Choose the targets of a job that names none, and say which: the real devices here that can run its model."""
-    plan = make_plan(job.spec, job.locate)
+    plan = make_plan(job.spec, unpickled(job.spec, job.locate, Supervision()))
     base = plan.base if job.spec.base and not job.spec.base.target else None
     targets = _real_targets(frozenset(one.model.format.name for one in (plan, base) if one))
     if not targets:

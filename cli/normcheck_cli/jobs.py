@@ -7,6 +7,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from normcheck.engine.local import plan_here, run_jobs
+from normcheck.engine.pickled_tensors import for_upload
 from normcheck.errors import InputError
 from normcheck.plan.flags import ChooseTargets, JobFlags
 from normcheck.plan.jobfile import read_job_file
@@ -89,7 +90,8 @@ def submit(
     outputs = Outputs(json, junit, markdown, csv)
     outputs.check()
     with connect() as client, progress() as report:
-        results = send_and_wait(client, _requests(typed, file, only), report, idempotency_key)
+        jobs = [for_upload(job) for job in _requests(typed, file, only)]
+        results = send_and_wait(client, jobs, report, idempotency_key)
         if reproducers:
             save_reproducers(client, results, reproducers)
     outputs.conclude(results, typed, file, client.url)

@@ -14,7 +14,10 @@ InstalledOps = Annotated[
 ]
 AllowUploadedCode = Annotated[
     bool,
-    typer.Option("--allow-uploaded-code", help="Load libraries that jobs bring. They run with the worker's rights."),
+    typer.Option(
+        "--allow-uploaded-code",
+        help="Load libraries and PyTorch files that jobs bring. They run with the worker's rights.",
+    ),
 ]
 
 

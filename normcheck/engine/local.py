@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from normcheck.engine.objects import request_with
+from normcheck.engine.pickled_tensors import unpickled
 from normcheck.engine.run import run_targets
 from normcheck.errors import InputError
 from normcheck.plan import Plan, make_plan
@@ -77,7 +78,7 @@ def plan_here(request: JobRequest) -> Plan:
             raise InputError(f"only workers have installed libraries. Here, write --custom-op {op.name}=FILE.")
     if spec.baseline:
         raise InputError("only the service knows baselines. Use `submit`, or name the base's file: --base-model.")
-    plan = make_plan(spec, request.locate)
+    plan = make_plan(spec, unpickled(spec, request.locate, Supervision()))
     reference = plan.choose_reference(is_installed)
     targets = [*spec.targets, *(plan.base.spec.targets if plan.base else [])]
     require_installed([*map(Target.parse, targets), *([reference] if reference else [])])

@@ -10,10 +10,11 @@ from normcheck.errors import InputError
 from normcheck.plan import pairing
 from normcheck.plan.model import Model, ModelReader
 from normcheck.plan.pairs import Pairing
-from normcheck.plan.plan import Plan
+from normcheck.plan.plan import Obstacle, Plan
 from normcheck.schema.spec import Base, Declared, ImageOptions, JobSpec, Locate, Rule
 from normcheck.schema.targets import Target
 from normcheck.tensors.drawing import with_masks_following
+from normcheck.tensors.pickled import is_pickled
 from normcheck.tensors.shapes import rebind_shapes, spelt
 
 __all__ = ["Plan", "make_plan"]
@@ -29,7 +30,7 @@ def make_plan(spec: JobSpec, locate: Locate, installed_ops: Mapping[str, Path] |
     """Read a job's models and tensors. Bad input raises `InputError`."""
     reader = ModelReader(locate, installed_ops or {})
     model = reader.read(spec, spec.model, spec.config, spec.external_data)
-    originals = _originals(spec, reader, model)
+    originals = _originals(spec, replace(reader, of_originals=True), model)
     original, between = originals[-1] if originals else None, tuple(originals[:-1])
     its_format = (original or model).format
     if spec.reference and its_format.name not in Target.parse(spec.reference).adapter.formats:
@@ -37,6 +38,10 @@ def make_plan(spec: JobSpec, locate: Locate, installed_ops: Mapping[str, Path] |
             f"the reference {spec.reference} does not read {its_format.title} models. "
             "Leave --reference out, or give --expected."
         )
+    if any(is_pickled(file, locate(file)) for file in (*spec.inputs, *spec.expected)):
+        base = Plan(spec, locate, _base_model(spec, model, spec.base, reader)) if spec.base else None
+        unread = Obstacle("error", "The job's tensors from torch.save have not been read.")
+        return Plan(spec, locate, model, original, between, base=base, obstacle=unread, pickled_tensors=True)
     plan = _plan(spec, locate, model, original)
     for step in between:
         pairing.inputs_of_original(plan, step)
@@ -101,12 +106,7 @@ def _with_base(plan: Plan, base: Base, reader: ModelReader) -> Plan:
 def _base(plan: Plan, base: Base, reader: ModelReader) -> tuple[Plan, Pairing | None]:
     """The base as a job that only measures, and how it takes the job's inputs; None if it cannot."""
     spec = plan.spec.model_copy(update=_ALONE | _ONLY_TIMED | ({"targets": [base.target]} if base.target else {}))
-    if base.model:
-        # Two sets of weights for one prototxt are the usual case.
-        shared = spec.config if formats.format_by_suffix(base.model.filename) is plan.model.format else None
-        model = reader.read(spec, base.model, base.config or shared, base.external_data)
-    else:
-        model = reader.read(spec, spec.model, spec.config, spec.external_data)
+    model = _base_model(spec, plan.model, base, reader)
     info = model.info
     if info.opaque or plan.model.info.opaque:
         return _plan(spec, plan.locate, model), Pairing()
@@ -118,6 +118,14 @@ def _base(plan: Plan, base: Base, reader: ModelReader) -> tuple[Plan, Pairing | 
         "ranges": {renamed[name]: limits for name, limits in spec.ranges.items() if name in renamed},
     }
     return _plan(spec.model_copy(update=changes), plan.locate, model), pairing.same_inputs(plan, model)
+
+
+def _base_model(spec: JobSpec, candidate: Model, base: Base, reader: ModelReader) -> Model:
+    if not base.model:
+        return reader.read(spec, spec.model, spec.config, spec.external_data)
+    # Two sets of weights for one prototxt are the usual case.
+    shared = spec.config if formats.format_by_suffix(base.model.filename) is candidate.format else None
+    return reader.read(spec, base.model, base.config or shared, base.external_data)
 
 
 def _listed(shapes: Mapping[str, Sequence[int]]) -> dict[str, list[int]]:

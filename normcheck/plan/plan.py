@@ -10,6 +10,7 @@ from normcheck.plan.guidance import guided
 from normcheck.plan.model import Model, stage
 from normcheck.plan.pairs import Pairing
 from normcheck.plan.samples import InputSets, Sample, Samples
+from normcheck.schema.fleet import file_needs
 from normcheck.schema.results import Outcome
 from normcheck.schema.spec import JobSpec, Locate
 from normcheck.schema.targets import Target
@@ -63,11 +64,20 @@ class Plan:
     sweep: list["Plan"] = field(default_factory=list)
     # Whether it is itself a point of a sweep, which takes none of the user's tensors.
     in_sweep: bool = False
+    # Whether some of the job's tensors are still as `torch.save` pickled them. It has only its models until a child has
+    # read those.
+    pickled_tensors: bool = False
 
     @property
     def reference_model(self) -> Model:
         """The model that a reference runs."""
         return self.original or self.model
+
+    @property
+    def needs_of_files(self) -> frozenset[str]:
+        """What a worker must have for the job's files, whatever they are called."""
+        models = (self.model, self.original, *self.between, self.base.model if self.base else None)
+        return file_needs({model.format.name for model in models if model}, pickled_tensors=self.pickled_tensors)
 
     @property
     def reference_names(self) -> dict[str, str]:
@@ -105,8 +115,8 @@ class Plan:
     def needs_reference(self) -> bool:
         if not set(self.spec.checks) - {"signature"}:
             return False
-        if self.model.info.opaque:
-            return self.spec.reference is not None or not self.spec.expected
+        if self.model.info.opaque or self.pickled_tensors:
+            return bool(self.spec.reference or self.original) or not self.spec.expected
         changed_input_open = self.stored_sets == 1 and "changed_input" in self.spec.checks
         return not self.all_stored or (bool(self.spec.reference or self.original) and changed_input_open)
 

@@ -45,6 +45,15 @@ class Handler:
     def probe(self, device: str) -> dict[str, Any]:
         return {"found": [asdict(hardware) for hardware in self._type.probe(device)]}
 
+    def unpickle(self, path: str) -> dict[str, Any]:
+        from normcheck.runtimes.torch.saved import read_saved  # it imports torch
+
+        try:
+            places, arrays = read_saved(path)
+        except InputError as error:
+            return {"problem": str(error)}
+        return {"places": places, "arrays": pack(self._scratch / "saved", {str(n): x for n, x in enumerate(arrays)})}
+
     def load(self, setup: dict[str, Any]) -> dict[str, Any]:
         self._adapter = self._type(Setup(**setup))
         return {"ms": _timed(self._adapter.load)[1]}

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from normcheck.errors import InputError
 from normcheck.runtimes.base import Hardware, Observation, Setup
 from normcheck.sandbox.host import this_host
 from normcheck.sandbox.sampling import percentile
@@ -14,7 +15,7 @@ from normcheck.sandbox.supervision import Child, RunError, RuntimeRaisedError, S
 from normcheck.sandbox.wire import Packed, pack, unpack
 from normcheck.schema.results import Environment, Latency
 from normcheck.schema.targets import Target
-from normcheck.signature import Signature, TensorInfo, Tensors
+from normcheck.signature import Array, Signature, TensorInfo, Tensors
 
 _SIGNATURE = TypeAdapter(Signature)
 MOST_NAMED_NODES = 200
@@ -59,6 +60,13 @@ class Session:
         except RuntimeRaisedError as error:
             raise RunError("unavailable", error.message, error.log) from None
         return [Hardware(**found) for found in reply["found"]]
+
+    def unpickle(self, file: Path) -> tuple[list[list[str | int]], list[Array]]:
+        """The keys and indexes that lead to each tensor of a file from `torch.save`, and those tensors."""
+        reply = self._child.ask("unpickle", "reading tensors", path=self._child.process.send(file))
+        if problem := reply.get("problem"):
+            raise InputError(problem)
+        return reply["places"], list(self._collect("saved", reply["arrays"]).values())
 
     def _find_device(self) -> None:
         target, environment = self.target, self.environment

@@ -16,7 +16,7 @@ UPLOADED_CODE = "leave to run uploaded native code"
 _REAL_DEVICE = "a device that is not software"
 # A worker ignores the fields of a job that it does not know, and keeps its own defaults. So each change that bears on a
 # verdict has a name here, workers list those that they have, and `needs` asks for them.
-FEATURES = ("placement", "base answers")
+FEATURES = ("placement", "base answers", "chain", "pytorch")
 WorkerState: TypeAlias = Literal["idle", "busy", "draining", "drained", "quarantined", "offline"]
 
 
@@ -70,6 +70,19 @@ def _feature(name: str) -> str:
     return f"a version that has the feature {name!r}"
 
 
+def file_needs(formats: Collection[str], *, pickled_tensors: bool) -> frozenset[str]:
+    """List what a job's files ask of a worker, by their content: the formats of all its models, and its tensors.
+
+    `torch.export.load` unpickles, and evaluates strings of the archive's JSON. So every `.pt2` counts as code.
+    """
+    found = _pytorch() if pickled_tensors or "pt2" in formats else frozenset()
+    return found | {"reference torch:cpu"} if pickled_tensors else found
+
+
+def _pytorch() -> frozenset[str]:
+    return frozenset({UPLOADED_CODE, _feature("pytorch")})
+
+
 def _has_other_base_model(spec: JobSpec) -> bool:
     if not (spec.base and spec.base.model):
         return False
@@ -78,17 +91,25 @@ def _has_other_base_model(spec: JobSpec) -> bool:
 
 
 def needs(
-    spec: JobSpec, target: Target, reference: Target | None, online: Collection[WorkerOffer] = ()
+    spec: JobSpec,
+    target: Target,
+    reference: Target | None,
+    online: Collection[WorkerOffer] = (),
+    of_files: frozenset[str] = frozenset(),
 ) -> frozenset[str]:
-    """List what a worker must have for a run.
+    """List what a worker must have for a run. `of_files` are the job's `file_needs`.
 
     If only a software device is `online` for it, the run goes there and is `unavailable` at once, with the reason.
     """
     found = {f"pool {target.keys['pool']}"} if "pool" in target.keys else set()
     found |= {UPLOADED_CODE if op.file else f"custom op {op.name}" for op in spec.custom_ops}
+    found |= of_files | ({_feature("chain")} if spec.reference_between else set())
     if spec.checks and _has_other_base_model(spec):
         found.add(_feature("base answers"))
     base = Target.parse(spec.base.target) if spec.base and spec.base.target else None
+    named = map(Target.parse, filter(None, (*spec.targets, spec.reference)))
+    if any(one and one.runtime == "torch" for one in (target, reference, base, *named)):
+        found |= _pytorch()
     # A base may be on the worker's own device or on its CPU, like a reference.
     for role, asked in (("target", target), ("reference", reference), ("reference", base)):
         if asked:
@@ -99,6 +120,12 @@ def needs(
     if spec.allow_software or all(not one or one.device_type.kind == "cpu" for one in (target, reference, base)):
         return anywhere
     return anywhere if can_serve(online, anywhere) and not can_serve(online, real) else real
+
+
+def in_words(wanted: frozenset[str]) -> str:
+    """Describe the worker that has these needs, for the message of a run that waits."""
+    spelt = {UPLOADED_CODE: "leave to run uploaded code (--allow-uploaded-code)"}
+    return " with ".join(spelt.get(need, need).removeprefix("target ") for need in sorted(wanted, reverse=True))
 
 
 def can_serve(offers: Iterable[WorkerOffer], wanted: frozenset[str]) -> bool:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from normcheck.errors import InputError
 from normcheck.schema.spec import File
-from normcheck.tensors import image, text
+from normcheck.tensors import image, pickled, text
 
 # Parsing text takes some twenty times its size in memory.
 _MOST_TEXT_BYTES = 128 * 2**20
@@ -31,7 +31,7 @@ def least_elements(file: File, path: Path) -> int:
     if file.suffix in image.SUFFIXES:
         return math.prod(picture_size(path))
     try:
-        if file.suffix in (".npy", ".npz"):
+        if file.suffix in (".npy", ".npz") or pickled.is_plain(file, path):
             return _in_numpy_file(file, path)
     except InputError:
         raise

@@ -68,9 +68,10 @@ def stored_outputs(
     in_folder = all("/" in file.filename and position_in_name(file) is not None for file in spec.expected)
     if pictures := [file.filename for file in spec.expected if file.suffix in image.SUFFIXES]:
         raise InputError(f"{pictures[0]} is a picture, which is too coarse for an expected output. Save it as .npy.")
-    reader = SetReader(
-        spec, locate, "expected", known, list(final if in_folder else outputs), model_format.usual_layout
-    )
+    ordered = list(final if in_folder else outputs)
+    # A saved tuple has all that the model returns, whichever of that --output selects.
+    returned = list(final) if outputs.keys() <= final.keys() else []
+    reader = SetReader(spec, locate, "expected", known, ordered, model_format.usual_layout, returned=returned)
     not_asked = {*final, *model.input_names} - outputs.keys()
     sets = []
     for tensors in reader.read():

@@ -13,11 +13,11 @@ from normcheck.formats import refuse_placeholder
 from normcheck.runtimes.values import from_bfloat16_bits
 from normcheck.schema.spec import JobSpec, Locate, TensorFile
 from normcheck.signature import CONTAINERS, Array, Dimension, TensorInfo, Tensors
-from normcheck.tensors import image, text
+from normcheck.tensors import image, pickled, text
 from normcheck.tensors.read import READERS, Entry, position_in_name, read_container, read_tensors
 
 _RAW_SUFFIXES = (".bin", ".raw")
-_SUFFIXES = (*READERS, *text.SUFFIXES, *_RAW_SUFFIXES, *image.SUFFIXES)
+_SUFFIXES = (*READERS, *pickled.SUFFIXES, *text.SUFFIXES, *_RAW_SUFFIXES, *image.SUFFIXES)
 EVERY_TENSOR = "*"
 
 
@@ -46,6 +46,8 @@ class SetReader:
     usual_layout: str
     # Shapes to try for a file that has none, where the model leaves sizes open.
     default_shapes: Mapping[str, tuple[Dimension, ...]] = field(default_factory=dict)
+    # All that the model returns, where `ordered` may be a selection.
+    returned: Sequence[str] = ()
     unshaped: dict[str, Unshaped] = field(default_factory=dict)
     # The names of each set's files, once they are read.
     files: list[tuple[str, ...]] = field(default_factory=list)
@@ -73,7 +75,7 @@ class SetReader:
         refuse_placeholder(file.filename, path)
         if file.suffix not in _SUFFIXES:
             raise InputError(f"{file.filename} is not a tensor file that normcheck reads: {', '.join(_SUFFIXES)}.")
-        if file.suffix not in READERS:
+        if file.suffix not in (*READERS, *pickled.SUFFIXES):
             name = self._name(file, file.name, None if file.name else position_in_name(file))
             if name not in self.known:
                 raise InputError(f"--{self.side}: the model has no tensor {name!r}: {suggest(name, self.ordered)}")
@@ -85,7 +87,9 @@ class SetReader:
         if container := self._read_container(file, path):
             yield container
             return
-        for entries in read_tensors(file, path):
+        from_torch = file.suffix in pickled.SUFFIXES
+        orders = (self.returned, self.ordered)
+        for entries in [pickled.read(file, path, self.known, orders)] if from_torch else read_tensors(file, path):
             tensors = dict(self._in_model_layout(file, entry) for entry in entries)
             if len(tensors) < len(entries):
                 raise InputError(f"{file.filename} holds one tensor twice; name each array after its tensor.")

@@ -7,14 +7,16 @@ from pathlib import Path
 
 from normcheck.cache.blobs import Lend
 from normcheck.client import OutageError
+from normcheck.engine.pickled_tensors import unpickled
 from normcheck.engine.run import run_targets
 from normcheck.errors import InputError, ServiceError
 from normcheck.plan import make_plan
 from normcheck.sandbox.device import hold_device
 from normcheck.sandbox.forks import ForkServers
+from normcheck.sandbox.host import is_installed
 from normcheck.sandbox.local import LocalTransport
 from normcheck.sandbox.transport import Transport
-from normcheck.schema.fleet import WorkerOffer
+from normcheck.schema.fleet import UPLOADED_CODE, WorkerOffer, needs
 from normcheck.schema.results import RunResult
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
@@ -45,14 +47,19 @@ class DeviceEngine:
         # A software device is the CPU.
         device = "cpu" if self.offer.devices[0].software else self.offer.devices[0].id
         try:
-            # The service should never send such a run, but this machine's operator decides, not the service.
-            if any(op.file for op in spec.custom_ops) and not self.code.allow_uploaded:
-                raise InputError("its operator has not allowed uploaded native code.")
+            own_target = self._on_own_device(target)
             own_reference = self._on_own_device(reference) if reference else None
+            self._refuse_code(needs(spec, own_target, own_reference))
             # Fetching and hashing the files would disturb another worker's timing too.
             with hold_device(str(device), cancel, self.transport) as supervision, lend(spec) as locate:
                 plan = make_plan(self._with_base_here(spec), locate, self.code.installed)
-                own_target = self._on_own_device(target)
+                # Planning starts nothing, and tells what the files really are.
+                self._refuse_code(plan.needs_of_files)
+                if plan.pickled_tensors:
+                    plan = make_plan(plan.spec, unpickled(spec, locate, supervision), self.code.installed)
+                    # The service could not see whether the stored outputs are enough.
+                    needed = plan.choose_reference(is_installed)
+                    own_reference = needed and (own_reference or needed)
                 [result] = run_targets(replace(plan, reference=own_reference), [own_target], supervision, reproducers)
                 return result
         except OutageError:
@@ -62,6 +69,11 @@ class DeviceEngine:
         except Exception as error:
             logger.exception("internal error", extra={"worker": self.offer.name})
             return RunResult(outcome="error", message=f"Internal error on {self.offer.name}: {error!r}")
+
+    def _refuse_code(self, wanted: frozenset[str]) -> None:
+        """The service should never send code that is not allowed here, but this machine's operator decides that."""
+        if UPLOADED_CODE in wanted and not self.code.allow_uploaded:
+            raise InputError("the job brings code, and this worker was not started with --allow-uploaded-code.")
 
     def _with_base_here(self, spec: JobSpec) -> JobSpec:
         if not (spec.base and spec.base.target):

@@ -95,6 +95,7 @@ def create(
     idempotency_key: str | None,
     token_id: str | None = None,
     admit: Callable[[Connection], None] = lambda connection: None,
+    of_files: frozenset[str] = frozenset(),
 ) -> Job:
     """Store a job and queue its runs. `admit` may refuse the job, inside the transaction that would store it."""
     job = {
@@ -120,7 +121,7 @@ def create(
                 connection.execute(insert(job_labels), labels)
             rows = []
             for target in spec.targets:
-                wanted = needs(spec, Target.parse(target), reference, offers)
+                wanted = needs(spec, Target.parse(target), reference, offers, of_files)
                 waiting = queue.waiting(wanted, moment, queue_timeout, served=can_serve(offers, wanted))
                 rows.append(
                     {"id": uuid.uuid4().hex, "target": target, "needs": queue.encode(wanted), **fixed, **waiting}

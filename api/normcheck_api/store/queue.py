@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Row, Select, and_, bindparam, func, insert, select, update
 
-from normcheck.schema.fleet import Claim, Lease, WorkerOffer, can_serve
+from normcheck.schema.fleet import Claim, Lease, WorkerOffer, can_serve, in_words
 from normcheck.schema.results import RunResult, verdict_of
 from normcheck_api.store import matrix, series, totals
 from normcheck_api.store.database import Database, now
@@ -50,7 +50,7 @@ def waiting(needs: frozenset[str], moment: datetime, timeout: float, *, served: 
     if served:
         return {"message": None, "queue_deadline": None}
     return {
-        "message": f"No online worker offers {_in_words(needs)}; waiting up to {timeout:g} s for one.",
+        "message": f"No online worker offers {in_words(needs)}; waiting up to {timeout:g} s for one.",
         "queue_deadline": moment + timedelta(seconds=timeout),
     }
 
@@ -176,7 +176,7 @@ def watch_unserved(
         alike = and_(runs.c.state == "queued", runs.c.needs == encode(needs))
         told_of_pause = runs.c.message.startswith(_PAUSED)
         untold = runs.c.queue_deadline.is_(None) | (~told_of_pause if pause else told_of_pause)
-        why = f"{_PAUSED} {_in_words(needs)} is drained or quarantined"
+        why = f"{_PAUSED} {in_words(needs)} is drained or quarantined"
         with database.write() as connection:
             moment = now(connection)
             out_of_date = runs.c.queue_deadline.is_not(None) if served else untold
@@ -190,7 +190,7 @@ def watch_unserved(
                     values["message"] = f"{why}; waiting up to {timeout:g} s."
                 _set(connection, run, **values)
         if not served:
-            absent = f"No worker offered {_in_words(needs)} before the queue deadline."
+            absent = f"No worker offered {in_words(needs)} before the queue deadline."
             _give_up(database, and_(alike, runs.c.queue_deadline <= moment), f"{why}." if pause else absent)
 
 
@@ -216,10 +216,6 @@ def _as_claim(connection: Connection, run: Row[Any], attempt: int) -> Claim:
     return Claim(
         run_id=run.id, attempt=attempt, job_id=run.job_id, target=run.target, reference=job.reference, spec=job.spec
     )
-
-
-def _in_words(needs: frozenset[str]) -> str:
-    return " with ".join(need.removeprefix("target ") for need in sorted(needs, reverse=True))
 
 
 def _held(worker_id: str, lease: Lease) -> ColumnElement[bool]:
