@@ -183,6 +183,31 @@ def test_the_fleet_shows_runs_canaries_and_queues(page, database):
     queue.cancel(database, job_id)
 
 
+def test_a_chain_is_shown_in_order_with_the_step_at_fault_marked(page, database):
+    pt2, onnx = ({"filename": name, "sha256": "1" * 64} for name in ("net.pt2", "net.onnx"))
+    steps = [
+        results.StepError(name="net.pt2", ran_on="torch:cpu"),
+        results.StepError(name="net.onnx", ran_on="onnx:cpu", passed=True, l2_rel=0, linf=0, added_l2_rel=0),
+        results.StepError(name="m.onnx", ran_on="onnx:cpu", passed=False, l2_rel=0.25, linf=3, added_l2_rel=0.25),
+        results.StepError(name=CUDA, passed=False, l2_rel=0.26, linf=3, added_l2_rel=0.002),
+    ]
+    place = {"step": "m.onnx", "module": "blocks.0.norm", "source": "net.py:7: x = self.norm(x) if a < b else x"}
+    diagnosis = results.Diagnosis(cause="node", message="The epsilon of 'norm' differs.", steps=steps, **place)
+    runs = {CUDA: result("mismatch", diagnosis=diagnosis), NPU: result()}
+    job = store_job(database, "chain", runs, reference_model=pt2, reference_between=[{"model": onnx}])
+    failed, passed = job.runs
+    for path in (f"/ui/jobs/{job.id}", f"/ui/runs/{failed.id}"):
+        page.goto(path)
+        expect(page.locator("#steps li b")).to_have_text(["net.pt2", "net.onnx", "m.onnx", CUDA])
+        expect(page.locator("#steps .badge")).to_have_text(["right", "at fault", "wrong"])
+        expect(page.locator("#steps .at-fault b")).to_have_text("m.onnx")
+        expect(page.locator("#steps li").last.locator("dd")).to_have_text(["0.26", "3", "0.002"])
+        expect(page.locator("#whereabouts dd")).to_have_text(list(place.values()))
+    page.goto(f"/ui/runs/{passed.id}")
+    expect(page.locator("#steps li b")).to_have_text(["net.pt2", "net.onnx", "m.onnx", NPU])
+    assert page.locator("#steps :is(.at-fault, .badge, dd)").count() == 0
+
+
 def test_hostile_names_stay_text_and_fit_a_phone(browser, lab, database):
     text, long = HOSTILE, HOSTILE + "w" * 150
     output = results.OutputResult(name=long, input_set=text, passed=False, message=text, l2_rel=1)
@@ -192,6 +217,11 @@ def test_hostile_names_stay_text_and_fit_a_phone(browser, lab, database):
         message=long,
         nodes=[text],
         command=long,
+        step=long,
+        steps=[results.StepError(name=text), results.StepError(name=long, ran_on=long, problem=long, l2_rel=1)],
+        tensor=results.TensorPair(name=long, counterpart=text, against=text, paired_by="name"),
+        module=long,
+        source=long,
         details=[results.BlamedNode(name=long, operator=text, domain=text, attributes={text: text})],
         errors_by_node=[results.NodeError(node=text, operator=text, l2_rel=0.1)],
     )

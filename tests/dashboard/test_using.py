@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from normcheck_api.access.guard import COOKIE
 from support import models
-from support.browser import charts_drawn, visiting
+from support.browser import charts_drawn, poll, visiting
 from support.running import eventually, is_gone, pids_in
 from support.servers import Lab
 
@@ -62,6 +62,31 @@ def test_a_dropped_model_is_watched_to_its_end_with_no_reload(page, lab, pid_dir
     expect(page.get_by_role("link", name="History").last).to_be_focused()
     assert page.evaluate("window.neverReloaded")
     assert page.title().startswith("pass: dropped.onnx")
+
+
+def test_a_chain_is_submitted_in_the_order_of_its_rows(page, lab):
+    import openvino
+
+    model, truth = (models.scaled(lab.folder / name / "model.onnx", factor) for name, factor in (("a", 2), ("b", 1)))
+    openvino.save_model(openvino.convert_model(model), lab.folder / "ir.xml")
+    sign_in(page, ADMIN, "/ui/submit")
+    page.locator("[name=model]").set_input_files(model)
+    page.get_by_label("openvino:cpu").check()
+    page.get_by_text("Inputs, limits and labels").click()
+    page.locator("[name=external_data]").set_input_files(f"{model}.data")
+    page.get_by_text("What it was converted from").click()
+    rows = page.locator("#originals li")
+    rows.last.get_by_label("Original").set_input_files(lab.folder / "ir.xml")
+    rows.last.get_by_label("second file").set_input_files(lab.folder / "ir.bin")
+    page.get_by_role("button", name="Add the model").click()
+    rows.last.get_by_label("external data").set_input_files(f"{truth}.data")
+    page.get_by_role("button", name="Submit the job").click()
+    expect(page.locator("#refusal")).to_contain_text("not its model")
+    rows.last.get_by_label("Original").set_input_files(truth)
+    poll(page)
+    page.get_by_role("button", name="Submit the job").click()
+    expect(page.locator("#verdict h2")).to_have_text("Fail")
+    expect(page.locator("#steps li b")).to_have_text(["model.onnx (step 1)", "ir.xml", "model.onnx", "openvino:cpu"])
 
 
 def test_a_refused_model_says_why_and_keeps_the_form(page):

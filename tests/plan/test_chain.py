@@ -7,16 +7,9 @@ from normcheck import InputError, Options, verify
 from normcheck.plan import make_plan
 from normcheck.plan.jobfile import read_job_file
 from normcheck.plan.request import make_request
-from support import models
+from support.models import scaled
 
 ORT = "onnxruntime:cpu"
-
-
-def scaled(path, factor, rows=2):
-    """y = x @ (factor * I), with the weights in `NAME.data`."""
-    text = f"(float[{rows},32] x) => (float[{rows},32] y) {{ y = MatMul(x, w) }}"
-    weights = {"w": np.eye(32, dtype=np.float32) * factor}
-    return models.save(path, text, weights, save_as_external_data=True, location=f"{path.name}.data")
 
 
 def planned(model, *originals):

@@ -14,7 +14,7 @@ from normcheck.reports.command import reproduce
 from normcheck.reports.csv import as_csv
 from normcheck.reports.junit import as_junit
 from normcheck.reports.markdown import as_markdown
-from normcheck.schema.results import verdict_of
+from normcheck.schema.results import Diagnosis, verdict_of
 from normcheck.schema.spec import JobSpec
 from normcheck.testing import assert_passes
 from normcheck_cli.outputs import show_job
@@ -131,3 +131,29 @@ def test_the_assertion_takes_only_a_pass():
     for outcome in ("measured", "inconclusive", None):
         with pytest.raises(AssertionError, match=f"onnx:cpu: {outcome or 'queued'}"):
             assert_passes(job(run("pass"), run(outcome)))
+
+
+def test_every_report_gives_the_steps_in_order_and_the_place_of_the_fault(capsys):
+    steps = [
+        {"name": "net.pt2", "ran_on": "torch:cpu"},
+        {"name": "export/net.onnx", "ran_on": "onnx:cpu", "passed": True, "l2_rel": 0, "linf": 0, "added_l2_rel": 0},
+        {"name": "net.onnx", "ran_on": "onnx:cpu", "passed": False, "l2_rel": 0.25, "linf": 3, "added_l2_rel": 0.125},
+        {"name": "openvino:cpu", "problem": "its shape differs"},
+    ]
+    tensor = {"name": "norm_out", "counterpart": "layer_norm", "against": "net.pt2", "paired_by": "values"}
+    place = {"step": "net.onnx", "module": "blocks.0.<norm>", "source": f"net.py:7: {ODD}", "tensor": tensor}
+    diagnosis = Diagnosis(cause="node", message="One node is wrong.", steps=steps, **place)
+    failed = job(run("mismatch", "openvino:cpu", diagnosis=diagnosis))
+    show_job(failed)
+    with pytest.raises(AssertionError) as raised:
+        assert_passes(failed)
+    markdown = "\n".join("".join(item.itertext()) for item in rendered(as_markdown([failed])).iter("li"))
+    junit = ElementTree.fromstring(as_junit([failed])).find(".//failure").text
+    for text in (capsys.readouterr().out, markdown, junit, str(raised.value)):
+        assert all(part in text for part in (place["module"], place["source"], "'norm_out'", "'layer_norm'"))
+        lines = [line.strip() for line in text.splitlines()]
+        first = next(number for number, line in enumerate(lines) if line.startswith("net.pt2"))
+        shown = lines[first : first + 4]
+        assert [re.split(" on |: ", line)[0] for line in shown] == [step["name"] for step in steps]
+        assert ["at fault" in line for line in shown] == [False, False, True, False]
+        assert ("l2_rel 0," in shown[1], "0.125" in shown[2], "its shape differs" in shown[3]) == (True, True, True)

@@ -38,7 +38,7 @@ EXAMPLES = {
     "no_diagnose": [True],
     "diagnose_time": [5, 0.5],
     "config": ["in.npz"],
-    "reference_model": [["other.onnx"]],
+    "reference_model": [["other.onnx"], ["other.onnx", "third.onnx"]],
     "custom_op": [["Mine=in.npz"], ["Mine=in.npz", "Theirs"]],
     "inputs": [["x=x.npy"], ["x=x.npy", "in.npz"], ["test_data_set_0"]],
     "expected": [["y=x.npy"], ["test_data_set_0"]],
@@ -83,6 +83,7 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("options")
     models.two_outputs(folder / "net.onnx")
     models.save(folder / "other.onnx", "(float[2,4] x) => (float[2,4] y) { y = Neg(x) }")
+    models.save(folder / "third.onnx", "(float[2,4] x) => (float[2,4] y) { y = Abs(x) }")
     models.npz(folder / "in.npz", x=models.X)
     np.save(folder / "x.npy", models.X)
     models.data_set(folder, 0, [models.X], list(models.ANSWER.values()))

@@ -37,6 +37,13 @@ def with_external_data(path, location="weights.bin"):
     return weights
 
 
+def scaled(path, factor, rows=2):
+    """y = x @ (factor * I), with the weights in `NAME.data`."""
+    text = f"(float[{rows},32] x) => (float[{rows},32] y) {{ y = MatMul(x, w) }}"
+    weights = {"w": np.eye(32, dtype=np.float32) * factor}
+    return save(path, text, weights, save_as_external_data=True, location=f"{path.name}.data")
+
+
 def npz(path, **arrays):
     np.savez(path, **arrays)
     return path

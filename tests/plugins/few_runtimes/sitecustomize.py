@@ -3,4 +3,4 @@
 import sys
 
 # Python then reports each of these as not installed.
-sys.modules.update(dict.fromkeys(("ai_edge_litert", "cv2", "MNN", "onert", "playwright")))
+sys.modules.update(dict.fromkeys(("ai_edge_litert", "cv2", "MNN", "onert", "playwright", "torch")))
