@@ -11,10 +11,12 @@ import numpy as np
 from onnx import numpy_helper
 
 from normcheck.engine.arguments import by_name, is_path, split, takes
+from normcheck.engine.pickled_tensors import unpickled
 from normcheck.errors import InputError
 from normcheck.plan import make_plan
 from normcheck.plan.model import ModelReader
 from normcheck.plan.request import JobRequest, Source
+from normcheck.sandbox.supervision import Supervision
 from normcheck.signature import Signature
 
 
@@ -43,7 +45,8 @@ def request_with(
         sets = split(inputs, "inputs", len(known), partial(takes, parameters), [*known, *parameters.parameters])
         request = partial(request, inputs=_as_paths(original.take(sets), folder / "inputs"))
         alone = request(expected=())
-        plan = make_plan(alone.spec.model_copy(update={"reference": None, "base": None, "sweep": []}), alone.locate)
+        spec = alone.spec.model_copy(update={"reference": None, "base": None, "sweep": []})
+        plan = make_plan(spec, unpickled(spec, alone.locate, Supervision()))
         yield request(reference_model=[*files, stack.enter_context(original.file(plan, folder))])
 
 

@@ -16,6 +16,8 @@ from normcheck.errors import quoted
 from normcheck.expect.cache import CacheEntry
 from normcheck.expect.oracle import CannotLoadError, Flaw, Oracle
 from normcheck.expect.paths import BranchSearch
+from normcheck.expect.routes import RouteSearch
+from normcheck.formats import module
 from normcheck.plan import Plan
 from normcheck.plan.plan import Obstacle
 from normcheck.plan.samples import Sample, same_shape_samples
@@ -34,7 +36,7 @@ _PLAINLY_OTHER = 0.5
 def settle(plan: Plan, supervision: Supervision) -> Plan:
     """The plan with the samples that its reference takes. The choice is cached, so only a cold run asks."""
     drawers, spec = plan.drawers, plan.spec
-    explores = "changed_input" in spec.checks and any(drawer.axes.start for drawer in drawers[:1])
+    explores = "changed_input" in spec.checks and any(drawer.axes.start or _is_live(plan) for drawer in drawers[:1])
     if plan.reference is None or not (explores or any(drawer.missing for drawer in drawers)):
         return plan
     samples = list(plan.samples)
@@ -59,11 +61,16 @@ def settle(plan: Plan, supervision: Supervision) -> Plan:
     return plan.with_samples(chosen, doubts)
 
 
+def _is_live(plan: Plan) -> bool:
+    return plan.reference_model.format is module.FORMAT
+
+
 class _Search:
     def __init__(self, plan: Plan, samples: list[Sample], supervision: Supervision, stack: ExitStack) -> None:
         self._plan, self._samples, self._drawer = plan, samples, plan.drawers[0]
         self.oracle = Oracle(plan, supervision, stack)
         self._branches = BranchSearch(plan, supervision, stack, self._takes)
+        self._routes = RouteSearch(plan, supervision, stack, self._answers)
         # What does not speak against a derived sample: the flaws of the first, and that it moves the outputs little.
         self._forgiven = [Flaw("faint", mild=True)]
 
@@ -86,7 +93,8 @@ class _Search:
         extra |= self._branches.run([first, *extra.values()])
         derived = self._same_shape(own[0], first, reply.outputs, "resized" in extra) if len(own) == 1 else []
         derived += [Sample(label, self._drawer.draw(recipe), derived=True) for label, recipe in extra.items()]
-        return own + derived, self._branches.doubts
+        derived += self._routes.run(own, first) if _is_live(self._plan) else []
+        return own + derived, self._branches.doubts + self._routes.doubts
 
     def _valid(self, drawer: Drawer, sample: Sample) -> tuple[Sample, Recipe]:
         """The first draw that the reference has a real answer to: with other values, and then at other sizes."""
@@ -118,7 +126,10 @@ class _Search:
         raise RunError("inconclusive", f"No generated inputs suit this model: the reference {flaw}. {advice}", flaw.log)
 
     def _takes(self, recipe: Recipe) -> bool:
-        flaw = self.oracle.ask(Sample("", self._drawer.draw(recipe), derived=True)).flaw(self._forgiven)
+        return self._answers(self._drawer.draw(recipe))
+
+    def _answers(self, inputs: Tensors) -> bool:
+        flaw = self.oracle.ask(Sample("", inputs, derived=True)).flaw(self._forgiven)
         return flaw is None or (flaw.mild and flaw.kind != "huge")
 
     def _same_shape(self, sample: Sample, first: Recipe, answer: Tensors, has_resized: bool) -> list[Sample]:
@@ -158,12 +169,15 @@ class _Search:
                 break
             if all(best.sizes[key] != first.sizes[key] for key in change):
                 continue
-            trial = variants.resized(drawer, best, change)
-            if changed(trial) > changed(best) and trial.sizes not in tried:
-                tried.append(dict(trial.sizes))
-                # One sequence that is shorter than its padding is valid for few models.
-                both = (trial, replace(trial, style=trial.style._replace(padded=False)))
-                best = next((one for one, _ in _distinct(drawer, both) if self._takes(one)), best)
+            # A live module has no graph, and sizes that are fitted to its export's would be those that tracing froze.
+            asked = replace(best, sizes=drawer.axes.changed(best.sizes, change))
+            unfitted = [drawer.fitted(asked, search=False)] if _is_live(self._plan) else []
+            for trial in (*unfitted, variants.resized(drawer, best, change)):
+                if changed(trial) > changed(best) and trial.sizes not in tried:
+                    tried.append(dict(trial.sizes))
+                    # One sequence that is shorter than its padding is valid for few models.
+                    both = (trial, replace(trial, style=trial.style._replace(padded=False)))
+                    best = next((one for one, _ in _distinct(drawer, both) if self._takes(one)), best)
         if changed(best):
             yield "resized", best
 

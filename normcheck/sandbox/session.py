@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from normcheck.errors import InputError
 from normcheck.runtimes.base import Hardware, Observation, Setup
+from normcheck.runtimes.torch.route import Route
 from normcheck.sandbox.host import this_host
 from normcheck.sandbox.sampling import percentile
 from normcheck.sandbox.supervision import Child, RunError, RuntimeRaisedError, Supervision
@@ -18,6 +19,7 @@ from normcheck.schema.targets import Target
 from normcheck.signature import Array, Signature, TensorInfo, Tensors
 
 _SIGNATURE = TypeAdapter(Signature)
+_ROUTE = TypeAdapter(Route)
 MOST_NAMED_NODES = 200
 _MOST_ALIKE = 4
 
@@ -114,6 +116,11 @@ class Session:
         self.environment.placement = {device: len(nodes) for device, nodes in seen.placement.items() if nodes}
         self.environment.fallback_nodes = seen.elsewhere[:MOST_NAMED_NODES]
         return seen
+
+    def follow(self, inputs: Tensors) -> Route:
+        """The route that these inputs take through a live module's code."""
+        self._feed(inputs)
+        return _ROUTE.validate_python(self._child.ask("follow", "following its code")["route"])
 
     def infer_swapped(self, inputs: Tensors) -> list[Tensors]:
         """The outputs of two nets that have traded back ends; none where the runtime cannot do that."""

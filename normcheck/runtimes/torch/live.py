@@ -7,13 +7,14 @@ here for as long as `verify` runs. In any other process it means nothing.
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from normcheck.errors import InputError
 from normcheck.runtimes.base import DeviceType, Observation, Setup
 from normcheck.runtimes.torch import Torch
+from normcheck.signature import Tensors
 
 if TYPE_CHECKING:
     from normcheck.runtimes.torch.eager import LiveModule
@@ -63,3 +64,12 @@ class Eager(Torch):
 
     def observe(self) -> Observation:
         return replace(super().observe(), device="eager", placement={})
+
+    def follow(self, inputs: Tensors) -> dict[str, Any]:
+        from normcheck.runtimes.torch.following import follow
+
+        return asdict(follow(self.live, inputs), dict_factory=_with_lists)
+
+
+def _with_lists(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: sorted(value) if isinstance(value, set) else value for name, value in fields}
