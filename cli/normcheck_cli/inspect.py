@@ -4,6 +4,7 @@ import typer
 
 from normcheck.engine.inspection import inspect_model
 from normcheck.plan.flags import JobFlags
+from normcheck.runtimes.torch.formulas import spelt_range
 from normcheck.schema.flags import Typed
 from normcheck.signature import Signature
 from normcheck_cli.flags import JsonFile, job_flags
@@ -20,6 +21,9 @@ def inspect(typed: Typed, json: JsonFile = None) -> None:
     if write_json(json, found.model_dump_json(indent=1)):
         say(f"{found.name}: {found.format}, SHA-256 {found.sha256}", "bold")
         _show(Signature(found.inputs, found.outputs))
+        for size in found.free_sizes:
+            traced = "" if size.traced is None else f", traced at {size.traced}"
+            say(f"free size {size.name}: {spelt_range((size.min, size.max))}{traced}")
         for problem in found.differences:
             say(f"differs: {problem}", "red")
         for view in found.runtimes:

@@ -25,6 +25,16 @@ class RuntimeView(Document):
     signature: Signature | None = None
 
 
+class FreeSize(Document):
+    """A size for which the file declares a range."""
+
+    name: str
+    min: int
+    # Null if there is no limit.
+    max: int | None
+    traced: int | None
+
+
 class Inspection(Document):
     """The document of `inspect --json`."""
 
@@ -35,6 +45,7 @@ class Inspection(Document):
     batch_size: int | None
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
+    free_sizes: list[FreeSize]
     # Between the model and what was declared.
     differences: list[str]
     runtimes: list[RuntimeView]
@@ -79,6 +90,10 @@ def inspect_model(flags: JobFlags, progress: Callable[[str], None]) -> Inspectio
         batch_size=signature.batch_size,
         inputs=signature.inputs,
         outputs=signature.outputs,
+        free_sizes=[
+            FreeSize(name=name, min=low, max=high, traced=model.traced_sizes.get(name))
+            for name, (low, high) in model.size_ranges.items()
+        ],
         differences=differences,
         runtimes=views,
     )

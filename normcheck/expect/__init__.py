@@ -29,7 +29,7 @@ def expect(
     kernels, unless those are the usual reference's. With `outputs`, the expectations of one plan share what the
     reference gave.
     """
-    spec, model, reference = plan.spec, plan.model, plan.reference
+    spec, model, reference, truth = plan.spec, plan.model, plan.reference, plan.reference_model
     # The reference's child also measures the floors. It ends here, so that it disturbs no timing.
     with ReusedChildren() as reuse:
         supervision = replace(supervision.within(spec), reuse=supervision.reuse or reuse)
@@ -49,6 +49,7 @@ def expect(
             fallback=spec.fallback,
             unused_inputs=model.info.unused_inputs,
             random=plan.random,
+            random_operators=truth.info.random_operators if truth.format.is_pytorch else (),
             reference=TargetFacts.of(reference) if reference else None,
             reference_version=version,
             original=plan.original.filename if plan.original else None,

@@ -13,8 +13,7 @@ import numpy as np
 
 from normcheck.expect.floors import measure_floors
 from normcheck.expect.nudges import with_nudged_floors
-from normcheck.expect.rounded import RoundedModel, UnmeasurableError, by_simulation, open_rounded
-from normcheck.formats import onnx
+from normcheck.expect.rounded import RoundedModel, UnmeasurableError, by_simulation, can_be_rounded, open_rounded
 from normcheck.formats.onnx.simulation import Trial
 from normcheck.plan import Plan
 from normcheck.plan.samples import Sample
@@ -39,7 +38,7 @@ def look_closer(
     # Whatever cannot be measured has no jumps, which ends the looking.
     samples = [replace(one, jumps=one.jumps | dict.fromkeys(wanted.get(one.label, ()))) for one in expectation.samples]
     supervision = supervision.doing("looking closer at what failed")
-    if plan.reference_model.format is not onnx.FORMAT:
+    if not can_be_rounded(plan.reference_model):
         return replace(expectation, samples=with_nudged_floors(samples, wanted, plan, supervision, not_on))
     groups = by_simulation(expectation, {name for names in wanted.values() for name in names})
     for simulation, group in groups.items():

@@ -9,8 +9,7 @@ from dataclasses import asdict, replace
 
 from normcheck.errors import quoted
 from normcheck.expect.movement import JUMP_PROBES, Movement
-from normcheck.expect.rounded import RoundedModel, UnmeasurableError, by_simulation, open_rounded
-from normcheck.formats import onnx
+from normcheck.expect.rounded import RoundedModel, UnmeasurableError, by_simulation, can_be_rounded, open_rounded
 from normcheck.formats.narrowing import NARROW_TYPES
 from normcheck.formats.onnx.simulation import Trial
 from normcheck.plan import Plan
@@ -34,7 +33,7 @@ def with_floors(expectation: Expectation, plan: Plan, supervision: Supervision, 
     names = [name for name in expectation.outputs if name in first and expectation.has_default_rule(name)]
     floats = [name for name in names if first[name].dtype.kind == "f"]
     names = [name for name in names if name in floats or first[name].dtype.name in _QUANTISED_TYPES]
-    if not (names and set(expectation.checks) - {"signature"} and plan.reference_model.format is onnx.FORMAT):
+    if not (names and set(expectation.checks) - {"signature"} and can_be_rounded(plan.reference_model)):
         return expectation
     samples, supervision = list(expectation.samples), supervision.doing("measuring the floors")
     try:

@@ -66,8 +66,8 @@ class Oracle:
             outputs = self._reference(sample)
         except RuntimeRaisedError as error:
             self.has_loaded |= bool(self._reference and self._reference.is_open)
-            # Some runtimes fix the shapes as they load, but none that is a reference for ONNX does.
-            if not self.has_loaded and self._plan.reference_model.format.name == "onnx":
+            # Some runtimes fix the shapes as they load, but none that is a reference for ONNX or PyTorch does.
+            if not self.has_loaded and self._plan.reference_model.format.name in ("onnx", "pt2"):
                 raise CannotLoadError from None
             return Reply({}, [Flaw("raised", error.message.rstrip("."), log=error.log)])
         except RunError as error:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
+import numpy as np
 from onnx.shape_inference import InferenceError
 
 from normcheck.expect.cache import CacheEntry
@@ -56,7 +57,7 @@ def _ask(plan: Plan, supervision: Supervision) -> tuple[list[Expected], str | No
                     if not (sample.derived and answer.is_open):
                         raise
                     outputs = {}
-                found.append(_expected(sample, outputs))
+                found.append(replace(_expected(sample, outputs), widened=bool(outputs) and answer.was_widened))
             return found, answer.version
     except RunError as error:
         if error.outcome == "cancelled":
@@ -100,24 +101,29 @@ class Reference:
         self._plan, self._session, self._stack = plan, session, stack
         self.version = session.environment.runtime_version
         self.is_open = False
+        # Whether the last outputs were computed in float64.
+        self.was_widened = False
 
     def __call__(self, sample: Sample) -> Tensors:
         plan, model, session = self._plan, self._plan.reference_model, self._session
         inputs = plan.to_reference(sample.inputs)
-        entry = CacheEntry("truth", model, session, inputs)
+        entry = CacheEntry("truth, and whether it was widened", model, session, inputs)
         if (arrays := entry.read()) is not None:
+            self.was_widened = bool(arrays.pop())
             return plan.from_reference(dict(zip(model.outputs, arrays, strict=True)))
         if not self.is_open:
             self._open(replace(model, as_truth=True), inputs)
             self.is_open = True
         outputs = session.infer(inputs)
-        if session.environment.device is None:
+        # PyTorch widens each call if it can.
+        if session.environment.device is None or model.format.is_pytorch:
             session.observe()
+        self.was_widened = session.environment.precision == "f64"
         if reason := fallback_reason(TargetFacts.of(session.target), session.environment):
             raise RunError("fallback", reason)
         if absent := [name for name in model.outputs if name not in outputs]:
             raise RunError("error", f"{session.target} gave no output {absent[0]!r}.")
-        entry.write([outputs[name] for name in model.outputs])
+        entry.write([*(outputs[name] for name in model.outputs), np.array(self.was_widened)])
         return plan.from_reference(outputs)
 
     def _open(self, model: Model, inputs: Tensors) -> None:

@@ -1,27 +1,35 @@
 """The reference's model with every tensor rounded, on a plain runtime. Floors and jumps are both measured on it."""
 
+import math
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property
 
+import numpy as np
+
 from normcheck.expect.cache import CacheEntry
 from normcheck.expect.outlined import outlined
 from normcheck.formats import onnx
-from normcheck.formats.onnx.simulation import Simulation, Trial, Upstream
+from normcheck.formats.onnx.simulation import MOST_GROWTH, PER_REDUCED_TERM, PER_TERM, Simulation, Trial, Upstream
 from normcheck.plan import Plan
-from normcheck.plan.model import Model
+from normcheck.plan.model import Model, stage
 from normcheck.records.expectation import Expectation
+from normcheck.runtimes.torch.trial import JUMPS, ROUNDING, Rounding
 from normcheck.sandbox.host import is_installed
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, Supervision
-from normcheck.schema.targets import Target
+from normcheck.schema.targets import Target, coarsest
 from normcheck.signature import TensorInfo, Tensors
 from normcheck.tensors.norms import in_order
 
 
 class UnmeasurableError(Exception):
     """The model's response to rounding cannot be measured. The message says why."""
+
+
+def can_be_rounded(model: Model) -> bool:
+    return model.format is onnx.FORMAT or model.format.is_pytorch
 
 
 def by_simulation(expectation: Expectation, names: Collection[str]) -> dict[Simulation, list[str]]:
@@ -38,16 +46,20 @@ def open_rounded(
     plan: Plan, simulation: Simulation, supervision: Supervision, not_on: Target | None
 ) -> Iterator["RoundedModel"]:
     """The plan's rounded model. Whatever goes wrong with it, but a cancellation, is an `UnmeasurableError`."""
-    plain = (Target.parse(text) for text in onnx.FORMAT.references)
-    runtime = next((one for one in plain if is_installed(one) and not (not_on and not_on.kernels == one.kernels)), None)
-    if plan.reference and str(plan.reference.without("env")) == onnx.FORMAT.references[0]:
+    its_format = plan.reference_model.format
+    plain = (Target.parse(text) for text in its_format.references)
+    # Nothing but torch runs a PyTorch model. A floor compares it with itself, so a fault of its kernels cancels out.
+    avoided = not_on.kernels if not_on and not its_format.is_pytorch else None
+    runtime = next((one for one in plain if is_installed(one) and one.kernels != avoided), None)
+    if plan.reference and str(plan.reference.without("env")) == its_format.references[0]:
         runtime = plan.reference
     if runtime is None:
         raise UnmeasurableError("there is no other plain runtime to measure it on")
     try:
         with ExitStack() as stack:
             session = stack.enter_context(Session(runtime, supervision.within(plan.spec)).started())
-            yield (model := RoundedModel(plan, simulation, session, stack))
+            kind = RoundedProgram if its_format.is_pytorch else RoundedModel
+            yield (model := kind(plan, simulation, session, stack))
             if model.is_open:
                 session.close()
     except RunError as error:
@@ -116,3 +128,48 @@ class RoundedModel:
             raise UnmeasurableError(str(error)) from None
         except Exception as error:  # ONNX's own tools refuse some models that runtimes accept
             raise UnmeasurableError(f"its graph could not be rewritten: {str(error).strip()[:200]}") from None
+
+
+class RoundedProgram(RoundedModel):
+    """A PyTorch model, exported or live. Its adapter makes the errors as it runs, so no file is written."""
+
+    def __init__(self, plan: Plan, simulation: Simulation, session: Session, stack: ExitStack) -> None:
+        super().__init__(plan, simulation, session, stack)
+        # The reference computes in float64, and the trials in float32.
+        self.is_on_reference = False
+        self._jumps: list[bool] = []
+
+    @cached_property
+    def upstream(self) -> dict[str, Upstream]:
+        entry, precision = self.cache_entry("upstream", {}), coarsest(self.simulation.tensors, self.simulation.weights)
+        if (found := entry.read_json()) is None:
+            if not self._jumps:
+                self.run(self._plan.first_sample().inputs, Trial(size=0))
+            found = entry.write_json(dict(zip(self._plan.reference_names, self._jumps, strict=True)))
+        return {name: Upstream(precision, jumps) for name, jumps in found.items()}
+
+    def run(self, inputs: Tensors, trial: Trial) -> Tensors:
+        inputs, session = self._plan.to_reference(inputs), self._session
+        if not self.is_open:
+            model = self._stack.enter_context(stage(replace(self._plan.reference_model, as_truth=True)))
+            session.open(model.setup(session.target, inputs))
+            self.is_open = True
+        outputs = session.infer(inputs | {ROUNDING: np.array(self._rounding(trial), np.float64)})
+        self._jumps = outputs.pop(JUMPS).tolist()
+        unordered = self._plan.unordered
+        return {name: in_order(x, unordered.get(name)) for name, x in self._plan.from_reference(outputs).items()}
+
+    def _rounding(self, trial: Trial) -> Rounding:
+        simulation, tensors = self.simulation, self.simulation.tensors
+        sums = tensors == "f32" or simulation.narrow_sums
+        return Rounding(
+            *trial.split_and_gain(tensors),
+            *trial.split_and_gain(simulation.weights),
+            rounds_weights=simulation.weights != "f32",
+            per_term=PER_TERM[tensors] if sums else 0,
+            per_reduced_term=PER_REDUCED_TERM[tensors] if sums else 0,
+            most_growth=MOST_GROWTH,
+            is_fine=tensors == "f32",
+            winograd=simulation.winograd,
+            offset=abs(math.prod(trial.split_and_gain("f32"))) * 2.0**-26,
+        )

@@ -28,6 +28,8 @@ def allowances(plan: Plan, precision: str, target: Target | None) -> tuple[dict[
         # The floor is measured on the original, whose own 16-bit tensors are rounded in any case.
         narrower = ours.computed != theirs.computed or model.info.precision != original.info.precision
         tensors = coarsest(device, ours.computed if narrower else "f32")
+        if original.format.is_pytorch:  # it is widened as it runs, and then shows no more which tensors those are
+            tensors = coarsest(tensors, theirs.computed)
         weights = coarsest(tensors, ours.stored if ours.stored != theirs.stored else "f32")
         simulations[name] = Simulation(tensors, weights, narrow_sums and "f16" in (tensors, theirs.computed), winograd)
         precisions[name] = coarsest(weights, ours.computed, theirs.computed, *{ours.stored} ^ {theirs.stored})

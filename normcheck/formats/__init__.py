@@ -30,6 +30,7 @@ def _read_model(
     filename: str, path: Path, config: Path | None, targets: tuple[str, ...], stamp: object
 ) -> tuple[Format, ModelInfo]:
     refuse_placeholder(filename, path)
+    pt2.refuse_pickle(filename, path)
     named = format_by_suffix(filename)
     candidates = [named] if named else [known for known in _FORMATS if known.by_content]
     # MagicMind's files have no customary suffix, and nothing in them that can be recognised.

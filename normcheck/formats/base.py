@@ -8,6 +8,7 @@ from typing import NamedTuple
 from normcheck.formats.narrowing import Narrowing
 from normcheck.formats.sketch import Sketch
 from normcheck.runtimes.layers import Layer
+from normcheck.runtimes.torch.formulas import Range
 from normcheck.signature import Dimension, Signature, TensorInfo
 
 
@@ -18,6 +19,8 @@ class InputRole:
     # Values index a table, and must lie in [0, table_size).
     table_size: int | None = None
     mask: bool = False
+    # Whether a mask is true for padding, and not for tokens. None if only its name can tell.
+    marks_padding: bool | None = None
     # Sizes that the weights fix although the signature leaves them open, by axis.
     sizes: Mapping[int, int] = field(default_factory=dict)
     # Values must lie between these.
@@ -74,6 +77,15 @@ class ModelInfo:
     shapes_are_defaults: bool = False
     # Only the runtime can read the signature, so it is empty here.
     opaque: bool = False
+    # The range that the file declares for each free size. In a model that has these, a dimension with another name is
+    # a formula of them, such as `2 * s0`.
+    size_ranges: Mapping[str, Range] = field(default_factory=dict)
+    # The value that each of the inputs' named dimensions had when the model was traced.
+    traced_sizes: Mapping[str, int] = field(default_factory=dict)
+    # The outputs whose names the exporter made up. They say nothing of which output of a conversion is which.
+    invented_names: frozenset[str] = frozenset()
+    # The sketch is an export's, which may fit fewer sizes than its original does.
+    may_be_frozen: bool = False
     # Set by `with_open_shapes`.
     default_shapes: Mapping[str, tuple[Dimension, ...]] = field(default_factory=dict)
 
@@ -115,6 +127,10 @@ class Format(NamedTuple):
     by_content: bool = True
     # Gives a model's layers in order, for a diagnosis that has its runtime return their outputs.
     layers: Callable[[Path], list[Layer]] | None = None
+
+    @property
+    def is_pytorch(self) -> bool:
+        return self.name in ("pt2", "module")
 
     @property
     def usual_layout(self) -> str:

@@ -68,7 +68,8 @@ def _uncompared(outputs: Sequence[OutputResult], expectation: Expectation) -> It
 
 def _own_reference(expectation: Expectation, trace: Trace) -> Iterator[str]:
     target, reference = trace.target, expectation.reference
-    if reference and target.kernels == reference.kernels and not (expectation.all_stored or expectation.original):
+    is_apart = expectation.all_stored or expectation.original or expectation.is_widened
+    if reference and target.kernels == reference.kernels and not is_apart:
         yield f"{target} is its own reference, so agreement proves nothing. Give --expected or another --reference."
 
 

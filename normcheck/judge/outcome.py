@@ -21,12 +21,22 @@ def conclude(expectation: Expectation, trace: Trace, checks: Sequence[Check]) ->
         return "mismatch", f"{lacks} If that is meant, choose the outputs to compare with --output.", []
     reference = expectation.reference
     outputs = [output for check in checks for output in check.outputs]
-    if failed := [check for check in checks if check.passed is False]:
+    failed = [check for check in checks if check.passed is False]
+    if faults := expectation.pairing.faults:
+        return "mismatch", " ".join([*faults, *(f"{check.name}: {check.message}." for check in failed[:1])]), []
+    if failed:
         wrong = [output for output in outputs if output.passed is False]
         if all(check.outputs for check in failed) and all(_may_be_noise(output, expectation) for output in wrong):
             doubt = f"Output {wrong[0].name!r} depends on random numbers, so no two runtimes need agree."
-            return "inconclusive", f"{doubt} Compare other tensors with --output.", []
+            advice = "Compare other tensors with --output."
+            if draws := expectation.random_operators:
+                doubt += f" {expectation.original or 'The model'} draws them in {', '.join(draws[:3])}."
+                advice = "Call eval() before exporting it." if "training" in draws[0] else advice
+            return "inconclusive", f"{doubt} {advice}", []
         if _are_swapped(wrong, expectation, trace):
+            if expectation.pairing.keeps_order:
+                names = quoted(dict.fromkeys(output.name for output in wrong))
+                return "mismatch", f"Outputs {names} are those of {expectation.original}, but in another order.", []
             doubt = f"The outputs match those of {expectation.original}, but in another order, and their names do not"
             return (
                 "inconclusive",
@@ -37,6 +47,7 @@ def conclude(expectation: Expectation, trace: Trace, checks: Sequence[Check]) ->
     if reason := next(doubts(expectation, trace, checks), None):
         return "inconclusive", reason, []
     source = f"{expectation.original} on {reference}" if expectation.original else str(reference)
+    source += " in float64" if expectation.is_widened else ""
     count = len(expectation.outputs)
     matches = f"{count} output matches" if count == 1 else f"{count} outputs match"
     message = f"{matches} {'the stored outputs' if expectation.all_stored else source}."
@@ -85,7 +96,8 @@ def _may_be_noise(output: OutputResult, expectation: Expectation) -> bool:
 def _are_swapped(wrong: Sequence[OutputResult], expectation: Expectation, trace: Trace) -> bool:
     """Whether the wrong outputs were paired by order alone, and would all be right if paired in another way."""
     names, first = {output.name for output in wrong}, expectation.samples[0]
-    if not names or not names <= set(expectation.pairing.unsure) or not names <= trace.calls[0].outputs.keys():
+    doubtful = names if expectation.pairing.keeps_order else set(expectation.pairing.unsure)
+    if not names or not names <= doubtful or not names <= trace.calls[0].outputs.keys():
         return False
     rule, got = AppliedRule(expectation, trace.target.loose_tensors), trace.calls[0].outputs
     return all(any(rule.judge(first, name, got[other]).passed for other in names - {name}) for name in names)

@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 from normcheck import formats
 from normcheck.errors import InputError
-from normcheck.plan import pairing
+from normcheck.plan import exports, pairing
+from normcheck.plan.guidance import in_its_terms
 from normcheck.plan.model import Model, ModelReader
 from normcheck.plan.pairs import Pairing
 from normcheck.plan.plan import Obstacle, Plan
@@ -64,7 +65,8 @@ def _originals(spec: JobSpec, reader: ModelReader, model: Model) -> list[Model]:
 
 def _plan(spec: JobSpec, locate: Locate, model: Model, original: Model | None = None) -> Plan:
     plan = Plan(spec, locate, model)
-    plan = plan if model.info.opaque else plan.with_signature(model.info.signature)
+    traced = exports.places_of_inputs(model, original) if original else []
+    plan = plan if model.info.opaque else plan.with_signature(model.info.signature, traced)
     if original and not (original.info.opaque or model.info.opaque):
         plan = plan.guided_by(original, pairing.paired_inputs(plan, original))
     return pairing.with_original(plan, original) if original else plan
@@ -74,7 +76,11 @@ def _sweep_point(plan: Plan, point: Mapping[str, Sequence[int]]) -> Plan:
     """The job at other shapes. Its own tensors have its own shapes, so a point's are generated."""
     if plan.model.info.opaque:
         raise InputError("--sweep needs a model whose file states its signature.")
-    shapes = with_masks_following(plan.model.info, rebind_shapes(plan.model.info, plan.shapes, point), point)
+    info = plan.model.info
+    if plan.original and plan.original.info.size_ranges:  # its formulas say which sizes follow a changed one
+        info = plan.drawers[0].declared
+        point = in_its_terms(point, plan.model.info, info, "--sweep")
+    shapes = with_masks_following(info, rebind_shapes(info, plan.shapes, point), point)
     changes = _ALONE | _GENERATED | {"shapes": _listed(shapes), "diagnose": False}
     if not (plan.spec.reference or plan.reference_model.format.references):
         changes["checks"] = []

@@ -30,12 +30,12 @@ def match(ours: Sequence[TensorInfo], theirs: Sequence[TensorInfo]) -> tuple[dic
         lambda a, b: a.name == b.name,
         lambda a, b: _stem(a.name) == _stem(b.name),
         lambda a, b: a.dtype_fits(b) and a.shape_fits(b),
-        _could_be,
+        could_be,
     ):
         while certain := _certain(left(alike)):
             found[certain[0].name] = certain[1]
     unsure = []
-    while pairs := left(_could_be):
+    while pairs := left(could_be):
         unsure.append(pairs[0][0].name)
         found[pairs[0][0].name] = pairs[0][1]
     return found, unsure
@@ -69,7 +69,7 @@ def fitting_channels(ours: TensorInfo, theirs: TensorInfo) -> dict[Channels, int
     return found
 
 
-def _could_be(ours: TensorInfo, theirs: TensorInfo) -> bool:
+def could_be(ours: TensorInfo, theirs: TensorInfo) -> bool:
     return converts_to(ours, theirs) and bool(fitting_channels(ours, theirs))
 
 

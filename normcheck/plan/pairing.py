@@ -7,12 +7,13 @@ import numpy as np
 
 from normcheck.errors import InputError, quoted
 from normcheck.formats.base import ModelInfo
+from normcheck.plan import exports
 from normcheck.plan.matching import Channels, axes_for, converts_to, fitting_channels, match, moved
 from normcheck.plan.model import Model
 from normcheck.plan.pairs import Counterpart, Pairing
 from normcheck.plan.plan import Plan
 from normcheck.signature import TensorInfo
-from normcheck.tensors.shapes import bind_shapes
+from normcheck.tensors.shapes import bind_shapes, misfit
 
 _BY_LAYOUTS: dict[tuple[str | None, str | None], Channels] = {
     ("NHWC", "NCHW"): "last",
@@ -33,20 +34,28 @@ def inputs_of_original(plan: Plan, original: Model) -> Pairing:
     """How a model of `--reference-model` takes the plan's inputs. One that cannot raises `InputError`."""
     if plan.model.info.opaque or original.info.opaque:
         raise InputError("--reference-model needs two models whose files state their signatures.")
-    inputs = same_inputs(plan, original)
+    inputs = same_inputs(plan, original, may_drop=original.format.is_pytorch)
     if inputs is None:
         fed = [replace(info, shape=plan.shapes[info.name]) for info in plan.model.info.signature.inputs]
         raise InputError(
             f"{original.filename} must take the same inputs, but takes {_described(original.info.signature.inputs)}; "
             f"not {_described(fed)}."
         )
+    for drawer in plan.drawers if original.info.size_ranges else ():
+        shapes = drawer.shapes(drawer.first) | {name: array.shape for name, array in drawer.given.items()}
+        theirs = {
+            its.name: [shapes[name][axis] for axis in its.axes or range(len(shapes[name]))]
+            for name, its in inputs.inputs.items()
+        }
+        if problem := misfit(original.info, theirs):
+            raise InputError(f"{original.filename} does not take these inputs: {problem}")
     return inputs
 
 
-def same_inputs(plan: Plan, other: Model) -> Pairing | None:
-    """How the other model takes the plan's inputs. None if it cannot."""
+def same_inputs(plan: Plan, other: Model, *, may_drop: bool = False) -> Pairing | None:
+    """How the other model takes the plan's inputs. None if it cannot. With `may_drop`, it may take more."""
     pairing, theirs = paired_inputs(plan, other), {info.name: info for info in other.info.signature.inputs}
-    if not len(pairing.inputs) == len(plan.shapes) == len(theirs):
+    if len(pairing.inputs) != len(plan.shapes) or (pairing.dropped and not may_drop):
         return None
     for info in plan.model.info.signature.inputs:
         counterpart = pairing.inputs[info.name]
@@ -59,7 +68,11 @@ def same_inputs(plan: Plan, other: Model) -> Pairing | None:
 def paired_inputs(plan: Plan, other: Model) -> Pairing:
     """The counterparts of those inputs that have one, whether or not they take the plan's shapes."""
     ours, theirs = plan.model.info.signature.inputs, other.info.signature.inputs
-    found, unsure = match(ours, theirs)
+    keeps_order, unsure, misplaced = exports.keeps_order(plan.model, other), list[str](), list[str]()
+    if keeps_order:
+        found, misplaced = exports.match_inputs(plan.model, other)
+    else:
+        found, unsure = match(ours, theirs)
     if len(ours) == len(theirs):
         found |= _rest_in_order(ours, theirs, found)
     guesses = [_by_order("input", unsure, found)] if unsure else []
@@ -68,6 +81,8 @@ def paired_inputs(plan: Plan, other: Model) -> Pairing:
     for info in (info for info in ours if info.name in found):
         its, shape = found[info.name], plan.shapes[info.name]
         ways = fitting_channels(info, its)
+        # An exporter changes no layout unless it is asked to, and then the declared sizes show it.
+        ways = {"same": 0} if keeps_order and "same" in ways else ways
         fed = fitting_channels(replace(info, shape=shape), its)
         ways = {way: ways[way] for way in ways if way in fed} or ways
         layouts = info.layout or plan.model.format.usual_layout, its.layout or other.format.usual_layout
@@ -75,16 +90,18 @@ def paired_inputs(plan: Plan, other: Model) -> Pairing:
         channels, sure = _channels(info, its, ways, _BY_LAYOUTS.get(layouts, usual) if len(shape) > 3 else "same")
         if not sure and (info.name != its.name or plan.model.format is not other.format):
             guesses.append(_by_layout("input", info.name, channels))
-        dtype = its.dtype if converts_to(info, its) and not info.dtype_fits(its) else None
+        dtype = its.as_held().dtype if converts_to(info, its) and not info.dtype_fits(its) else None
         inputs[info.name] = Counterpart(its.name, axes_for(channels, len(shape)), dtype)
-    return Pairing(inputs, guesses=tuple(guesses))
+    dropped = tuple(info.name for info in theirs if info not in found.values())
+    faults = tuple(exports.faults(plan.model, other, dropped, misplaced))
+    return Pairing(inputs, guesses=tuple(guesses), keeps_order=keeps_order, dropped=dropped, faults=faults)
 
 
 def _with_outputs(pairing: Pairing, plan: Plan, original: Model) -> Pairing:
     found, unsure, lost = _matched_outputs(plan, original)
     guesses = [_by_order("output", unsure, found)] if unsure else []
     turned = [one.axes for one in pairing.inputs.values() if one.axes]
-    converted = bool(turned) or plan.model.format is not original.format
+    converted = bool(turned) or (plan.model.format is not original.format and not pairing.keeps_order)
     outputs = {}
     for name, info in plan.model.outputs.items():
         its = found[name]
@@ -97,9 +114,12 @@ def _with_outputs(pairing: Pairing, plan: Plan, original: Model) -> Pairing:
         channels, sure = _channels(info, its, ways, next(like_inputs, "same"))
         if not sure:
             guesses.append(_by_layout("output", name, channels))
-        if its.name != name and name in original.info.inner:
+        if its.name != name and name in original.info.inner and not original.format.is_pytorch:
             guesses.append(f"{name!r} is an inner tensor of {original.filename}, which goes on to {its.name!r}.")
         outputs[name] = Counterpart(its.name, axes_for(channels, rank))
+    if original.format.is_pytorch:
+        noise = exports.new_noise(plan.model, original, {name: its.name for name, its in outputs.items()})
+        pairing = replace(pairing, faults=(*pairing.faults, *noise))
     return replace(pairing, outputs=outputs, lost=lost, unsure=tuple(unsure), guesses=(*pairing.guesses, *guesses))
 
 
@@ -112,12 +132,19 @@ def _matched_outputs(plan: Plan, original: Model) -> tuple[dict[str, TensorInfo]
     ours, theirs = plan.model.info.signature.outputs, original.info.signature.outputs
     final = {info.name: info for info in theirs}
     known = {**original.info.inner, **final}
+    invented = plan.model.info.invented_names | original.info.invented_names
+    if plan.model.format.is_pytorch or original.format.is_pytorch:
+        # Each export numbers its nodes anew, so an output may have the name of quite another tensor in the other file.
+        known = {name: info for name, info in known.items() if not any(name == own.name for own in ours)}
     spare = [info.name for info in reversed(ours) if info.name in known and info.name not in final]
     found = {
         name: known[name] for name in (*plan.spec.outputs, *spare[: max(len(ours) - len(theirs), 0)]) if name in known
     }
     ours, theirs = (tuple(info for info in side if info.name not in found) for side in (ours, theirs))
-    matched, unsure = match(ours, theirs)
+    if exports.keeps_order(plan.model, original):
+        matched, unsure = exports.match_outputs(ours, theirs, invented), list[str]()
+    else:
+        matched, unsure = match(ours, theirs)
     found |= matched | (_rest_in_order(ours, theirs, matched) if len(ours) == len(theirs) else {})
     found |= {name: known[name] for name in plan.model.outputs if name in known and name not in found}
     if alone := [name for name in plan.model.outputs if name not in found]:

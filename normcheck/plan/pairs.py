@@ -30,6 +30,12 @@ class Pairing:
     unsure: tuple[str, ...] = ()
     # What the files left open, and how it was settled. It may explain a mismatch.
     guesses: tuple[str, ...] = ()
+    # Whether one model is an export of the other, or they are of one PyTorch model. Their order is then a promise.
+    keeps_order: bool = False
+    # The other model's inputs for which the job's has none.
+    dropped: tuple[str, ...] = ()
+    # What the files alone show to be wrong with the conversion, as sentences.
+    faults: tuple[str, ...] = ()
 
     @property
     def is_plain(self) -> bool:

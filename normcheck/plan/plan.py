@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from normcheck.errors import InputError, suggest
-from normcheck.plan.guidance import guided
+from normcheck.formats import pt2
+from normcheck.plan.guidance import guided, in_its_terms
 from normcheck.plan.model import Model, stage
 from normcheck.plan.pairs import Pairing
 from normcheck.plan.samples import InputSets, Sample, Samples
 from normcheck.schema.fleet import file_needs
 from normcheck.schema.results import Outcome
-from normcheck.schema.spec import JobSpec, Locate
+from normcheck.schema.spec import JobSpec, Locate, Options
 from normcheck.schema.targets import Target
 from normcheck.signature import Signature, Tensors
 from normcheck.tensors.drawing import Drawer, drawer_for, with_zeros
@@ -86,7 +87,12 @@ class Plan:
 
     def to_reference(self, inputs: Tensors) -> Tensors:
         """A sample's inputs as that model takes them: by its names, and in its order, layouts and types."""
-        return self.reference_model.in_file_order(self.pairing.to_other(inputs))
+        model, converted = self.reference_model, self.pairing.to_other(inputs)
+        # An input that the conversion dropped is generated to suit the others. A live module has its own values.
+        if self.pairing.dropped and model.format is pt2.FORMAT:
+            drawer = Drawer(model.info, Options(seed=self.spec.seed), converted)
+            converted = drawer.draw(drawer.first) | converted
+        return {name: converted[name] for name in model.info.input_names if name in converted}
 
     def from_reference(self, outputs: Tensors) -> Tensors:
         """Those of that model's outputs that are compared, by the names and in the layouts of the job's model."""
@@ -109,7 +115,9 @@ class Plan:
             return frozenset()
         # A conversion whose graph is not read is taken to draw what its original draws.
         inherited = (name for name, other in self.reference_names.items() if other in theirs.info.random)
-        return self.model.info.random if self.model.info.sketch else frozenset(inherited)
+        # Noise that a PyTorch original lacks is no excuse, but a fault.
+        is_own = self.model.info.sketch and not theirs.format.is_pytorch
+        return self.model.info.random if is_own else frozenset(inherited)
 
     @property
     def needs_reference(self) -> bool:
@@ -142,14 +150,17 @@ class Plan:
     def first_sample(self) -> Sample:
         return next(iter(self.samples))
 
-    def with_signature(self, signature: Signature) -> "Plan":
-        """The plan with its outputs chosen, and with the job's tensors read and checked against this signature."""
+    def with_signature(self, signature: Signature, traced: Sequence[str] = ()) -> "Plan":
+        """The plan with its outputs chosen, and with the job's tensors read and checked against this signature.
+
+        `traced` are the inputs that its export began with. Tensors for those that it dropped are passed over.
+        """
         spec, info = self.spec, replace(self.model.info, signature=signature, opaque=False)
         model = replace(self.model, info=info).returning(spec.outputs)
         for name in spec.rule.outputs:
             if name not in model.outputs:
                 raise InputError(f"a limit is set for {name!r}, which is not compared: {suggest(name, model.outputs)}")
-        given, files = given_inputs(spec, model.format, info, self.locate)
+        given, files = given_inputs(spec, model.format, info, self.locate, traced)
         sets = [with_zeros(info, spec, tensors) for tensors in given] if spec.zero_missing else given
         drawers = [drawer_for(info, spec, tensors) for tensors in sets or [{}]]
         shapes = drawers[0].shapes(drawers[0].first)
@@ -178,8 +189,10 @@ class Plan:
         if not isinstance(self.samples, InputSets):
             return self
         own = self.drawers[0]
-        info = guided(self.model.info, original.info, pairing, {*self.spec.shapes, *own.given})
-        drawers = [drawer_for(info, self.spec, drawer.given) for drawer in self.drawers]
+        settled = {name: array.shape for name, array in own.given.items()} | self.spec.shapes
+        info = guided(self.model.info, original, pairing, settled)
+        spec = self.spec.model_copy(update={"shapes": in_its_terms(self.spec.shapes, self.model.info, info, "--shape")})
+        drawers = [drawer_for(info, spec, drawer.given) for drawer in self.drawers]
         shapes = drawers[0].shapes(drawers[0].first)
         return replace(self, samples=replace(self.samples, drawers=drawers), drawers=drawers, shapes=shapes)
 

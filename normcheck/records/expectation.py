@@ -29,6 +29,8 @@ class Expected:
     # Of the sample's inputs: their shapes, and the names of the user's files.
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     files: tuple[str, ...] = ()
+    # Whether the reference computed it in float64, and so on other kernels than it has for the model's own types.
+    widened: bool = False
     floors: dict[str, Floor] = field(default_factory=dict)
     # The outputs whose floor has had all its trials. That, and the jumps, are measured only for those that failed.
     thorough: frozenset[str] = frozenset()
@@ -71,6 +73,8 @@ class Expectation(Record):
     # Inputs that a runtime may drop, and outputs that depend on random numbers.
     unused_inputs: frozenset[str] = frozenset()
     random: frozenset[str] = frozenset()
+    # The nodes of a PyTorch model that draw those numbers.
+    random_operators: tuple[str, ...] = ()
     # Outputs that hold indices, and those whose size depends on values, where the graph shows it.
     indices: frozenset[str] = frozenset()
     sized_by_values: frozenset[str] = frozenset()
@@ -91,6 +95,10 @@ class Expectation(Record):
     @property
     def all_stored(self) -> bool:
         return all(self.outputs.keys() <= sample.stored for sample in self.samples if not sample.derived)
+
+    @property
+    def is_widened(self) -> bool:
+        return all(sample.widened for sample in self.samples if not sample.derived)
 
     def precision_of(self, output: str) -> str:
         return self.precisions.get(output, self.target_precision)

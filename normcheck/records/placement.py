@@ -36,7 +36,8 @@ def fallback_reason(target: TargetFacts, seen: Environment, allowed: Fallback = 
         return f"{target} ran on {seen.device}, not on {target.device}."
     if seen.placement and target.device not in seen.placement:
         return f"{target} ran every node on {' and '.join(seen.placement)}, and none on {target.device}."
-    if seen.precision not in (target.precision, None):
+    # Only a reference computes in float64.
+    if seen.precision not in (target.precision, "f64", None):
         return (
             f"{target} computed in {seen.precision}, not in {target.precision}; "
             f"to test that, ask for precision={seen.precision}."

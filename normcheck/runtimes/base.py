@@ -149,6 +149,10 @@ class Adapter(ABC):
     def version(cls) -> str:
         """Import the runtime, so that its import is not timed as loading, and give its version."""
 
+    @classmethod  # noqa: B027 - most runtimes import all of themselves at once
+    def preload(cls) -> None:
+        """Import what only loading a model needs. A probe is spared it, and it is not timed as loading."""
+
     @classmethod
     @abstractmethod
     def probe(cls, device: str) -> list[Hardware]:

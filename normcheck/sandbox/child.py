@@ -55,6 +55,7 @@ class Handler:
         return {"places": places, "arrays": pack(self._scratch / "saved", {str(n): x for n, x in enumerate(arrays)})}
 
     def load(self, setup: dict[str, Any]) -> dict[str, Any]:
+        self._type.preload()
         self._adapter = self._type(Setup(**setup))
         return {"ms": _timed(self._adapter.load)[1]}
 
@@ -116,6 +117,8 @@ class Handler:
 def main(role: str, parent: int, address: str) -> None:
     if role == "fork":
         _preload(address)
+        with suppress(Exception):
+            load_adapter(address).preload()
         serve(_tie_to, lambda: _answer(address))
     _tie_to(parent)
     _answer(address)

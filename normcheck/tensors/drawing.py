@@ -125,7 +125,7 @@ class Drawer:
     def cache_sizes(self) -> set[str]:
         """The free sizes that are the length of a decoder's cache."""
         lengths = (self.axes.of[name][axis] for name, axis in self._caches.items())
-        return {key for key in lengths if isinstance(key, str)}
+        return {key for key in lengths if isinstance(key, str) and key in self.axes.start}
 
     @cached_property
     def mask_sizes(self) -> set[str]:

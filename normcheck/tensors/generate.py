@@ -191,7 +191,8 @@ def _values(
     if role.mask:
         mask = _padded_mask(shape, random) if style.padded else np.ones(shape, bool)
         # PyTorch's key_padding_mask marks the padding; the others mark the tokens.
-        return ~mask if "padding" in info.name.lower() else mask
+        marks_padding = "padding" in info.name.lower() if role.marks_padding is None else role.marks_padding
+        return ~mask if marks_padding else mask
     if choices := [choice for choice in role.choices if not isinstance(choice, str) and least <= choice <= most]:
         return _choose(choices, shape, random, first)
     if dtype.kind == "f":

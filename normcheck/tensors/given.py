@@ -1,6 +1,6 @@
 """The user's inputs and expected outputs, checked against the model."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from normcheck.errors import InputError, quoted, suggest
@@ -13,7 +13,7 @@ from normcheck.tensors.sets import EVERY_TENSOR, SetReader, Unshaped
 
 
 def given_inputs(
-    spec: JobSpec, model_format: Format, model: ModelInfo, locate: Locate
+    spec: JobSpec, model_format: Format, model: ModelInfo, locate: Locate, traced: Sequence[str] = ()
 ) -> tuple[list[Tensors], list[tuple[str, ...]]]:
     """The user's sets of inputs, each of which may lack some, and the names of each set's files."""
     inputs = {info.name: info for info in model.signature.inputs}
@@ -23,7 +23,8 @@ def given_inputs(
     if spec.image != type(spec.image)() and not any(file.suffix in image.SUFFIXES for file in spec.inputs):
         raise InputError("the --image flags are for pictures, and --inputs names none.")
     defaults = {name: shape for name, shape in model.default_shapes.items() if name not in spec.shapes}
-    reader = SetReader(spec, locate, "inputs", inputs, list(inputs), model_format.usual_layout, defaults)
+    known = {name: TensorInfo(name) for name in traced} | inputs
+    reader = SetReader(spec, locate, "inputs", known, list(inputs), model_format.usual_layout, defaults, traced)
     sets = reader.read() or ([{}] if spec.zero_missing else [])
     generates = not spec.zero_missing and any(inputs.keys() - tensors.keys() for tensors in sets)
     if sets and spec.ranges and not generates:
@@ -31,7 +32,7 @@ def given_inputs(
     for number, tensors in enumerate(sets):
         where = f" of set {number}" if len(sets) > 1 else ""
         # One file may hold both the inputs and the outputs.
-        for name in tensors.keys() - inputs.keys() - outputs:
+        for name in tensors.keys() - known.keys() - outputs:
             raise InputError(f"the model has no input {name!r}: {suggest(name, inputs)}")
         for name in (name for name in inputs if name in tensors):
             _check_input(f"input {name!r}{where}", TensorInfo.of(name, tensors[name]), inputs[name].as_held(), spec)

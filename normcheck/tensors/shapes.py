@@ -1,12 +1,15 @@
 """The shapes of inputs: which sizes are free, which of them go together, and what they are at first."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from normcheck.errors import InputError, suggest
 from normcheck.formats.base import InputRole, ModelInfo
+from normcheck.runtimes.torch import formulas
+from normcheck.runtimes.torch.formulas import Range
 from normcheck.signature import Dimension, TensorInfo
 
 Kind: TypeAlias = Literal["batch", "channels", "side", "length"]
@@ -18,6 +21,8 @@ _USUAL: dict[Kind, int] = {"batch": 2, "channels": 3, "side": 64, "length": 16}
 _PLACEHOLDER = re.compile(r"none|null|unk|unknown|dynamic|dyn|any|-1|[?*_]+", re.IGNORECASE)
 # Converters number the axes that they know nothing of, also those that go together.
 _NUMBERED = re.compile(r"unk_+\d+|.*dynamic.*\d", re.IGNORECASE)
+# Traced sizes with more elements than this make a run slow, and the usual ones show as much.
+_MOST_TRACED = 2**20
 
 
 @dataclass(frozen=True)
@@ -30,17 +35,25 @@ class Axes:
     kinds: dict[str, Kind]
     # The free sizes that the user's own tensors have.
     held: frozenset[str]
+    # Where the file declares ranges, an axis may also be a formula of free sizes and of those that `--shape` has set.
+    ranges: Mapping[str, Range] = field(default_factory=dict)
+    pinned: Mapping[str, int] = field(default_factory=dict)
 
     def shapes(self, sizes: Mapping[str, int]) -> Shapes:
-        return {
-            name: tuple(sizes[axis] if isinstance(axis, str) else axis for axis in axes)
-            for name, axes in self.of.items()
-        }
+        def size(axis: int | str) -> int:
+            if isinstance(axis, int):
+                return axis
+            return sizes[axis] if axis in sizes else max(0, formulas.evaluate(axis, {**self.pinned, **sizes}))
+
+        return {name: tuple(map(size, axes)) for name, axes in self.of.items()}
 
     def changed(self, sizes: Mapping[str, int], changes: Mapping[str, int]) -> dict[str, int]:
         """`sizes` with these changes. A size that is named as a sum, such as `past + length`, follows its terms."""
         moved = {key: sum(changes[term] - sizes[term] for term in _terms(key) if term in changes) for key in sizes}
-        return {key: changes.get(key, max(0, size + moved[key])) for key, size in sizes.items()}
+        wanted = {key: changes.get(key, max(0, size + moved[key])) for key, size in sizes.items()}
+        return {
+            key: size if size == sizes[key] else _within(size, self.ranges.get(key)) for key, size in wanted.items()
+        }
 
 
 def open_axes(model: ModelInfo, asked: Mapping[str, Sequence[int]], given: Mapping[str, Sequence[int]]) -> Axes:
@@ -49,6 +62,12 @@ def open_axes(model: ModelInfo, asked: Mapping[str, Sequence[int]], given: Mappi
     pinned = _asked_symbols(inputs, asked)
     if given and given.keys() < inputs.keys():
         _asked_symbols(inputs, {**asked, **given}, "--inputs with --shape" if asked else "--inputs")
+    # The symbols that follow from the user's tensors, where the file declares ranges.
+    implied: dict[str, int] = {}
+    if model.size_ranges:
+        pinned = _ranged_symbols(model, asked, "--shape")
+        implied = _ranged_symbols(model, {**asked, **given}, "--inputs", as_torch=True)
+    usual = _first_sizes(model)
     fixed = _fixed_by_the_file(model)
     for (name, axis), size in fixed.items():
         if name not in given and name not in asked and (symbol := _symbol(inputs[name], axis)):
@@ -63,6 +82,12 @@ def open_axes(model: ModelInfo, asked: Mapping[str, Sequence[int]], given: Mappi
         declared, symbol, own = info.shape[axis], _symbol(info, axis), given.get(info.name)
         if isinstance(declared, int):
             return declared
+        if declared and (symbols := [name for name in formulas.symbols_in(declared) if name in model.size_ranges]):
+            for name in (name for name in symbols if name not in pinned):
+                start.setdefault(name, implied.get(name, usual[name]))
+                kinds.setdefault(name, _kind("", axis, len(info.shape)))
+                held.update([name] if name in implied else [])
+            return pinned.get(declared, declared)
         if (info.name, axis) in fixed or declared in pinned:
             return own[axis] if own else pinned.get(str(declared), fixed.get((info.name, axis), 0))
         # Inputs that are declared alike, such as the caches of all layers, most often have the same shape.
@@ -94,7 +119,70 @@ def open_axes(model: ModelInfo, asked: Mapping[str, Sequence[int]], given: Mappi
         if len(terms := _terms(key)) > 1 and not key.startswith("axis "):
             sizes = start | pinned
             start[key] = sum(int(term) if term.isdecimal() else sizes.get(term, _USUAL["length"]) for term in terms)
-    return Axes({name: of[name] for name in inputs}, start, kinds, frozenset(held))
+    of = {name: of[name] for name in inputs}
+    return Axes(of, start, kinds, frozenset(held & start.keys()), model.size_ranges, pinned)
+
+
+def misfit(model: ModelInfo, shapes: Mapping[str, Sequence[int]]) -> str | None:
+    """Why a model that declares ranges does not take inputs of these shapes. None if it does."""
+    try:
+        _ranged_symbols(model, shapes, "", as_torch=True)
+    except InputError as error:
+        return str(error).removeprefix(": ")
+    return None
+
+
+def _ranged_symbols(
+    model: ModelInfo, asked: Mapping[str, Sequence[int]], flag: str, *, as_torch: bool = False
+) -> dict[str, int]:
+    """The symbols that these shapes or named sizes set. What the model's ranges or formulas rule out is refused.
+
+    Torch itself takes less than a least size of 2. That is allowed `as_torch`, and for a size with no greatest.
+    """
+    inputs = {info.name: info for info in model.signature.inputs}
+    axes: dict[str, int] = {}
+    users: dict[str, str] = {}
+    try:
+        for name, sizes in asked.items():
+            for declared, size in zip((inputs[name].shape or ()) if name in inputs else [name], sizes, strict=False):
+                if isinstance(declared, str) and (symbols := formulas.symbols_in(declared)):
+                    if {*symbols} <= model.size_ranges.keys() and axes.setdefault(declared, size) != size:
+                        raise ValueError(f"the size {declared} cannot be both {axes[declared]} and {size}")
+                    users |= dict.fromkeys(symbols, f" in input {name!r}, {inputs[name]}," if name in inputs else "")
+        found = formulas.bind(axes)
+    except ValueError as error:
+        takes = ", ".join(f"{name!r} as {inputs[name]}" for name in asked if name in inputs)
+        raise InputError(f"{flag}: {error}." + (f" The model takes {takes}." if takes else "")) from None
+    for symbol, size in found.items():
+        limits = model.size_ranges[symbol]
+        is_lenient = as_torch or limits[1] is None
+        if not (formulas.is_within(size, limits) and (is_lenient or size >= limits[0])):
+            raise InputError(
+                f"{flag}: the size {symbol}{users[symbol]} is {size}, and was exported for "
+                f"{formulas.spelt_range(limits)}."
+            )
+    return found
+
+
+def _first_sizes(model: ModelInfo) -> dict[str, int]:
+    """A first value for each size that has a range. The traced one is known to suit the model."""
+    found: dict[str, int] = {}
+    traced = model.traced_sizes
+    shapes = [info.shape or () for info in model.signature.inputs]
+    elements = sum(math.prod(n if isinstance(n, int) else traced.get(n or "", 1) for n in shape) for shape in shapes)
+    for shape in shapes if model.size_ranges else ():
+        for axis, declared in enumerate(shape):
+            for name in (name for name in formulas.symbols_in(str(declared)) if name in model.size_ranges):
+                usual = _USUAL[kind := _kind("", axis, len(shape))]
+                # The sides of a picture are the likeliest to have conditions that no range shows.
+                is_kept = name in traced and (elements <= _MOST_TRACED or kind == "side" or traced[name] < usual)
+                found.setdefault(name, _within(traced[name] if is_kept else usual, model.size_ranges[name]))
+    return found
+
+
+def _within(size: int, limits: Range | None) -> int:
+    low, high = limits or (0, None)
+    return max(size, low) if high is None else min(max(size, low), high)
 
 
 def bind_shapes(model: ModelInfo, asked: Mapping[str, Sequence[int]]) -> Shapes:
@@ -125,8 +213,14 @@ def rebind_shapes(
     if batch is not None:
         symbols |= {first: batch for name in batched if isinstance(first := (inputs[name].shape or (0,))[0], str)}
     before = _asked_symbols(inputs, shapes)
+    ranged: dict[str, int] = {}
+    if model.size_ranges:
+        ranged = _ranged_symbols(model, shapes, "--sweep", as_torch=True)
+        ranged |= _ranged_symbols(model, {name: [size] for name, size in symbols.items()}, "--sweep")
 
     def resized(declared: Dimension, size: int) -> int:
+        if isinstance(declared, str) and ranged.keys() & formulas.symbols_in(declared):
+            return formulas.evaluate(declared, ranged)
         terms = _terms(declared) if isinstance(declared, str) else []
         moved = sum(symbols[term] - before[term] for term in terms if term in symbols and term in before)
         return symbols.get(str(declared), size + moved) if terms else size
@@ -200,6 +294,8 @@ def _asked_symbols(
 ) -> dict[str, int]:
     known = {size: None for info in inputs.values() for size in info.shape or () if isinstance(size, str)}
     symbols: dict[str, int] = {}
+    # A symbol may occur only in formulas.
+    known |= {name: None for size in known for name in formulas.symbols_in(size) if " " in size}
     for name, sizes in asked.items():
         dimensions: Sequence[Dimension]
         if name in inputs:

@@ -76,7 +76,8 @@ def resizings(drawer: Drawer, recipe: Recipe) -> list[dict[str, int]]:
 
 def resized(drawer: Drawer, recipe: Recipe, changes: Mapping[str, int], *, keep: bool = False) -> Recipe:
     """The recipe with changed sizes, and then fitted. With `keep`, fitting leaves the changed ones alone."""
-    return drawer.fitted(replace(recipe, sizes=drawer.axes.changed(recipe.sizes, changes)), changes if keep else ())
+    changed = replace(recipe, sizes=drawer.axes.changed(recipe.sizes, changes))
+    return drawer.fitted(changed, changes if keep else (), search=not drawer.model.may_be_frozen)
 
 
 def steerings(drawer: Drawer, recipe: Recipe, fork: Fork) -> Iterator[Recipe]:

@@ -24,7 +24,7 @@ run_one = partial(running.run_one, allow_fallback=True)
 
 
 class OnnxModels:
-    """`support.tflite_models` has the same models under the same names."""
+    """`support.tflite_models` and `support.pt2_models` have the same models under the same names."""
 
     two_outputs = staticmethod(models.two_outputs)
 
@@ -46,14 +46,14 @@ class OnnxModels:
 
 def format_for(target):
     """None for an adapter that reads no format that can be built here. Its own tests must stand in."""
-    return next((name for name in ("onnx", "tflite") if name in Target.parse(target).adapter.formats), None)
+    return next((name for name in ("onnx", "tflite", "pt2") if name in Target.parse(target).adapter.formats), None)
 
 
 @pytest.fixture
 def build(target, tmp_path):
     """Writes a model, by its name, in a format that the target reads."""
     suffix = format_for(target)
-    source = OnnxModels if suffix == "onnx" else import_module("support.tflite_models")
+    source = OnnxModels if suffix == "onnx" else import_module(f"support.{suffix}_models")
     return lambda name, *arguments: getattr(source, name)(tmp_path / f"m.{suffix}", *arguments)
 
 
@@ -77,9 +77,8 @@ each_target = pytest.mark.parametrize("target", PRESENT)
 
 def test_the_runtimes_that_need_no_accelerator_are_present():
     assert {"onnxruntime:cpu", "openvino:cpu", "onnx:cpu"} <= set(PRESENT)
-    assert {target for target in ("one:cpu", "litert:cpu") if find_spec(Target.parse(target).adapter.module)} <= set(
-        PRESENT
-    )
+    optional = ("one:cpu", "litert:cpu", "torch:cpu")
+    assert {target for target in optional if find_spec(Target.parse(target).adapter.module)} <= set(PRESENT)
 
 
 @each_target

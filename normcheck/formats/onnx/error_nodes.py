@@ -10,17 +10,10 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from normcheck.formats.onnx.simulation import NAN_FILL, TRIAL_BITS, settings
+from normcheck.formats.onnx.simulation import MOST_GROWTH, NAN_FILL, PER_REDUCED_TERM, PER_TERM, TRIAL_BITS, settings
 
 # Infinities and mask values would overflow, so they are seen clipped, and pass unchanged.
 _LARGEST = 1e20
-# A sum of K terms that is accumulated in its own type is off by about sqrt(K / 2) roundings. bf16 and tf32 devices
-# accumulate in float32. At f32 the limit has room for ordinary sums, so only long ones count.
-_PER_TERM = {"f16": 1 / 2, "f32": 1 / 2048, "tf32": 0, "bf16": 0}
-# The terms of a reduction often share a sign or a value, and then their errors add up.
-_PER_REDUCED_TERM = _PER_TERM | {"f32": 1 / 8}
-# Kernels split longer sums into parts, so the square of the gain grows no further.
-_MOST_GROWTH = 2500
 _LAST_AXIS = {
     "Attention",
     "Einsum",
@@ -88,15 +81,15 @@ class Errors:
     def accumulation(self, node: ir.Node, result: ir.Value, precision: str) -> ir.Value | float | None:
         """How many roundings the sums inside a node are worth. None if it has no sum that counts."""
         if node.op_type in ("DFT", "STFT"):  # at most lengths, kernels multiply by sines of large, rounded angles
-            return math.sqrt(_MOST_GROWTH) if precision == "f32" else None
+            return math.sqrt(MOST_GROWTH) if precision == "f32" else None
         reduces = node.op_type in _REDUCTIONS | _PICTURE_NORMS
         if node.op_type in _PICTURE_NORMS and precision != "f32":
             return None
-        per_term = (_PER_REDUCED_TERM if reduces else _PER_TERM)[precision]
+        per_term = (PER_REDUCED_TERM if reduces else PER_TERM)[precision]
         terms = self._terms(node, result) if per_term else None
         if not isinstance(terms, ir.Value):
-            return terms and math.sqrt(1 + min(terms * per_term, _MOST_GROWTH))
-        growth = self._step("Min", self._step("Mul", terms, per_term), _MOST_GROWTH)
+            return terms and math.sqrt(1 + min(terms * per_term, MOST_GROWTH))
+        growth = self._step("Min", self._step("Mul", terms, per_term), MOST_GROWTH)
         return self._step("Sqrt", self._step("Add", growth, 1))
 
     def _terms(self, node: ir.Node, result: ir.Value) -> ir.Value | int | None:

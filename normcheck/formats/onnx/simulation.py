@@ -11,6 +11,13 @@ from normcheck.signature import Tensors
 # The bits that a trial drops from a float32 to stand for each precision. Nothing is finer than float32 here, so its
 # own rounding is simulated too large, and the result is scaled back.
 TRIAL_BITS = {"f32": 5, "tf32": 13, "f16": 13, "bf16": 16}
+# A sum of K terms that is accumulated in its own type is off by about sqrt(K / 2) roundings. bf16 and tf32 devices
+# accumulate in float32. At f32 the limit has room for ordinary sums, so only long ones count.
+PER_TERM = {"f16": 1 / 2, "f32": 1 / 2048, "tf32": 0, "bf16": 0}
+# The terms of a reduction often share a sign or a value, and then their errors add up.
+PER_REDUCED_TERM = PER_TERM | {"f32": 1 / 8}
+# Kernels split longer sums into parts, so the square of the gain grows no further.
+MOST_GROWTH = 2500
 # An input that replaces each NaN on its way into an operator that takes a maximum or a minimum.
 NAN_FILL = "normcheck::nan_fill"
 
@@ -68,13 +75,15 @@ class Trial:
     def feed(self) -> Tensors:
         """The inputs that a rounded model takes beside its own."""
         values = {NAN_FILL: self.nan_fill}
-        for precision, usual in TRIAL_BITS.items():
-            # Another pattern comes from dropping other bits, with a gain that makes up for it.
-            other = self.pattern if precision == "f32" else -self.pattern
-            bits = usual + other + (self.more_bits if precision == "f32" else 0)
-            split, gain = settings(precision)
-            values |= {split: 2.0**bits, gain: self.size * 2.0**-other}
+        for precision in TRIAL_BITS:
+            values |= zip(settings(precision), self.split_and_gain(precision), strict=True)
         return {name: np.asarray(value, np.float32) for name, value in values.items()}
+
+    def split_and_gain(self, precision: str) -> tuple[float, float]:
+        # Another pattern comes from dropping other bits, with a gain that makes up for it.
+        other = self.pattern if precision == "f32" else -self.pattern
+        bits = TRIAL_BITS[precision] + other + (self.more_bits if precision == "f32" else 0)
+        return 2.0**bits, self.size * 2.0**-other
 
 
 def settings(precision: str) -> tuple[str, str]:

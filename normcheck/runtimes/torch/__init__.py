@@ -1,11 +1,16 @@
 """PyTorch, on a program that `torch.export.save` wrote.
 
-This module and `archive` import no torch, since the parent reads them. The others are imported in the child only.
+The parent reads this module, `archive`, `formulas` and `trial`, so those import no torch.
 """
 
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, ClassVar
 
-from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation
+import numpy as np
+
+from normcheck.runtimes import nvidia
+from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, Option, UnavailableError
+from normcheck.runtimes.torch.trial import ROUNDING, Rounding
 from normcheck.signature import Signature, Tensors
 
 if TYPE_CHECKING:
@@ -14,8 +19,20 @@ if TYPE_CHECKING:
 
 class Torch(Adapter):
     module = "torch"
-    devices: ClassVar = {"cpu": DeviceType("cpu", "cpu", extra="torch")}
+    devices: ClassVar = {
+        "cpu": DeviceType("cpu", "cpu", extra="torch"),
+        "cuda": DeviceType("gpu", "cuda", extra="torch", winograd=64),
+    }
     formats = frozenset({"pt2"})
+    switches = frozenset({"threads"})
+    options: ClassVar = {"compile": Option(("false", "true"), default="false")}
+    forkable = True
+
+    @classmethod
+    def environment(cls, device: str, precision: str) -> dict[str, str]:
+        # Inherited settings could switch the compiler off in silence. Its pool of processes would disturb the timing.
+        variables = {"TORCHDYNAMO_DISABLE": "0", "TORCH_COMPILE_DISABLE": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+        return variables | {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
 
     @classmethod
     def version(cls) -> str:
@@ -24,34 +41,99 @@ class Torch(Adapter):
         return str(torch.__version__)
 
     @classmethod
+    def preload(cls) -> None:
+        from normcheck.runtimes.torch import exported
+
+        exported.preload()
+
+    @classmethod
     def probe(cls, device: str) -> list[Hardware]:
-        return [Hardware()]
+        import torch
+
+        if device == "cpu":
+            return [Hardware()]
+        if not torch.backends.cuda.is_built():
+            raise UnavailableError(f"torch {torch.__version__} is built without CUDA; install a build that has it")
+        if not torch.version.cuda:
+            raise UnavailableError(f"torch {torch.__version__} is built for another maker's GPUs")
+        gpus = nvidia.gpus()
+        for index in range(len(gpus)):
+            # A build that has no kernels for a GPU lists it all the same.
+            torch.ones(1, device=f"cuda:{index}").item()
+        return [Hardware(gpu.name, index, gpu.driver) for index, gpu in enumerate(gpus)]
 
     def load(self) -> None:
         import torch
 
-        self.device = torch.device("cpu")
+        from normcheck.runtimes.torch.calling import NARROW, Caller
+
+        setup = self.setup
+        self._settings = ExitStack()
+        self._last: Tensors = {}
+        self._uncompiled: Program | None = None
+        self._precision: str | None = None
+        self.device = torch.device("cuda", setup.index) if setup.device == "cuda" else torch.device("cpu")
         self.program = self.load_program()
+        narrows = setup.precision in NARROW and setup.precision != setup.model_precision
+        self._caller = Caller(self.program, self.device, setup.precision if narrows else None)
 
     def load_program(self) -> "Program":
-        """Read the model onto `self.device`. Nothing else in the adapter depends on the model's format."""
-        from normcheck.runtimes.torch import exported
+        """Read the model onto `self.device`. Only compiling and profiling depend on the model's format too."""
+        from normcheck.runtimes.torch.exported import Exported
 
-        return exported.load(self.setup.model, self.setup.outputs, self.device)
+        setup = self.setup
+        # As other runtimes do, it computes a 16-bit model in float32 unless its own precision is asked for.
+        widen = setup.precision != setup.model_precision or setup.precision == "f32"
+        self.exported = Exported(setup.model, setup.outputs, self.device, widen=widen)
+        if setup.options.get("compile") != "true":
+            return self.exported.program()
+        self._uncompiled = self.exported.program()
+        return self.exported.compiled()
 
     def prepare(self) -> None:
-        pass
+        import torch
+
+        setup = self.setup
+        if setup.threads:
+            self._settings.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(setup.threads)
+        if setup.device == "cuda":
+            torch.cuda.set_device(self.device)
+            # Left alone, cuDNN's convolutions use TF32.
+            torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = setup.precision == "tf32"
+        if setup.options.get("compile") == "true":
+            infos = (info.as_held() for info in self.program.signature.inputs)
+            # Inductor compiles in the first call. If ones do not suit the model, the real inputs may.
+            with suppress(Exception):
+                self._caller.plain({info.name: np.ones(setup.shapes[info.name], info.dtype) for info in infos})
 
     def signature(self) -> Signature:
         return self.program.signature
 
-    def run(self, inputs: Tensors) -> Tensors:
-        from normcheck.runtimes.torch.program import to_array, to_tensor
+    @property
+    def _is_truth(self) -> bool:
+        """A reference that names a precision or the compiler is meant to run just so."""
+        return self.setup.as_truth and self.setup.precision == "f32" and not self.setup.options
 
-        signature = self.program.signature
-        feed = {info.name: to_tensor(inputs[info.name], info.dtype, self.device) for info in signature.inputs}
-        types = {info.name: info.dtype for info in signature.outputs}
-        return {name: to_array(value, types.get(name)) for name, value in self.program(feed).items()}
+    def run(self, inputs: Tensors) -> Tensors:
+        self._last = inputs
+        if ROUNDING in inputs:
+            return self._caller.rounded(inputs, Rounding(*inputs[ROUNDING].tolist()))
+        return self._caller.truth(inputs) if self._is_truth else self._caller.plain(inputs)
+
+    def profile(self, inputs: Tensors, calls: int) -> list[tuple[str, str, float]]:
+        if self._uncompiled:
+            raise NotImplementedError("Inductor fuses the nodes, so only the uncompiled program has a profile")
+        return self.exported.profile(lambda program: self._caller.plain(inputs, program), calls)
 
     def observe(self) -> Observation:
-        return Observation("cpu", "f32", {"cpu": self.program.nodes})
+        if self._is_truth:
+            self._precision = "f64" if self._caller.was_widened else "f32"
+        elif self._precision is None:
+            self._precision = self._caller.precision_on(self._last, self._uncompiled)
+        tensors = self.program.state.values() if self.program.nodes else ()
+        device = next((tensor.device.type for tensor in tensors), self.device.type)
+        return Observation(device, self._precision, {device: self.program.nodes or ["module"]})
+
+    def close(self) -> None:
+        self._settings.close()

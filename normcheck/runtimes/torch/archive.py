@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 from zipfile import ZipFile
 
 from normcheck.errors import InputError
+from normcheck.runtimes.torch.formulas import Range, from_sympy, symbols_in
+from normcheck.signature import Dimension, TensorInfo
 
 Json: TypeAlias = dict[str, Any]
 PROGRAM = "models/model.json"
@@ -96,7 +98,8 @@ def user_outputs(program: Json) -> list[Output]:
     specs = enumerate(module["signature"]["output_specs"])
     returned = [(place, spec["user_output"]["arg"]) for place, spec in specs if "user_output" in spec]
     tree = json.loads(module["module_call_graph"][0]["signature"]["out_spec"])[1]
-    keys = list(_keys(tree, module.get("treespec_namedtuple_fields", {})))
+    paths = _paths(tree, module.get("treespec_namedtuple_fields", {}))
+    keys = [path[-1] if path and isinstance(path[-1], str) else "" for path in paths]
     counts = Counter(keys)
     taken, outputs = {*user_inputs(program), *keys}, []
     for number, ((place, argument), key) in enumerate(zip(returned, keys, strict=True)):
@@ -111,10 +114,52 @@ def user_outputs(program: Json) -> list[Output]:
     return outputs
 
 
-def _keys(tree: Json, namedtuples: Json, key: str = "") -> Iterator[str]:
-    """For each leaf of a nested value, the key or field under which it lies, or the empty text."""
+def describe(name: str, argument: Json, graph: Json) -> TensorInfo:
+    """An argument's type and shape. A free size is a symbol such as `s0`, or a formula of some."""
+    if "as_tensor" not in argument:
+        return TensorInfo(name, NUMBERS[next(iter(argument))], ())
+    meta = graph["tensor_values"][argument["as_tensor"]["name"]]
+    return TensorInfo(name, DTYPES.get(meta["dtype"], "unknown"), tuple(map(dimension, meta["sizes"])))
+
+
+def dimension(size: Json) -> Dimension:
+    if "as_int" in size:
+        return int(size["as_int"])
+    formula = from_sympy(size["as_expr"]["expr_str"])
+    return int(formula) if formula and formula.isdecimal() else formula
+
+
+def size_ranges(program: Json) -> dict[str, Range]:
+    """The range of each symbol. The file also lists those of formulas, which follow from them."""
+    return {
+        name: (max(int(limits["min_val"] or 0), 0), None if limits["max_val"] is None else int(limits["max_val"]))
+        for name, limits in program["range_constraints"].items()
+        if symbols_in(name) == [name]
+    }
+
+
+def input_paths(program: Json) -> dict[str, str]:
+    """Each input's name, by the Python that reaches it from the arguments, such as `L['batch']['mask']`."""
+    module = program["graph_module"]
+    call, namedtuples = module["module_call_graph"][0]["signature"], module.get("treespec_namedtuple_fields", {})
+    positional, named = json.loads(call["in_spec"])[1]["children_spec"]
+    trees = [*positional["children_spec"], *named["children_spec"]]
+    specs = module["signature"]["input_specs"]
+    leaves = (spec for spec in specs if spec.keys() & {"user_input", "constant_input"})
+    paths = {}
+    for argument, tree in zip(call.get("forward_arg_names") or (), trees, strict=False):
+        for steps, spec in zip(_paths(tree, namedtuples), leaves, strict=False):
+            if "user_input" in spec and (name := value_name(spec["user_input"]["arg"])):
+                for field in ("[{!r}]", ".{}"):
+                    rest = (field.format(step) if isinstance(step, str) else f"[{step}]" for step in steps)
+                    paths[f"L[{argument!r}]{''.join(rest)}"] = name
+    return paths
+
+
+def _paths(tree: Json, namedtuples: Json) -> Iterator[tuple[str | int, ...]]:
+    """For each leaf of a nested value, the keys, fields and places that lead to it."""
     if tree["type"] is None:
-        yield key
+        yield ()
         return
     children, context = tree["children_spec"], tree["context"]
     if tree["type"] == "collections.namedtuple":
@@ -125,6 +170,7 @@ def _keys(tree: Json, namedtuples: Json, key: str = "") -> Iterator[str]:
     if isinstance(names, list) and names and isinstance(names[0], list):
         names = names[0]
     if not (isinstance(names, list) and len(names) == len(children)):
-        names = [""] * len(children)
-    for child, name in zip(children, names, strict=True):
-        yield from _keys(child, namedtuples, name if isinstance(name, str) else "")
+        names = range(len(children))
+    for place, (child, name) in enumerate(zip(children, names, strict=True)):
+        for path in _paths(child, namedtuples):
+            yield name if isinstance(name, str | int) else place, *path

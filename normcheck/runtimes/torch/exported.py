@@ -1,10 +1,14 @@
 """Loading a `.pt2` as a `Program`."""
 
 import json
+import operator
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib import import_module
 from pathlib import Path
+from statistics import median
+from time import perf_counter
 from typing import Any
 from zipfile import ZipFile
 
@@ -12,61 +16,114 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.export.passes import move_to_device_pass
-from torch.fx import Node
+from torch.fx import GraphModule, Interpreter, Node
 
 from normcheck.runtimes.torch import archive
 from normcheck.runtimes.torch.archive import Json
+from normcheck.runtimes.torch.contract import Contract
 from normcheck.runtimes.torch.program import Program, Values, dtype_name
+from normcheck.runtimes.torch.widening import at_least, is_view, operator_name, widened
 from normcheck.signature import Signature, TensorInfo
 
-_LEAF = {"type": None, "context": None, "children_spec": []}
+_LEAF: Json = {"type": None, "context": None, "children_spec": []}
 
 
-def load(path: str, outputs: Sequence[str], device: torch.device) -> Program:
-    """The file's program on the device. `outputs` may name nodes too."""
-    exported, saved = load_exported(path, device)
-    graph = exported.graph
-    nodes = {node.name: node for node in graph.nodes}
-    returned = graph.output_node().args[0]
-    assert isinstance(returned, Sequence)
-    final = {output.name: returned[output.place] for output in archive.user_outputs(saved)}
-    wanted = {name: final[name] if name in final else _kept(nodes[name]) for name in outputs}
-    graph.output_node().args = (tuple(wanted.values()),)
-    module = exported.graph_module
-    module.recompile()
+class Exported:
+    """A file's graph on a device, cut to the tensors that are asked for. `outputs` may name nodes too.
 
-    held = {**exported.state_dict, **exported.constants}
-    specs = dict(zip(graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True))
-    given = archive.user_inputs(saved)
-    # What the export made constant, such as a flag, is still an argument of the graph.
-    constants = {
-        node.name: held[spec.target] if spec.target else getattr(spec.arg, "value", None)
-        for node, spec in specs.items()
-        if node.name not in given
-    }
-    state = {name: value.detach() for name, value in constants.items() if isinstance(value, torch.Tensor)}
-    numbers = [name for name, argument in given.items() if "as_tensor" not in argument]
-    order = [node.name for node in specs]
-    others = {name: value for name, value in constants.items() if name not in state}
+    With `widen`, its 16-bit floats become float32 between its inputs and its outputs.
+    """
 
-    def forward(state: Values, inputs: Values) -> dict[str, Any]:
-        values = {**others, **state, **inputs, **{name: inputs[name].item() for name in numbers}}
-        return dict(zip(outputs, module(*[values[name] for name in order]), strict=True))
+    def __init__(self, path: str, outputs: Sequence[str], device: torch.device, *, widen: bool = False) -> None:
+        exported, saved = load_exported(path, device)
+        self._module, graph = exported.graph_module, exported.graph
+        self._device, self._outputs, self._widen, self._contract = device, outputs, widen, Contract(saved)
+        nodes = {node.name: node for node in graph.nodes}
+        returned = graph.output_node().args[0]
+        final = {output.name: returned[output.place] for output in archive.user_outputs(saved)}
+        wanted = {name: final[name] if name in final else _kept(nodes[name]) for name in outputs}
+        graph.output_node().args = (tuple(wanted.values()),)
+        self._nodes = [name for name, node in nodes.items() if node.op == "call_function"] or ["output"]
+        for module in self._module.modules():
+            _free_types(module, widen=widen)
 
-    return Program(
-        forward,
-        state,
-        Signature(
-            tuple(_describe(name, nodes[name]) for name in given),
-            tuple(_describe(name, value) for name, value in (final | wanted).items()),
-        ),
-        changing=[
+        held = {**exported.state_dict, **exported.constants}
+        specs = dict(zip(graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True))
+        given = archive.user_inputs(saved)
+        self._order = [node.name for node in specs]
+        self._numbers = [name for name, argument in given.items() if "as_tensor" not in argument]
+        # What the export made constant, such as a flag, is still an argument of the graph.
+        self._constants = {
+            node.name: held[spec.target] if spec.target else getattr(spec.arg, "value", None)
+            for node, spec in specs.items()
+            if node.name not in given
+        }
+        self._changing = [
             node.name
             for node, spec in specs.items()
-            if node.name in state and (spec.kind != InputKind.PARAMETER or _is_written(node))
-        ],
-        nodes=[node.name for node in graph.nodes if node.op == "call_function"],
-    )
+            if isinstance(self._constants.get(node.name), torch.Tensor) and _may_change(node, spec.kind)
+        ]
+        self._signature = Signature(
+            tuple(_describe(name, nodes[name]) for name in given),
+            tuple(_describe(name, value) for name, value in (final | wanted).items()),
+        )
+
+    def program(self, graph: Callable[..., Any] | None = None) -> Program:
+        """The program, with `graph` in the place of its own."""
+        state = {name: value for name, value in self._constants.items() if isinstance(value, torch.Tensor)}
+        run = graph or self._module
+
+        def forward(state: Values, inputs: Values) -> dict[str, Any]:
+            self._contract.check({name: tensor.shape for name, tensor in inputs.items()})
+            if self._widen:
+                inputs = {name: at_least(tensor, torch.float32) for name, tensor in inputs.items()}
+            values = {**self._constants, **state, **inputs, **{name: inputs[name].item() for name in self._numbers}}
+            return dict(zip(self._outputs, run(*[values[name] for name in self._order]), strict=True))
+
+        program = Program(forward, state, self._signature, self._changing, self._nodes)
+        return widened(program, torch.float32) if self._widen else program
+
+    def compiled(self) -> Program:
+        """The program under Inductor. It compiles in its first call, for every size that the export left free.
+
+        Without `fullgraph`, whatever did not compile would run uncompiled and in silence.
+        """
+        is_dynamic = any(None in (info.shape or ()) for info in self._signature.inputs)
+        program = self.program(torch.compile(self._module, fullgraph=True, dynamic=is_dynamic))
+        # Only the sizes of parameters stay fixed under `dynamic`.
+        return program.converted(lambda tensor: torch.nn.Parameter(tensor, requires_grad=False))
+
+    def profile(self, call: Callable[[Program], object], calls: int) -> list[tuple[str, str, float]]:
+        """Each node's name, operator and median ms, when `call` has run a form of the program that often."""
+        timer = _Timer(self._module, self._device)
+        program = self.program(timer.run)
+        for _ in range(calls):
+            call(program)
+        return [(node.name, operator_name(node.target), median(ms)) for node, ms in timer.times.items()]
+
+
+class _Timer(Interpreter):  # type: ignore[misc]
+    """Runs a graph node by node, and keeps how long each took."""
+
+    def __init__(self, module: GraphModule, device: torch.device) -> None:
+        super().__init__(module)
+        self._device = device
+        self.times: dict[Node, list[float]] = {}
+
+    def run_node(self, node: Node) -> Any:
+        before = perf_counter()
+        result = super().run_node(node)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        if node.op == "call_function":
+            self.times.setdefault(node, []).append((perf_counter() - before) * 1000)
+        return result
+
+
+def preload() -> None:
+    """Import what torch imports only when it first loads a program. That takes longer than `import torch`."""
+    torch.compiler.reset()
+    import_module("torch.export.pt2_archive")
 
 
 def load_exported(path: str, device: torch.device) -> tuple[ExportedProgram, Json]:
@@ -124,14 +181,39 @@ def _kept(node: Node) -> Node:
     return copy
 
 
-def _is_written(node: Node) -> bool:
-    """Whether an in-place operator, whose name ends in an underscore, writes to a value or to a view of it."""
-    return any(
-        getattr(user.target, "__name__", "").partition(".")[0].endswith("_")
-        or (getattr(user.target, "is_view", False) and _is_written(user))
-        for user in node.users
-        if user.args and user.args[0] is node
-    )
+def _free_types(module: GraphModule, *, widen: bool) -> None:
+    """Drop a graph's assertions of its tensors' types, and with `widen` make the 16-bit types that it names float32."""
+
+    def widened_type(argument: object) -> object:
+        return torch.float32 if argument is torch.float16 or argument is torch.bfloat16 else argument
+
+    for node in list(module.graph.nodes):
+        name = operator_name(node.target)
+        if name == "_assert_tensor_metadata":
+            module.graph.erase_node(node)
+        elif widen and name == "wrap_with_autocast":
+            node.update_arg(2, False)  # its `enabled`
+        elif widen and node.target is not torch.ops.aten.view.dtype:
+            node.args = tuple(map(widened_type, node.args))
+            node.kwargs = {key: widened_type(value) for key, value in node.kwargs.items()}
+    module.recompile()
+
+
+def _may_change(node: Node, kind: InputKind) -> bool:
+    """Whether a call may write to a part of the state, or to a view of it."""
+
+    def writes(user: Node) -> bool:
+        if user.args[:1] == (node,) and (is_view(user.target) or user.target is operator.getitem):
+            return _may_change(user, kind)
+        if user.args[:1] == (node,) and operator_name(user.target).endswith("_"):
+            return True
+        # These may write to any argument: a norm to its statistics, and a subgraph or another library's operator.
+        is_known = getattr(user.target, "namespace", None) == "aten"
+        is_norm = operator_name(user.target).endswith(("batch_norm", "batch_norm_legit", "instance_norm"))
+        trains = is_norm and any(argument is True for argument in user.args[5:6])
+        return kind != InputKind.PARAMETER and user.op == "call_function" and (trains or not is_known)
+
+    return any(map(writes, node.users))
 
 
 def _describe(name: str, source: object) -> TensorInfo:

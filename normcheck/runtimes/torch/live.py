@@ -58,6 +58,10 @@ class Eager(Torch):
         # Inputs start on the CPU. The module moves each to where it belongs.
         super().__init__(replace(setup, device="cpu"))
 
+    @classmethod
+    def preload(cls) -> None:
+        """No file is loaded."""
+
     def load_program(self) -> "Program":
         self.live = module_of(Path(self.setup.model))
         return self.live.program(self.setup.outputs)

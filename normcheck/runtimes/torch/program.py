@@ -48,7 +48,7 @@ def to_tensor(array: Array, dtype: str | None, device: torch.device) -> torch.Te
 def to_array(value: Any, dtype: str | None) -> Array:
     """A tensor or a number in host memory, in its declared type. bfloat16 is held as float32."""
     tensor = torch.as_tensor(value).detach().cpu()
-    if dtype and tensor.is_floating_point():
+    if dtype and "float" in dtype and tensor.is_floating_point():
         tensor = tensor.to(getattr(torch, dtype))
     array: Array = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
     return array
