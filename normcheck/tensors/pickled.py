@@ -56,12 +56,13 @@ def read(file: TensorFile, path: Path, known: Collection[str], orders: Sequence[
     names = [next((name for name in _names(place) if name in known), None) for place in places]
     order = next((one for one in orders if len(one) == len(arrays)), orders[-1])
     # If no key is a name of the model's, they are the module's, which an exporter renames but keeps in order.
-    # Where some keys are the model's, the others name what is not meant for it.
-    keys_are_foreign = not any(names) and len(order) == len(arrays)
+    # Where some are, another plain key names what is not meant for the model. A nested tensor has no one name, though.
+    is_complete = len(order) == len(arrays)
     free = [name for name in order if name not in names]
     entries = []
     for place, name, array in zip(places, names, arrays, strict=True):
-        if name is None and _keys(place) and not keys_are_foreign:
+        goes_by_order = not _keys(place) or (is_complete and (len(place) > 1 or not any(names)))
+        if name is None and not goes_by_order:
             name = _names(place)[0]
         elif name is None and not free:
             raise InputError(f"{file.filename} holds {len(arrays)} tensors, and the model has only {quoted(order)}.")

@@ -38,6 +38,15 @@ def test_the_last_original_is_the_truth(tmp_path):
     assert verify(model, ORT, reference_model=[same, other], options=options).runs[0].outcome == "mismatch"
 
 
+def test_a_sweep_and_a_base_leave_the_truth_as_it_is(tmp_path):
+    model, middle, truth = (scaled(tmp_path / f"{factor}.onnx", factor, rows="n") for factor in (1, 2, 3))
+    options = Options(sweep=[{"n": [5]}])
+    job = make_request(model, [ORT], options, reference_model=[middle, truth], base_model=middle)
+    plan = make_plan(job.spec, job.locate)
+    assert (plan.sweep[0].original.filename, plan.sweep[0].shapes) == ("3.onnx", {"x": (5, 32)})
+    assert ([one.filename for one in plan.between], plan.base.original, plan.base.between) == (["2.onnx"], None, ())
+
+
 def test_a_chain_that_makes_no_sense_is_refused(tmp_path):
     model, truth = scaled(tmp_path / "model.onnx", 1), scaled(tmp_path / "truth.onnx", 2)
     with pytest.raises(InputError, match=r"tall\.onnx must take the same inputs"):

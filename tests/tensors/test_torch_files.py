@@ -66,6 +66,7 @@ FORMS = {
     "a dict with the outputs too": {"less": A - B, "past_0": B, "a": A},
     "nested tuples": ((A,), [[B]]),
     "a nested name": {"past": [B], "a": A},
+    "a nested name that the model lacks": {"a": A, "cache": (None, B)},
     "args and kwargs": ((B,), {"a": A}),
     "bfloat16": (A.bfloat16(), B.bfloat16()),
     "with gradients": (torch.nn.Parameter(A), B.clone().requires_grad_() * 1),
