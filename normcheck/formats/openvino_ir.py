@@ -124,6 +124,8 @@ def _names(port: Element) -> list[str]:
 def _describe(layer: Element, port: Element) -> TensorInfo:
     names = _names(port)
     name = layer.attrib["name"] if not names or layer.attrib["name"] in names else names[0]
+    if not names and (place := layer.findall("output/port").index(port)):
+        name += f".{place}"
     sizes = (int(size.text or -1) for size in port.findall("dim"))
     shape = tuple(size if size >= 0 else None for size in sizes)
     # A port lists no sizes both for a scalar and for an unknown rank.

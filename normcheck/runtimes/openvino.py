@@ -53,6 +53,10 @@ class OpenVino(Adapter):
         self.model = self.core.read_model(
             self.setup.model, self.setup.config if self.setup.format == "openvino" else ""
         )
+        # Or `add_outputs` names them after their Result layers. `convert_model` leaves a tuple's items unnamed.
+        for port in self.model.outputs if self.setup.format == "openvino" else ():
+            if not port.get_names():
+                port.get_tensor().set_names({_name_by_layer(port)})
         inner = [name for name in self.setup.outputs if _find(self.model.outputs, name) is None]
         if self.setup.format != "onnx":
             self.model.add_outputs([self._inner_port(name) for name in inner])
@@ -186,12 +190,14 @@ def _find(ports: list[Any], name: str) -> int | None:
     for place, port in enumerate(ports):
         if not port.get_names().isdisjoint((name, f"{name}:0")):
             return place
-    for place, port in enumerate(ports):
-        node = port.get_node()
-        maker = node.input_value(0).get_node() if node.get_type_name() == "Result" else node
-        if not port.get_names() and maker.get_friendly_name() == name:
-            return place
-    return None
+    return next((at for at, port in enumerate(ports) if not port.get_names() and _name_by_layer(port) == name), None)
+
+
+def _name_by_layer(port: Any) -> str:
+    """What an unnamed tensor is called: after its layer, and its place if it is not that layer's first output."""
+    source = port.get_node().input_value(0) if port.get_node().get_type_name() == "Result" else port
+    name, place = source.get_node().get_friendly_name(), source.get_index()
+    return f"{name}.{place}" if place else str(name)
 
 
 def _describe(name: str, port: Any) -> TensorInfo:

@@ -73,11 +73,10 @@ def test_sixteen_bits_pass_and_a_dropped_bias_does_not(encoder, original, tmp_pa
     for name, module, outcome in (("right", encoder, "pass"), ("wrong", wrong, "mismatch")):
         openvino.save_model(openvino.convert_model(module, example_input=TOKENS), tmp_path / f"{name}.xml")
         run = against(original, tmp_path / f"{name}.xml", "openvino:cpu")
-        assert (run.outcome, run.worst_norms().linf > 1e-4) == (outcome, True), run.message
-    half = convert_float_to_float16(
-        onnx.load(traced(tmp_path / "n.onnx", encoder, *TOKENS, **NAMES)), keep_io_types=True
-    )
-    onnx.save(half, tmp_path / "half.onnx")
+        assert run.outcome == outcome, run.message
+        assert run.worst_norms().linf > 1e-4
+    whole = onnx.load(traced(tmp_path / "n.onnx", encoder, *TOKENS, **NAMES))
+    onnx.save(convert_float_to_float16(whole, keep_io_types=True), tmp_path / "half.onnx")
     run = against(original, tmp_path / "half.onnx")
     assert run.outcome == "pass", run.message
 
@@ -140,3 +139,14 @@ def test_only_names_that_a_user_chose_outweigh_the_order(tmp_path):
     assert pairs_of(original, chance) == ({"b": "a", "c": "b", "cos": "big", "sin": "small"}, ())
     _, [fault] = pairs_of(original, traced(tmp_path / "crossed.onnx", net, x, y, input_names=["b", "a"]))
     assert "another order" in fault
+
+
+def test_an_ir_whose_outputs_have_no_names_passes(tmp_path):
+    net, x = Net(lambda self, x: (*x.sin().chunk(2, 1), x.cos())), torch.ones(3, 4)
+    model = openvino.convert_model(net, example_input=x)
+    for output in model.outputs:
+        output.get_node().input_value(0).get_tensor().set_names(set())
+        output.get_tensor().set_names(set())
+    openvino.save_model(model, tmp_path / "n.xml")
+    run = against(save(tmp_path / "n.pt2", net, x), tmp_path / "n.xml", "openvino:cpu")
+    assert run.outcome == "pass", run.message
