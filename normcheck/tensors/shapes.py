@@ -210,7 +210,9 @@ def rebind_shapes(
     ]
     if batch is not None and not batched:
         raise InputError("--sweep: the model's batch size is fixed. Export it with an open first dimension.")
-    if batch is not None:
+    if batch is not None and model.size_ranges:  # another input's first axis may be a formula of it, or a length
+        symbols[str(next(iter(inputs[batched[0]].shape or ()), None))], batched = batch, []
+    elif batch is not None:
         symbols |= {first: batch for name in batched if isinstance(first := (inputs[name].shape or (0,))[0], str)}
     before = _asked_symbols(inputs, shapes)
     ranged: dict[str, int] = {}

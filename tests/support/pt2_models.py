@@ -49,7 +49,7 @@ def renamed(path, **names):
 
     def change(text):
         for old, new in names.items():
-            text = text.replace(f'"name": {json.dumps(old)}', f'"name": {json.dumps(new)}')
+            text = text.replace(json.dumps(old), json.dumps(new))
         return text
 
     return edited(path, change)

@@ -1,11 +1,13 @@
 """Loading a `.pt2` as a `Program`."""
 
 import json
+import logging
 import operator
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -71,7 +73,7 @@ class Exported:
     def program(self, graph: Callable[..., Any] | None = None) -> Program:
         """The program, with `graph` in the place of its own."""
         state = {name: value for name, value in self._constants.items() if isinstance(value, torch.Tensor)}
-        run = graph or self._module
+        run = self._module if graph is None else graph
 
         def forward(state: Values, inputs: Values) -> dict[str, Any]:
             self._contract.check({name: tensor.shape for name, tensor in inputs.items()})
@@ -131,7 +133,19 @@ def load_exported(path: str, device: torch.device) -> tuple[ExportedProgram, Jso
     with ZipFile(path) as source, tempfile.TemporaryDirectory(dir=".") as folder:
         saved, copy = archive.read_program(source), Path(folder, "model.pt2")
         _write_portable(source, copy)
-        exported = torch.export.load(copy)
+        # Torch only logs why it cannot read a program, and then raises an error that says nothing.
+        logger, log = logging.getLogger("torch.export"), BufferingHandler(capacity=100)
+        logger.addHandler(log)
+        try:
+            exported = torch.export.load(copy)
+        except Exception as error:
+            cause = next((record.exc_info[1] for record in log.buffer if record.exc_info), None) or error
+            while cause.__cause__:
+                cause = cause.__cause__
+            versions = f"torch {torch.__version__} cannot read this program of torch {saved.get('torch_version')}"
+            raise RuntimeError(f"{versions}: {cause}") from None
+        finally:
+            logger.removeHandler(log)
     return exported if device.type == "cpu" else move_to_device_pass(exported, device), saved
 
 
