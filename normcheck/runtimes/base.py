@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
+from normcheck.runtimes.layers import Layer
 from normcheck.signature import Signature, Tensors
 
 RNN_LENGTHS = "an RNN's sequence_lens"
@@ -188,6 +189,10 @@ class Adapter(ABC):
 
     def follow(self, inputs: Tensors) -> dict[str, Any]:
         """Infer, and give the route that a live module's Python code took: see `runtimes/torch/route.py`."""
+        raise NotImplementedError
+
+    def record(self, inputs: Tensors, keep: Callable[[Layer, Tensors], None]) -> None:
+        """Infer, and give `keep` each layer that depends on the inputs' values, with its outputs, as it ends."""
         raise NotImplementedError
 
     def swap_partner(self) -> Setup | None:

@@ -105,6 +105,14 @@ class Handler:
     def profile(self, calls: int) -> dict[str, Any]:
         return {"nodes": self._adapter.profile(self._inputs, calls)}
 
+    def record(self) -> dict[str, Any]:
+        layers: list[tuple[dict[str, Any], Packed]] = []
+        self._adapter.record(
+            self._inputs,
+            lambda layer, tensors: layers.append((asdict(layer), pack(self._scratch / f"layer{len(layers)}", tensors))),
+        )
+        return {"layers": layers}
+
     def follow(self) -> dict[str, Any]:
         return {"route": self._adapter.follow(self._inputs)}
 

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 
 from normcheck.errors import InputError
 from normcheck.runtimes.base import Hardware, Observation, Setup
+from normcheck.runtimes.layers import Layer
 from normcheck.runtimes.torch.route import Route
 from normcheck.sandbox.host import this_host
 from normcheck.sandbox.sampling import percentile
@@ -20,6 +21,7 @@ from normcheck.signature import Array, Signature, TensorInfo, Tensors
 
 _SIGNATURE = TypeAdapter(Signature)
 _ROUTE = TypeAdapter(Route)
+_LAYER = TypeAdapter(Layer)
 MOST_NAMED_NODES = 200
 _MOST_ALIKE = 4
 
@@ -152,6 +154,12 @@ class Session:
         """Each node's name, operator and ms in a call, on the last inputs."""
         with self._supervision.turns.alone():
             return [tuple(row) for row in self._child.ask("profile", "being profiled", calls=calls)["nodes"]]
+
+    def record(self, inputs: Tensors) -> Iterator[tuple[Layer, Tensors]]:
+        """Each layer of one call, with its outputs."""
+        self._feed(inputs)
+        for number, (layer, packed) in enumerate(self._child.ask("record", "recording its layers")["layers"]):
+            yield _LAYER.validate_python(layer), self._collect(f"layer{number}", packed)
 
     def close(self) -> None:
         self._child.ask("close", "closing the model")

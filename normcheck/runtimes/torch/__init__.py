@@ -3,6 +3,7 @@
 The parent reads this module, `archive`, `formulas` and `trial`, so those import no torch.
 """
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, ClassVar
 
@@ -10,6 +11,7 @@ import numpy as np
 
 from normcheck.runtimes import nvidia
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, Option, UnavailableError
+from normcheck.runtimes.layers import Layer
 from normcheck.runtimes.torch.trial import ROUNDING, Rounding
 from normcheck.signature import Signature, Tensors
 
@@ -50,7 +52,7 @@ class Torch(Adapter):
     def probe(cls, device: str) -> list[Hardware]:
         import torch
 
-        if device == "cpu":
+        if device != "cuda":
             return [Hardware()]
         if not torch.backends.cuda.is_built():
             raise UnavailableError(f"torch {torch.__version__} is built without CUDA; install a build that has it")
@@ -125,6 +127,9 @@ class Torch(Adapter):
         if self._uncompiled:
             raise NotImplementedError("Inductor fuses the nodes, so only the uncompiled program has a profile")
         return self.exported.profile(lambda program: self._caller.plain(inputs, program), calls)
+
+    def record(self, inputs: Tensors, keep: Callable[[Layer, Tensors], None]) -> None:
+        self._caller.plain(inputs, self.exported.recording(keep))
 
     def observe(self) -> Observation:
         if self._is_truth:

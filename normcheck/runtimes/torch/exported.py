@@ -20,12 +20,14 @@ from torch.export.graph_signature import InputKind
 from torch.export.passes import move_to_device_pass
 from torch.fx import GraphModule, Interpreter, Node
 
+from normcheck.runtimes.layers import Layer
 from normcheck.runtimes.torch import archive
 from normcheck.runtimes.torch.archive import Json
 from normcheck.runtimes.torch.contract import Contract
 from normcheck.runtimes.torch.program import Program, Values, dtype_name
+from normcheck.runtimes.torch.recording import GraphRecorder, Recorder
 from normcheck.runtimes.torch.widening import at_least, is_view, operator_name, widened
-from normcheck.signature import Signature, TensorInfo
+from normcheck.signature import Signature, TensorInfo, Tensors
 
 _LEAF: Json = {"type": None, "context": None, "children_spec": []}
 
@@ -94,6 +96,11 @@ class Exported:
         program = self.program(torch.compile(self._module, fullgraph=True, dynamic=is_dynamic))
         # Only the sizes of parameters stay fixed under `dynamic`.
         return program.converted(lambda tensor: torch.nn.Parameter(tensor, requires_grad=False))
+
+    def recording(self, keep: Callable[[Layer, Tensors], None]) -> Program:
+        """The program, giving each of its layers to `keep` as it runs."""
+        inputs = [info.name for info in self._signature.inputs]
+        return self.program(GraphRecorder(self._module, Recorder(keep), inputs).run)
 
     def profile(self, call: Callable[[Program], object], calls: int) -> list[tuple[str, str, float]]:
         """Each node's name, operator and median ms, when `call` has run a form of the program that often."""

@@ -5,7 +5,7 @@ here for as long as `verify` runs. In any other process it means nothing.
 """
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from normcheck.errors import InputError
 from normcheck.runtimes.base import DeviceType, Observation, Setup
+from normcheck.runtimes.layers import Layer
 from normcheck.runtimes.torch import Torch
 from normcheck.signature import Tensors
 
@@ -65,6 +66,12 @@ class Eager(Torch):
     def load_program(self) -> "Program":
         self.live = module_of(Path(self.setup.model))
         return self.live.program(self.setup.outputs)
+
+    def record(self, inputs: Tensors, keep: Callable[[Layer, Tensors], None]) -> None:
+        from normcheck.runtimes.torch.recording import EagerRecorder, Recorder
+
+        live = self.live
+        live(live.tensors(inputs), around=lambda fed: EagerRecorder(Recorder(keep), live.modules, fed))
 
     def observe(self) -> Observation:
         return replace(super().observe(), device="eager", placement={})
