@@ -6,6 +6,7 @@ from contextlib import suppress
 from normcheck.diagnosis.incident import distance
 from normcheck.diagnosis.probes import Probes
 from normcheck.diagnosis.trust import EVALUATOR, NEAR
+from normcheck.runtimes.layers import Layer
 from normcheck.sandbox.supervision import RunError
 from normcheck.schema.results import Cause
 from normcheck.schema.targets import Target
@@ -16,8 +17,6 @@ _MOST_NAMED = 12
 def classify(probes: Probes, places: Sequence[int]) -> tuple[Cause, str]:
     suspect, nodes = probes.suspect, in_words(probes, places)
     does = "crashes on" if probes.incident.crashed else "miscomputes"
-    if probes.incident.plan.original and _survives_on(probes, places, probes.trusted):
-        return "node", f"The model departs from the reference model at {nodes}, on any runtime."
     if suspect.precision != "f32" and _survives_on(probes, places, _at_f32(suspect)) is False:
         return "precision", f"{suspect} {does} {nodes} at {suspect.precision}, but not at f32."
     plain = None
@@ -40,7 +39,11 @@ def evaluator_sides_with_suspect(probes: Probes, places: Sequence[int]) -> bool 
 
 
 def in_words(probes: Probes, places: Sequence[int]) -> str:
-    named = [f"{probes.graph.name(place)!r} ({probes.graph.operator(place)})" for place in places]
+    return layers_in_words([probes.graph.layer(place) for place in places])
+
+
+def layers_in_words(layers: Sequence[Layer]) -> str:
+    named = [f"{layer.name!r} ({layer.operator})" for layer in layers]
     if len(named) > _MOST_NAMED:
         return f"the {len(named)} nodes from {named[0]} to {named[-1]}"
     return f"node {named[0]}" if len(named) == 1 else f"nodes {', '.join(named)}"

@@ -30,6 +30,8 @@ class Incident:
     expected: Expected
     # The sample's outputs that failed. None of them after a crash.
     answers: list[Answer]
+    # Whether the runtime raised an error before its first answer.
+    refused: bool = False
 
     @classmethod
     def of(cls, plan: Plan, target: Target, expectation: Expectation, trace: Trace) -> "Incident | None":
@@ -37,13 +39,14 @@ class Incident:
         checks = Checks(expectation, trace)
         wrong = [] if checks.failure else checks.wrong_answers()
         label = checks.failure.sample if checks.failure else wrong[0].sample.label if wrong else None
+        refused = bool(checks.failure and checks.failure.outcome == "unsupported")
         for sample, expected in zip(plan.samples, expectation.samples, strict=True):
             if sample.label == label:
                 answers = [answer for answer in wrong if answer.sample is expected]
                 # Invented inputs have limits of their own, in place of the user's.
                 limits = {one.result.name: one.result.limits for one in answers if one.result.rule == "explicit"}
                 rule = AppliedRule(expectation, trace.target.loose_tensors, limits)
-                return cls(plan, target, rule, sample, expected, answers)
+                return cls(plan, target, rule, sample, expected, answers, refused)
         return None
 
     @property
@@ -73,6 +76,16 @@ class Incident:
         """Whether the job's rule accepts these outputs, against the job's expected ones or others."""
         expected = self.expected_like(outputs) if expected is None else expected
         results = (self.rule.judge(self.expected, name, outputs.get(name), right) for name, right in expected.items())
+        return all(result.passed is not False for result in results)
+
+    @property
+    def judged(self) -> list[str]:
+        """The outputs by which another answer is right or wrong: those that failed or, after a crash, all."""
+        return self.wrong or [name for name in self.expected.outputs if name in self.plan.model.outputs]
+
+    def accepts(self, outputs: Tensors) -> bool:
+        """Whether the job's rule accepts the outputs of another model, whose types may differ."""
+        results = (self.rule.judge(self.expected, name, outputs.get(name), loose=True) for name in self.judged)
         return all(result.passed is not False for result in results)
 
 

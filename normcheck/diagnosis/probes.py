@@ -5,72 +5,27 @@ blames nothing, and a tiny error that is magnified later blames the node that ma
 """
 
 import math
-import tempfile
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from normcheck.diagnosis.activations import Activations
 from normcheck.diagnosis.budget import Budget
 from normcheck.diagnosis.incident import Incident, distance
-from normcheck.diagnosis.trust import FindingError
+from normcheck.formats import onnx
 from normcheck.formats.onnx.cuts import Graph, passing_through
 from normcheck.judge.rules import judge_output
+from normcheck.plan import Plan
 from normcheck.plan.model import Model
-from normcheck.runtimes.values import Structure, identical, structure_of, with_structure
+from normcheck.runtimes.values import identical
 from normcheck.sandbox.supervision import RunError
 from normcheck.schema.results import NodeError
 from normcheck.schema.targets import Target
 from normcheck.signature import Array, TensorInfo, Tensors
 from normcheck.tensors.norms import measure
-
-_STRETCH_BYTES = 32 * 2**20
-_FIRST_STRETCH, _LONGEST_STRETCH = 4, 256
-
-
-class Activations(Mapping[str, Array]):
-    """Every tensor of one inference, kept on disk and computed a stretch at a time, so that memory stays flat."""
-
-    def __init__(self, parent: Path, inputs: Tensors) -> None:
-        self._folder, self._inputs = Path(tempfile.mkdtemp(dir=parent)), inputs
-        self._files: dict[str, Path] = {}
-        self._structures: dict[str, Structure] = {}
-
-    def compute(self, graph: Graph, run: Callable[[range, list[str]], Tensors]) -> Iterator[range]:
-        """Compute all tensors, and yield each stretch of nodes when it is done. `run` gives some nodes' tensors."""
-        start, length = 0, _FIRST_STRETCH
-        while start < len(graph):
-            stretch = range(start, min(start + length, len(graph)))
-            names = graph.made_by(stretch)
-            outputs = run(stretch, names) if names else {}
-            for name, value in outputs.items():
-                self._files[name] = self._folder / f"{len(self._files)}.npy"
-                self._structures[name] = structure_of(value)
-                np.save(self._files[name], with_structure(value, ()))
-            size = sum(value.nbytes for value in outputs.values())
-            start, length = (
-                stretch.stop,
-                max(1, min(length * _STRETCH_BYTES // (size + 1), 4 * length, _LONGEST_STRETCH)),
-            )
-            del outputs
-            yield stretch
-
-    def __getitem__(self, name: str) -> Array:
-        if name in self._inputs:
-            return self._inputs[name]
-        return with_structure(np.load(self._files[name]), self._structures[name])
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._inputs or name in self._files
-
-    def __iter__(self) -> Iterator[str]:
-        return iter([*self._inputs, *self._files])
-
-    def __len__(self) -> int:
-        return len(self._inputs) + len(self._files)
 
 
 class Probes:
@@ -85,12 +40,7 @@ class Probes:
         self.count = 0
         self.graph = self._true_graph = Graph(incident.plan.model.path, incident.wrong)
         if original := incident.plan.original:
-            if not incident.plan.pairing.is_plain:
-                raise FindingError("unknown", "The two models' inputs or outputs differ, so no node can be compared.")
             self._true_graph = Graph(original.path, incident.wrong)
-            everything = [graph.made_by(range(len(graph))) for graph in (self.graph, self._true_graph)]
-            if everything[0] != everything[1] or len(self.graph) != len(self._true_graph):
-                raise FindingError("unknown", "The two models have different graphs, so no node can be compared.")
         self.values = values = Activations(self.scratch.path.parent, incident.sample.inputs)
         for _ in values.compute(self._true_graph, lambda places, names: self._on_trusted(places, names, values)):
             pass
@@ -191,6 +141,15 @@ class Probes:
                     got = got.astype(right.dtype)
             conformed[name] = got
         return conformed
+
+
+def have_one_graph(plan: Plan, outputs: Sequence[str]) -> bool:
+    """Whether the job's model and its original differ only inside their nodes, so that probes can mix them."""
+    models = plan.model, plan.reference_model
+    if not plan.pairing.is_plain or any(model.format is not onnx.FORMAT for model in models):
+        return False
+    ours, theirs = (Graph(model.path, outputs) for model in models)
+    return len(ours) == len(theirs) and ours.made_by(range(len(ours))) == theirs.made_by(range(len(theirs)))
 
 
 def _preferring(first: Any, second: Any) -> Mapping[str, Array]:

@@ -1,20 +1,21 @@
 """What is settled before any node is blamed: that the failure repeats, and which runtime can be trusted."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from normcheck.diagnosis.budget import Budget, OutOfTimeError
 from normcheck.diagnosis.incident import Incident, distance
 from normcheck.formats import onnx
 from normcheck.judge.rules import judge_output
+from normcheck.plan.model import Model
 from normcheck.sandbox.host import is_installed
 from normcheck.sandbox.supervision import RunError
-from normcheck.schema.results import Cause
+from normcheck.schema.results import Cause, Diagnosis
 from normcheck.schema.targets import Target
 from normcheck.signature import TensorInfo, Tensors
 
 EVALUATOR = Target("onnx", "cpu")
-_CANDIDATES = (*onnx.FORMAT.references, "openvino:cpu")
+_CANDIDATES = (onnx.FORMAT.references[0], "openvino:cpu", *onnx.FORMAT.references[1:])
 # One answer stands for another if it is this much nearer to it than the wrong one is.
 NEAR = 0.1
 
@@ -78,28 +79,35 @@ def evaluator_agrees_with(incident: Incident, budget: Budget) -> str | None:
     return None
 
 
-def find_trusted(incident: Incident, budget: Budget) -> Target:
+def plain_runtimes(model: Model) -> list[Target]:
+    """The installed runtimes that can say what a model means, its usual reference first."""
+    listed = dict.fromkeys(map(str, (*model.format.references[:1], *_CANDIDATES, *model.format.references)))
+    return [one for one in map(Target.parse, listed) if model.format.name in one.adapter.formats and is_installed(one)]
+
+
+def find_trusted(incident: Incident, budget: Budget, diagnosis: Diagnosis) -> Target:
     """The runtime to trust: the live reference or, for stored outputs, one that reproduces them."""
     plan, target = incident.plan, incident.target
     if plan.reference and not incident.against_stored:
         return plan.reference
     agreeing = []
-    for candidate in filter(None, (plan.reference, *map(Target.parse, _CANDIDATES))):
+    for candidate in filter(None, (plan.reference, *plain_runtimes(plan.model))):
         if not is_installed(candidate) or candidate.kernels == target.kernels:
             continue
         with suppress(RunError):
-            [answer] = budget.whole(plan.reference_model, candidate, plan.to_reference(incident.sample.inputs))
-            answer = plan.from_reference(answer)
+            [answer] = budget.whole(replace(plan.model, as_truth=True), candidate, incident.sample.inputs)
             if incident.crashed or _reproduces(incident, answer):
                 return candidate
             if incident.passes(incident.got, {name: answer[name] for name in incident.wrong if name in answer}):
                 agreeing.append(candidate)
-    if EVALUATOR in agreeing:
+    if independent := [one for one in agreeing if one.adapter.codebase() != target.adapter.codebase()]:
+        diagnosis.step = plan.model.filename
         raise FindingError(
             "reference",
-            f"No runtime here reproduces the stored outputs, and ONNX's evaluator agrees with {target}. "
-            "They may belong to other inputs, or to another version of the model.",
+            f"{plan.model.filename} itself does not give the stored outputs: {independent[-1]} agrees with {target}. "
+            "If they are the original's for these inputs, the export is wrong, and --reference-model finds where.",
         )
+    diagnosis.step = None
     raise FindingError("unknown", "No other runtime here gives the expected outputs, so no node can be checked.")
 
 

@@ -21,6 +21,7 @@ from normcheck.judge import judge
 from normcheck.judge.checks import hints_for, unreached
 from normcheck.judging import judge_closely
 from normcheck.plan import Plan
+from normcheck.records.trace import Trace
 from normcheck.sandbox.host import this_host
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.results import Environment, RunResult
@@ -89,11 +90,20 @@ def _reach_verdict(
     except RunError as error:
         result = judge(expectation, trace)
         result.outcome, result.message = error.outcome, error.message
-    if plan.spec.diagnose and plan.model.format is onnx.FORMAT and result.outcome in ("mismatch", "crash"):
+    if plan.spec.diagnose and _can_be_diagnosed(plan, result, trace):
         from normcheck.diagnosis import add_diagnosis  # with onnx-ir and SymPy, which a run that passes can do without
 
         add_diagnosis(result, plan, target, expectation, trace, supervision, reproducers)
     return result
+
+
+def _can_be_diagnosed(plan: Plan, result: RunResult, trace: Trace) -> bool:
+    if plan.original:
+        # A conversion that loads, and then refuses inputs that its original takes, may have frozen a size.
+        return result.outcome in ("mismatch", "crash") or (result.outcome == "unsupported" and bool(trace.signature))
+    if plan.model.format is onnx.FORMAT:
+        return result.outcome in ("mismatch", "crash")
+    return result.outcome == "mismatch" and bool(plan.model.format.layers or plan.model.format.is_pytorch)
 
 
 def _never_started(plan: Plan, target: Target, error: RunError) -> RunResult:

@@ -2,22 +2,31 @@
 
 PLANTED holds JSON, `{"node name": [scale, offset]}`: that node's output becomes x * scale + offset.
 `planted:cpu,precision=bf16` simulates a bfloat16 device: it rounds inputs, weights and every computed tensor.
+OpenVINO runs an IR in the same way. LiteRT runs a TFLite file, in which PLANTED names the weights to change.
 """
 
 import json
 import os
 from dataclasses import replace
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
 from normcheck.runtimes.base import DeviceType
+from normcheck.runtimes.litert import LiteRt
 from normcheck.runtimes.onnxruntime import OnnxRuntime
+from normcheck.runtimes.openvino import OpenVino
 
 
 class Planted(OnnxRuntime):
     devices: ClassVar = {"cpu": DeviceType("cpu", "cpu")}
     switches = frozenset()
+    formats = frozenset({"onnx", "openvino", "tflite"})
+
+    def __new__(cls, setup):
+        other = {"openvino": PlantedIr, "tflite": PlantedLite}.get(setup.format)
+        return other(setup) if other else super().__new__(cls)
 
     def load(self):
         import onnx
@@ -32,6 +41,35 @@ class Planted(OnnxRuntime):
 
     def observe(self):
         return replace(super().observe(), precision="bf16" if self.setup.precision == "bf16" else "f32")
+
+
+class PlantedIr(OpenVino):
+    def load(self):
+        from openvino import opset13
+
+        super().load()
+        faults = json.loads(os.environ.get("PLANTED", "{}"))
+        for node in self.model.get_ordered_ops():
+            if fault := faults.get(node.get_friendly_name()):
+                readers = node.output(0).get_target_inputs()
+                wrong = opset13.add(opset13.multiply(node, np.float32(fault[0])), np.float32(fault[1]))
+                for reader in readers:
+                    reader.replace_source_output(wrong.output(0))
+
+
+class PlantedLite(LiteRt):
+    def load(self):
+        from ai_edge_litert import schema_py_generated as schema
+
+        content, faults = bytearray(self.model.read_bytes()), json.loads(os.environ.get("PLANTED", "{}"))
+        model = schema.ModelT.InitFromPackedBuf(content)
+        for tensor in model.subgraphs[0].tensors:
+            if fault := faults.get(tensor.name.decode()):
+                weights = model.buffers[tensor.buffer].data.view(np.int32)
+                weights[:] = weights * fault[0] + fault[1]
+        self.model = Path("edited.tflite")
+        self.model.write_bytes(content)
+        super().load()
 
 
 def plant(model, faults):
