@@ -5,6 +5,8 @@ python benchmarks/verdicts.py survey            each target against plain ONNX R
 python benchmarks/verdicts.py faults FOLDER     real faults, against their stored outputs
 python benchmarks/verdicts.py planted           one fault at a random node of a trained model
 python benchmarks/verdicts.py memory            a diagnosis's peak memory over a plain run's
+python benchmarks/verdicts.py exports           faithful exports of trained PyTorch models
+python benchmarks/verdicts.py bugs              export bugs, with the step and the module that are named
 """
 
 import argparse
@@ -16,6 +18,7 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 import onnx
@@ -106,7 +109,7 @@ def _float_nodes(path: Path) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["table", "survey", "faults", "planted", "memory"])
+    parser.add_argument("part", choices=["table", "survey", "faults", "planted", "memory", "exports", "bugs"])
     parser.add_argument("folder", nargs="?", type=Path)
     parser.add_argument("--model", action="append", default=[], choices=[*MODELS, "tuning", "held out", "none"])
     parser.add_argument("--precision", action="append", default=[], choices=PRECISIONS)
@@ -124,5 +127,8 @@ if __name__ == "__main__":
             "faults": lambda: faults(given.folder or Path()),
             "planted": lambda: planted(given.trials, given.seed),
             "memory": memory,
+            # These two need torch and onnxscript, and the first also transformers.
+            "exports": lambda: import_module("exports.faithful").faithful(),
+            "bugs": lambda: import_module("exports.bugs").bugs(),
         }
         sys.exit(0 if parts[given.part]() else 1)
