@@ -90,6 +90,11 @@ def test_widening_keeps_what_float32_means_to_the_program(tmp_path):
     np.testing.assert_allclose(y, net(torch.tensor(x))["y"].detach(), rtol=1e-5, atol=1e-6)
 
 
+def test_a_program_on_bytes_is_widened_by_its_weights(tmp_path):
+    net, x = Net(lambda self, x: {"y": self.layer(x / 255)}, layer=nn.Conv1d(2, 2, 3)), np.abs(X * 99).astype(np.uint8)
+    assert truth(save(tmp_path / "n.pt2", net, torch.tensor(x)), x=x)[1] == "f64"
+
+
 @pytest.mark.parametrize(
     ("stored", "asked", "seen"),
     [("f32", "bf16", "bf16"), ("f32", "tf32", "f32"), ("bf16", "f32", "f32"), ("bf16", "bf16", "bf16")],

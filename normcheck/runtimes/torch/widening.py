@@ -1,5 +1,6 @@
 """Running any PyTorch code, exported or eager, in a wider float type than it asks for."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,8 @@ from normcheck.runtimes.torch.program import Program, Values
 _BLANKS = {"empty", "empty_strided", "new_empty", "new_zeros", "zeros"}
 # These return views, although their schemas do not say so.
 _HIDDEN_VIEWS = {"_unsafe_view", "unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"}
+# These refuse mixed float types before they reach any basic operator.
+_CHECKS_TYPES = re.compile(r"^(conv|gru|lstm|rnn|grid_sample|einsum|tensordot|cdist)|attention|linear$|_norm$")
 _FLOAT32 = torch.finfo(torch.float32)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -129,11 +132,14 @@ class Widening(Operators):
 
 
 class _AsFloat32(TorchFunctionMode):  # type: ignore[misc]
-    """Hides float64 from code that takes an epsilon or a mask's value from its tensor's type."""
+    """Hides float64 from code that checks its tensors' types, or takes an epsilon or a mask's value from them."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if operator_name(func) == "rms_norm" and [*args[3:], kwargs.get("eps")][0] is None:
             args, kwargs = args[:3], kwargs | {"eps": _FLOAT32.eps}
+        read = tensors_in((args, kwargs)) if _CHECKS_TYPES.search(operator_name(func)) else ()
+        if any(tensor.dtype == torch.float64 for tensor in read):
+            args, kwargs = with_floats((args, kwargs), lambda tensor: tensor.double())
         result = func(*args, **kwargs)
         return torch.float32 if result is torch.float64 else result
