@@ -49,6 +49,15 @@ def pytest_runtest_makereport(item, call):
     return report
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """So is a whole file that is skipped, as for want of torch."""
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[2]}"
+    return report
+
+
 @pytest.fixture(scope="session")
 def forks():
     from normcheck.sandbox.forks import ForkServers
