@@ -14,6 +14,7 @@ from normcheck.errors import InputError, quoted, suggest
 from normcheck.plan.matching import converts_to
 from normcheck.runtimes.torch.calls import Call, Place, Slot, is_tensor, is_value, leaves, mapped, unused_name
 from normcheck.signature import Array, TensorInfo, Tensors
+from normcheck.tensors.shapes import is_named_mask
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _NAMED = (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
@@ -144,9 +145,10 @@ def bind(found: Sequence[Leaf], infos: Sequence[TensorInfo], idle: Collection[Pl
     count = min(len(spare), len(left))
     ways = (list(zip(*way, strict=True)) for way in product(*(_choices(side, count) for side in (left, spare))))
 
-    def worth(pairs: list[tuple[TensorInfo, Leaf]]) -> tuple[int, int]:
+    def worth(pairs: list[tuple[TensorInfo, Leaf]]) -> tuple[int, ...]:
         fitting = sum(_fits(leaf, info) for info, leaf in pairs)
-        return fitting, sum(is_tensor(leaf.value) and leaf.place not in idle for _, leaf in pairs)
+        needed = sum(is_tensor(leaf.value) and leaf.place not in idle for _, leaf in pairs)
+        return fitting, needed, sum(is_named_mask(info) == is_named_mask(TensorInfo(leaf.name)) for info, leaf in pairs)
 
     return bound | {info.name: leaf for info, leaf in max(ways, key=worth)}
 
