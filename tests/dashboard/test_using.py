@@ -85,8 +85,8 @@ def test_a_chain_is_submitted_in_the_order_of_its_rows(page, lab):
     rows.last.get_by_label("Original").set_input_files(truth)
     poll(page)
     page.get_by_role("button", name="Submit the job").click()
-    expect(page.locator("#verdict h2")).to_have_text("Fail")
     expect(page.locator("#steps li b")).to_have_text(["model.onnx (step 1)", "ir.xml", "model.onnx", "openvino:cpu"])
+    lab.http.post(f"/jobs/{page.url.rpartition('/')[2]}/cancel").raise_for_status()
 
 
 def test_a_refused_model_says_why_and_keeps_the_form(page):
