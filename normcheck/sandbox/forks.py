@@ -68,8 +68,8 @@ class ForkServers(ExitStack):
                         stdout=subprocess.DEVNULL,
                         stderr=subprocess.DEVNULL,
                         cwd="/",
-                        # No fork is timed, and a process is safest to fork with one thread.
-                        env=launch.variables() | {"OPENBLAS_NUM_THREADS": "1"},
+                        # No fork is timed, so idle threads need not spin. A process is safest to fork with one thread.
+                        env=launch.variables() | {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"},
                         start_new_session=True,
                     )
                 self._servers[key] = server, ours

@@ -34,7 +34,8 @@ class Torch(Adapter):
     def environment(cls, device: str, precision: str) -> dict[str, str]:
         # Inherited settings could switch the compiler off in silence. Its pool of processes would disturb the timing.
         variables = {"TORCHDYNAMO_DISABLE": "0", "TORCH_COMPILE_DISABLE": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
-        return variables | {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0"}
+        # Otherwise merely asking whether there is a GPU starts its driver, which does not survive a fork.
+        return variables | {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
     @classmethod
     def version(cls) -> str:

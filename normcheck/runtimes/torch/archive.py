@@ -18,7 +18,7 @@ PROGRAM = "models/model.json"
 HOW_TO_SAVE = 'torch.export.save(torch.export.export(model.eval(), example_inputs), "model.pt2")'
 # The major version of the JSON's schema. Torch itself reads no other than its own.
 _SCHEMA = 8
-_MOST_JSON_BYTES = 2**28
+_MOST_JSON_BYTES = 2**27
 # Numpy's names for the members of the schema's ScalarType.
 DTYPES = {
     1: "uint8", 2: "int8", 3: "int16", 4: "int32", 5: "int64", 6: "float16", 7: "float32", 8: "float64",

@@ -6,6 +6,7 @@ import operator
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import cache
 from importlib import import_module
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -129,9 +130,10 @@ class _Timer(Interpreter):  # type: ignore[misc]
         return result
 
 
+@cache
 def preload() -> None:
-    """Import what torch imports only when it first loads a program. That takes longer than `import torch`."""
-    torch.compiler.reset()
+    """Import what torch imports only when it first meets a program. That takes longer than `import torch`."""
+    torch.export.export(torch.nn.Identity(), (torch.zeros(1),))
     import_module("torch.export.pt2_archive")
 
 
