@@ -54,6 +54,9 @@ def match_outputs(
     """The other model's output for each of ours that has one: by a name that a user chose, or else by its place."""
     by_name = {info.name: info for info in theirs if info.name not in invented}
     named = {info.name: by_name[info.name] for info in ours if info.name in by_name}
+    # Unless all names agree, those that do may do so by chance, as the key "mean" with the node of a mean.
+    if len(named) < len(ours) == len(theirs) and all(map(could_be, ours, theirs)):
+        named = {}
     if len(ours) <= len(theirs):
         return _in_order(ours, theirs, named, theirs[::-1])
     backwards = _in_order(theirs, ours, {info.name: info for info in ours if info.name in named}, ours[::-1])

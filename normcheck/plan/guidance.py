@@ -75,8 +75,8 @@ def _guided_by_pytorch(
         inputs.append(replace(info, shape=shape) if fits else info)
         role = original.roles.get(its.name, InputRole())
         if is_named_mask(its) and (len(shape or ()) <= 2 or "float" not in (its.dtype or "")):
-            said = role.marks_padding
-            role = replace(role, mask=True, marks_padding="padding" in its.name.lower() if said is None else said)
+            by_name = role.marks_padding is None and "padding" in its.name.lower()
+            role = replace(role, mask=True, marks_padding=by_name or role.marks_padding)
         roles |= {info.name: role} if role != InputRole() else {}
     ranges = dict(original.size_ranges)
     # Where the export has fixed a size, the other inputs that share it must follow. Pairing refuses what cannot be.

@@ -189,9 +189,11 @@ def _values(
             return low + _distinct(size - low, shape, random)
         return random.integers(low, size - 1, shape, endpoint=True)
     if role.mask:
-        mask = _padded_mask(shape, random) if style.padded else np.ones(shape, bool)
-        # PyTorch's key_padding_mask marks the padding; the others mark the tokens.
+        # PyTorch's key_padding_mask marks the padding; most others mark the tokens.
         marks_padding = "padding" in info.name.lower() if role.marks_padding is None else role.marks_padding
+        # Booleans may be meant either way, and a row of nothing but padding has no one right answer.
+        is_unsure = dtype.kind == "b" and role.marks_padding is None and not marks_padding
+        mask = _padded_mask(shape, random, one_full=not is_unsure) if style.padded else np.ones(shape, bool)
         return ~mask if marks_padding else mask
     if choices := [choice for choice in role.choices if not isinstance(choice, str) and least <= choice <= most]:
         return _choose(choices, shape, random, first)
@@ -269,12 +271,12 @@ def _lengths(full: int, shape: tuple[int, ...], random: "np.random.Generator", *
     return lengths[::-1].reshape(shape)
 
 
-def _padded_mask(shape: tuple[int, ...], random: "np.random.Generator") -> Array:
+def _padded_mask(shape: tuple[int, ...], random: "np.random.Generator", *, one_full: bool) -> Array:
     """A mask of tokens, then padding. There is always some padding, so that an ignored mask shows."""
     if not shape:
         return np.array(True)
     length = shape[-1]
     kept = random.integers((length + 1) // 2, max(length - 1, (length + 1) // 2), (*shape[:-1], 1), endpoint=True)
-    if kept.size > 1:
+    if kept.size > 1 and one_full:
         kept.flat[0] = length
     return np.arange(length) < kept

@@ -109,6 +109,13 @@ def test_dropout_that_only_the_export_has_is_a_mismatch(encoder, original, tmp_p
     assert "Dropout" in run.message
 
 
+def test_dropout_that_drops_nothing_is_no_fault(tmp_path):
+    net, x = nn.Sequential(nn.Tanh(), nn.Dropout(0.0)).eval(), torch.ones(3)
+    model = traced(tmp_path / "n.onnx", net, x, training=torch.onnx.TrainingMode.TRAINING, do_constant_folding=False)
+    assert "Dropout" in [node.op_type for node in onnx.load(model).graph.node]
+    assert pairs_of(save(tmp_path / "n.pt2", net, x), model)[1] == ()
+
+
 def test_an_input_that_neither_model_uses_may_be_dropped(tmp_path):
     net, inputs = Net(lambda self, a, idle, b: a - b * 2), [torch.ones(3, 4) for _ in range(3)]
     rows = {0: Dim("rows")}
@@ -135,8 +142,8 @@ def test_only_names_that_a_user_chose_outweigh_the_order(tmp_path):
     other = Net(lambda self, b, a: (a.cos(), b.sin()))
     named = traced(tmp_path / "named.onnx", other, y, x, input_names=["b", "a"], output_names=["small", "big"])
     assert pairs_of(original, named) == ({name: name for name in ("a", "b", "big", "small")}, ())
-    chance = traced(tmp_path / "chance.onnx", net, x, y, input_names=["b", "c"], output_names=["cos", "sin"])
-    assert pairs_of(original, chance) == ({"b": "a", "c": "b", "cos": "big", "sin": "small"}, ())
+    chance = traced(tmp_path / "chance.onnx", net, x, y, input_names=["b", "c"], output_names=["small", "sin"])
+    assert pairs_of(original, chance) == ({"b": "a", "c": "b", "small": "big", "sin": "small"}, ())
     _, [fault] = pairs_of(original, traced(tmp_path / "crossed.onnx", net, x, y, input_names=["b", "a"]))
     assert "another order" in fault
 

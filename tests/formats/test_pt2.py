@@ -138,6 +138,13 @@ def test_a_mask_that_marks_padding_is_known_by_its_use(tmp_path):
     assert not mask[:, 0].any()
 
 
+def test_a_boolean_mask_of_unknown_meaning_has_no_row_that_may_be_all_padding(tmp_path):
+    net = Net(lambda self, x, mask: torch.where(mask, -torch.inf, x).softmax(-1))
+    path = save(tmp_path / "n.pt2", net, torch.ones(3, 6), torch.zeros(3, 6, dtype=torch.bool))
+    mask = plan_of(path, "torch:cpu").first_sample().inputs["mask"]
+    assert (mask.any(1) & ~mask.all(1)).all()
+
+
 def test_what_is_written_in_place_or_in_a_body_counts_as_used(tmp_path):
     def forward(self, x, part, shape):
         whole = torch.zeros_like(shape)

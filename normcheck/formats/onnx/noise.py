@@ -84,20 +84,26 @@ def _random_nodes(model: ModelProto) -> Iterator[tuple[GraphProto | FunctionProt
 
 
 def _trains(dropout: NodeProto, owners: Sequence[GraphProto | FunctionProto]) -> bool:
-    """Whether a Dropout's training mode is a constant that is true."""
+    """Whether a Dropout's training mode is a constant that is true, and its ratio is not a constant 0."""
     if len(dropout.input) < 3 or not dropout.input[2]:
         return False
-    mode = dropout.input[2]
+    ratios, modes = (_are_set(name, owners) for name in dropout.input[1:3])
+    return any(modes) and all(ratios)
+
+
+def _are_set(name: str, owners: Sequence[GraphProto | FunctionProto]) -> list[bool]:
+    """For each constant of this name, whether it is other than 0."""
     tensors = [
-        one for owner in owners if isinstance(owner, GraphProto) for one in owner.initializer if one.name == mode
+        one for owner in owners if isinstance(owner, GraphProto) for one in owner.initializer if one.name == name
     ]
     tensors += [
         node.attribute[0].t
         for owner in owners
         for node in owner.node
-        if node.op_type == "Constant" and node.attribute and mode in node.output
+        if node.op_type == "Constant" and node.attribute and name in node.output
     ]
-    return any(any(tensor.raw_data) or any(tensor.int32_data) for tensor in tensors)
+    values = ([*one.raw_data, *one.int32_data, *one.float_data, *one.double_data] for one in tensors)
+    return [any(held) for held in values if held]
 
 
 class _Rewrite:
