@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from normcheck.expect.reference import Reference, open_reference
+from normcheck.expect.reference import Reference, open_reference, other_reference_hint
 from normcheck.plan import Plan
 from normcheck.plan.samples import Sample
 from normcheck.sandbox.supervision import RunError, RuntimeRaisedError, Supervision
@@ -75,8 +75,7 @@ class Oracle:
                 raise
             if not sample.derived:
                 message = f"No expected outputs, as the reference {error.message}"
-                advice = "Name another --reference, or give --expected."
-                raise RunError("error", f"{message} {advice}", error.log) from None
+                raise RunError("error", message + other_reference_hint(self._plan), error.log) from None
             self._stack.close()
             self._reference, self.broke_down = None, True
             return Reply({}, [Flaw("raised", error.message)])

@@ -9,7 +9,7 @@ from onnx.shape_inference import InferenceError
 
 from normcheck.expect.cache import CacheEntry
 from normcheck.expect.outlined import outlined
-from normcheck.formats import onnx
+from normcheck.formats import module, onnx
 from normcheck.formats.onnx.proto import save
 from normcheck.plan import Plan
 from normcheck.plan.model import Model, stage
@@ -62,7 +62,7 @@ def _ask(plan: Plan, supervision: Supervision) -> tuple[list[Expected], str | No
     except RunError as error:
         if error.outcome == "cancelled":
             raise
-        hint = " Name another --reference, or give --expected."
+        hint = other_reference_hint(plan)
         generated = not (plan.spec.inputs or plan.spec.zero_missing)
         if error.outcome == "unsupported" and answer and answer.is_open and generated:
             hint = " The generated inputs may not suit this model: see --shape, --range and --inputs."
@@ -71,6 +71,11 @@ def _ask(plan: Plan, supervision: Supervision) -> tuple[list[Expected], str | No
         where = "".join(f" That was on {input_set(_expected(sample, {}))}." for sample in fed)
         message = f"No expected outputs, as the reference {error.message}{where}{hint}"
         raise RunError("error", message, error.log) from None
+
+
+def other_reference_hint(plan: Plan) -> str:
+    """The end of a message about a reference that failed. Nothing else could run a live module."""
+    return "" if plan.reference_model.format is module.FORMAT else " Name another --reference, or give --expected."
 
 
 def _expected(sample: Sample, answer: Tensors) -> Expected:

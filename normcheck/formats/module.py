@@ -15,7 +15,7 @@ def read(path: Path, config: Path | None = None) -> ModelInfo:
         precision=narrow or "f32",
         narrowing={info.name: Narrowing(narrow, narrow) for info in live.signature.outputs if narrow},
         random=live.random,
-        random_operators=(path.stem,) if live.random else (),
+        random_operators=("forward",) if live.random else (),
         invented_names=live.invented_names,
     )
 

@@ -150,6 +150,15 @@ def test_other_forms_of_a_module(form, net, x, one):
     assert net.layers[2].training == (form != "program")
 
 
+def test_the_callers_inference_mode_and_autocast_do_not_count(net, x, one):
+    with torch.inference_mode(), torch.autocast("cpu"):
+        frozen = Net()
+        frozen.load_state_dict(net.state_dict())
+        passes(one, frozen, x.clone())
+        passes(one, net, x)
+    net(x).sum().backward()
+
+
 def test_a_chain_ends_in_the_module(net, x, one, tmp_path):
     import openvino
 
@@ -296,8 +305,8 @@ def test_the_file_for_a_module_is_of_no_use_elsewhere(one, tmp_path):
 
 def test_torch_is_not_imported_for_arrays(one):
     code = (
-        "import sys, numpy, normcheck;"
-        f"normcheck.verify({str(one)!r}, 'onnx:cpu', inputs=numpy.ones((1, 4), 'f'), options=normcheck.Options(time=0));"
+        "import sys, numpy, normcheck; options = normcheck.Options(time=0);"
+        f"normcheck.verify({str(one)!r}, 'onnx:cpu', inputs=numpy.ones((1, 4), 'f'), options=options);"
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -140,6 +140,9 @@ class LiveModule:
             for name, tensor in self.weights.items():
                 is_constant = isinstance(tensor, torch.nn.Parameter) and self._written is not None
                 lent[name] = state[name] if is_constant and name not in (self._written or ()) else state[name].clone()
+                if tensor.is_inference():  # it can only take data of its own kind
+                    with torch.inference_mode():
+                        lent[name] = state[name].clone()
                 # The tensor object stays, since hooks, closures and tied layers may hold it too.
                 stack.callback(setattr, tensor, "data", self._data[name])
                 tensor.data = lent[name]
