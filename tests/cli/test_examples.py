@@ -1,8 +1,9 @@
-"""Every example, here and through the service."""
+"""Every example here and, if it can be submitted, through the service."""
 
 import os
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,9 @@ import pytest
 from support.servers import Lab
 
 SCRIPTS = sorted((Path(__file__).parents[2] / "examples").glob("*/run.sh"))
+CASES = [(one, "run") for one in SCRIPTS] + [
+    (one, "submit") for one in SCRIPTS if "NORMCHECK_COMMAND" in one.read_text()
+]
 
 
 @pytest.fixture(scope="module")
@@ -19,9 +23,10 @@ def service(tmp_path_factory):
         yield lab
 
 
-@pytest.mark.parametrize("command", ["run", "submit"])
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: script.parent.name)
+@pytest.mark.parametrize(("script", "command"), CASES, ids=[f"{one.parent.name}-{command}" for one, command in CASES])
 def test_example(script, command, request, tmp_path):
+    if script.parent.name == "pytorch-export" and not all(map(find_spec, ("torch", "onnxscript"))):
+        pytest.skip("it needs torch and onnxscript")
     environment = {
         "NORMCHECK_COMMAND": command,
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",

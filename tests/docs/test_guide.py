@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -67,6 +68,18 @@ def test_the_commands_exit_as_the_page_says(job, tmp_path):
     assert JOBS[job], "the section has no commands"
     code, output = follow([*SET_UP, *JOBS[job]], tmp_path)
     assert code == 0, output
+
+
+def test_the_page_on_exports_runs_and_prints_what_it_shows(tmp_path):
+    if not all(map(find_spec, ("torch", "onnxscript"))):
+        pytest.skip("it needs torch and onnxscript")
+    page = (ROOT / "docs/exports.md").read_text()
+    # In one shell, since its set-up is slow.
+    code, output = follow([line for lines in commands_by_section(page).values() for line in lines], tmp_path)
+    assert code == 0, output
+    shown = re.findall(r"^  (?:step: .*|module: .*)|net\.py:\d+: .*", page, re.M)
+    assert len(shown) == 3
+    assert [line for line in shown if line not in output] == []
 
 
 @pytest.mark.parametrize("command", ["false", "true   # exits with 1", "(exit 3)   # exits with 1"])
