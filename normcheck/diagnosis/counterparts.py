@@ -84,8 +84,10 @@ class Counterparts:
 
     def our_facts(self) -> dict[str, Facts]:
         ours, theirs = self._prints
-        paired = {name: (pair.error, theirs[pair.theirs].content) for name, pair in self.pairs.items()}
-        return {name: Facts(*paired.get(name, (None, None)), one.is_telling) for name, one in ours.items()}
+        return {name: Facts(None, None, one.is_telling) for name, one in ours.items()} | {
+            name: Facts(pair.error, theirs[pair.theirs].content, ours[name].is_telling)
+            for name, pair in self.pairs.items()
+        }
 
     def their_facts(self) -> dict[str, Facts]:
         """A copy of a tensor has that one's error."""

@@ -32,7 +32,8 @@ def find_origin(
     their_layer = _counterpart(parting) if parting else _after_the_same_tensor(first, theirs, paired)
     if their_layer is None or their_layer.module is None:
         return Origin(own, first.source or _source_in(own, theirs.layers))
-    if parting and (decision := _decision_before(parting.fork or their_layer, theirs, paired)):
+    has_both_sides = any(layer.operator in ("If", "cond") for layer in blamed)
+    if parting and not has_both_sides and (decision := _decision_before(parting.fork or their_layer, theirs, paired)):
         return Origin(decision.module, decision.source, is_a_branch=True)
     stretch = {layer.module for layer in parting.theirs} if parting else {their_layer.module}
     if own is None or own in stretch or not any(layer.module for layer in ours.layers):

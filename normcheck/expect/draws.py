@@ -36,7 +36,7 @@ _PLAINLY_OTHER = 0.5
 def settle(plan: Plan, supervision: Supervision) -> Plan:
     """The plan with the samples that its reference takes. The choice is cached, so only a cold run asks."""
     drawers, spec = plan.drawers, plan.spec
-    explores = "changed_input" in spec.checks and any(drawer.axes.start or _is_live(plan) for drawer in drawers[:1])
+    explores = "changed_input" in spec.checks and any(drawer.axes.start or _has_routes(plan) for drawer in drawers[:1])
     if plan.reference is None or not (explores or any(drawer.missing for drawer in drawers)):
         return plan
     samples = list(plan.samples)
@@ -63,6 +63,11 @@ def settle(plan: Plan, supervision: Supervision) -> Plan:
 
 def _is_live(plan: Plan) -> bool:
     return plan.reference_model.format is module.FORMAT
+
+
+def _has_routes(plan: Plan) -> bool:
+    is_torch = bool(plan.reference and plan.reference.adapter.module == "torch")
+    return is_torch and (_is_live(plan) or plan.reference_model.info.has_conditions)
 
 
 class _Search:
@@ -93,8 +98,10 @@ class _Search:
         extra |= self._branches.run([first, *extra.values()])
         derived = self._same_shape(own[0], first, reply.outputs, "resized" in extra) if len(own) == 1 else []
         derived += [Sample(label, self._drawer.draw(recipe), derived=True) for label, recipe in extra.items()]
-        derived += self._routes.run(own, first) if _is_live(self._plan) else []
-        return own + derived, self._branches.doubts + self._routes.doubts
+        derived += self._routes.run(own, first) if _has_routes(self._plan) else []
+        # An export's Ifs are then the program's conditions, whose sides the search for routes has seen to.
+        unsteered = [] if self._plan.reference_model.info.has_conditions else self._branches.doubts
+        return own + derived, unsteered + self._routes.doubts
 
     def _valid(self, drawer: Drawer, sample: Sample) -> tuple[Sample, Recipe]:
         """The first draw that the reference has a real answer to: with other values, and then at other sizes."""

@@ -1,4 +1,4 @@
-"""The search for inputs that take other routes through a live module's Python code.
+"""The search for inputs that take other routes through a live module's Python code, or a program's conditions.
 
 An exporter follows the route of its example, and writes down nothing of the others. So inputs that take another
 route, or on which the code reads another value from a tensor, are those on which an export is likeliest to be wrong.
@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from normcheck.flow import flow_of
 from normcheck.plan import Plan
+from normcheck.plan.model import stage
 from normcheck.plan.samples import Sample
 from normcheck.runtimes.torch.route import Decision, Reading, Route
 from normcheck.sandbox.session import Session
@@ -70,7 +71,7 @@ class RouteSearch:
                 self._try_values(start, key)
         sketch = self._plan.model.info.sketch
         # A model that branches itself was scripted, and `paths.py` sees to its sides.
-        if not (sketch and flow_of(sketch).forks):
+        if self._plan.reference_model.info.has_conditions or not (sketch and flow_of(sketch).forks):
             self.doubts = [
                 f"The branch at {reading.place} depends on the inputs' values, and no input was found that takes its "
                 "other side, which an export may have lost. Add a set of inputs that does. If none can, make the "
@@ -85,7 +86,8 @@ class RouteSearch:
             return
         self._searched.add(("", key))
         reading = start.route.readings[key]
-        ours = {its.name: name for name, its in self._plan.pairing.inputs.items()}
+        pairs = self._plan.pairing.inputs
+        ours = {pairs[name].name if name in pairs else name: name for name in start.inputs}
         names = sorted(ours[name] for name in reading.inputs if name in ours)
         trials = steered(self._drawer, start.inputs, names, reading.thresholds, reading.magnitude)
         for inputs in islice(trials, _MOST_VALUES):
@@ -166,7 +168,8 @@ class RouteSearch:
         try:
             if self._session is None:
                 self._session = self._stack.enter_context(Session(plan.reference, self._supervision).started())
-                self._session.open(plan.reference_model.setup(plan.reference, inputs))
+                model = self._stack.enter_context(stage(plan.reference_model))
+                self._session.open(model.setup(plan.reference, inputs))
             return self._session.follow(inputs)
         except RunError as error:
             if error.outcome == "cancelled":

@@ -61,6 +61,8 @@ class ModelInfo:
     unordered: Mapping[str, int | None] = field(default_factory=dict)
     # What it uses of the things that some runtime is known to ignore.
     features: frozenset[str] = frozenset()
+    # Whether it has a `torch.cond`. Only a call shows which side that takes, since PyTorch's programs have no sketch.
+    has_conditions: bool = False
     # The tensors that depend on random numbers.
     random: frozenset[str] = frozenset()
     # The nodes that draw them, and whether the model can be rewritten to draw the same ones on every runtime.

@@ -50,6 +50,7 @@ def read(path: Path, config: Path | None) -> ModelInfo:
         roles={name: role for name in given if (role := _role(name, graph, saved)) != InputRole()},
         precision=_precision(graph, list(given)),
         narrowing={name: found for name, own in sources.items() if (found := _narrowing(own)) != Narrowing()},
+        has_conditions=any(node.operator == "cond" for _, node in graph.all_nodes()),
         random=frozenset(name for name, own in sources.items() if any(one.kind == "random" for one in own)),
         random_operators=tuple(draws for _, node in graph.all_nodes() if (draws := node.draws)),
         sized_by_values=frozenset(info.name for info in outputs if None in (info.shape or ())),

@@ -109,7 +109,7 @@ def _advice(wrong: Sequence[OutputResult], expectation: Expectation) -> Iterator
     default = [output.name for output in wrong if output.rule and expectation.has_default_rule(output.name)]
     if labels := [name for name in default if expectation.holds_labels(name) and expectation.rule.limits_for(name)]:
         yield f"Output {labels[0]!r} holds no floats, so it is exact without --agreement or a limit that names it."
-    elif expectation.original and default:
+    elif expectation.original and default and not expectation.pairing.keeps_order:
         yield "The default rule expects equivalent models. For others, see --cosine and --top-k."
 
 

@@ -188,7 +188,7 @@ class Adapter(ABC):
         raise NotImplementedError
 
     def follow(self, inputs: Tensors) -> dict[str, Any]:
-        """Infer, and give the route that a live module's Python code took: see `runtimes/torch/route.py`."""
+        """Infer, and give the route that PyTorch's branches took: see `runtimes/torch/route.py`."""
         raise NotImplementedError
 
     def record(self, inputs: Tensors, keep: Callable[[Layer, Tensors], None]) -> None:

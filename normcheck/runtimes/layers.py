@@ -25,9 +25,8 @@ class Layer:
 
 def source_line(frames: Iterable[tuple[str, int, str]]) -> str | None:
     """The innermost line outside PyTorch's own code. The frames, of file, line and code, come outermost first."""
-    frames = list(frames)
     outside = [frame for frame in frames if not _OWN_CODE.search(frame[0])]
-    for file, line, code in (outside or frames)[-1:]:
+    for file, line, code in outside[-1:]:
         return f"{file}:{line}: {code.strip()[:_LONGEST_CODE]}".removesuffix(": ")
     return None
 

@@ -53,3 +53,12 @@ def test_a_program_names_the_module_and_line_in_a_chain(tmp_path):
     assert (found.step, found.module, found.tensor.against) == ("net.onnx", "blocks.0.norm", "net.pt2")
     assert "export_bugs.py:" in found.source
     assert "self.norm(x)" in found.source
+
+
+def test_a_programs_condition_is_tried_on_both_sides(tmp_path):
+    bug = BUGS["branch frozen"]
+    program = bug.save_program(tmp_path / "net.pt2")
+    found = checked(bug.export(tmp_path / "traced.onnx"), program).diagnosis
+    assert (found.step, found.module, "torch.cond" in found.source) == ("traced.onnx", "first", True)
+    faithful = checked(bug.export(tmp_path / "net.onnx", tracing=False), program)
+    assert (faithful.outcome, any("other way" in one.label for one in faithful.input_sets)) == ("pass", True)

@@ -201,7 +201,7 @@ BUGS = {
     "size frozen in a shape": Bug(Encoder, "pool", {"pool": PoolByView}, needs_tracing=True),
     "branch frozen": Bug(Segmenter, "first", {"first": Gate}, needs_tracing=True),
     "dropout in training mode": Bug(Encoder, "blocks.1.drop", before=_set("blocks.1.drop", training=True)),
-    "batch norm in training mode": Bug(Segmenter, "down.1", before=_set("down.1", training=True)),
+    "batch norm in training mode": Bug(Segmenter, "down.1", before=_set("down.1", training=True), needs_tracing=True),
     "swapped inputs": Bug(Segmenter, None, options={"input_names": ["background", "picture"]}),
     "swapped outputs": Bug(Segmenter, None, options={"output_names": ["regions", "edges"]}),
     "lost in-place update": Bug(Segmenter, "extra", {"extra": Damp}, needs_tracing=True),

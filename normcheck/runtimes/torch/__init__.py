@@ -5,13 +5,14 @@ The parent reads this module, `archive`, `formulas` and `trial`, so those import
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
 from normcheck.runtimes import nvidia
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, Option, UnavailableError
 from normcheck.runtimes.layers import Layer
+from normcheck.runtimes.torch.route import Route
 from normcheck.runtimes.torch.trial import ROUNDING, Rounding
 from normcheck.signature import Signature, Tensors
 
@@ -128,6 +129,14 @@ class Torch(Adapter):
         if self._uncompiled:
             raise NotImplementedError("Inductor fuses the nodes, so only the uncompiled program has a profile")
         return self.exported.profile(lambda program: self._caller.plain(inputs, program), calls)
+
+    def follow(self, inputs: Tensors) -> dict[str, Any]:
+        route = Route()
+        try:
+            self._caller.plain(inputs, self.exported.following(route))
+        except Exception:
+            route.raised = True
+        return route.as_json()
 
     def record(self, inputs: Tensors, keep: Callable[[Layer, Tensors], None]) -> None:
         self._caller.plain(inputs, self.exported.recording(keep))

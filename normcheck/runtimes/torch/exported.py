@@ -24,9 +24,11 @@ from torch.fx import GraphModule, Interpreter, Node
 from normcheck.runtimes.layers import Layer
 from normcheck.runtimes.torch import archive
 from normcheck.runtimes.torch.archive import Json
+from normcheck.runtimes.torch.conditions import ConditionFollower
 from normcheck.runtimes.torch.contract import Contract
 from normcheck.runtimes.torch.program import Program, Values, dtype_name
 from normcheck.runtimes.torch.recording import GraphRecorder, Recorder
+from normcheck.runtimes.torch.route import Route
 from normcheck.runtimes.torch.widening import at_least, is_view, operator_name, widened
 from normcheck.signature import Signature, TensorInfo, Tensors
 
@@ -97,6 +99,10 @@ class Exported:
         program = self.program(torch.compile(self._module, fullgraph=True, dynamic=is_dynamic))
         # Only the sizes of parameters stay fixed under `dynamic`.
         return program.converted(lambda tensor: torch.nn.Parameter(tensor, requires_grad=False))
+
+    def following(self, route: Route) -> Program:
+        """The program, writing the sides that it takes into `route`."""
+        return self.program(ConditionFollower(self._module, route, [info.name for info in self._signature.inputs]).run)
 
     def recording(self, keep: Callable[[Layer, Tensors], None]) -> Program:
         """The program, giving each of its layers to `keep` as it runs."""

@@ -7,7 +7,7 @@ here for as long as `verify` runs. In any other process it means nothing.
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -79,8 +79,4 @@ class Eager(Torch):
     def follow(self, inputs: Tensors) -> dict[str, Any]:
         from normcheck.runtimes.torch.following import follow
 
-        return asdict(follow(self.live, inputs), dict_factory=_with_lists)
-
-
-def _with_lists(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-    return {name: sorted(value) if isinstance(value, set) else value for name, value in fields}
+        return follow(self.live, inputs).as_json()

@@ -73,13 +73,14 @@ class GraphRecorder(Interpreter):  # type: ignore[misc]
             self._recorder.follow({node.name: result})
         elif node.op == "call_function" and (operator := operator_name(node.target)) != "getitem":
             modules = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-            source, arguments = (
-                source_in_trace(node.meta.get("stack_trace") or ""),
-                self.fetch_args_kwargs_from_env(node),
-            )
-            # The graph reads values only to compute sizes and to assert: it has no branch of Python's.
+            origin = next(reversed(modules), None), source_of(node)
+            args, kwargs = self.fetch_args_kwargs_from_env(node)
+            if operator == "cond":
+                self._recorder.add(f"{node.name}:condition", "__bool__", args[:1], None, *origin)
+                args = args[1:]
+            # Elsewhere the graph reads values only to compute sizes and to assert.
             if operator not in _READ_VALUES:
-                self._recorder.add(node.name, operator, arguments, result, next(reversed(modules), None), source)
+                self._recorder.add(node.name, operator, (args, kwargs), result, *origin)
         return result
 
 
@@ -108,6 +109,10 @@ class EagerRecorder(TorchFunctionMode):  # type: ignore[misc]
             module = next((path for path in owners if path is not None), None)
             self._recorder.add(name, operator, (args, kwargs), result, module, source)
         return result
+
+
+def source_of(node: Node) -> str | None:
+    return source_in_trace(node.meta.get("stack_trace") or "")
 
 
 def _users_frames(frame: FrameType | None) -> Iterator[FrameType]:

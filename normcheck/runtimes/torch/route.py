@@ -1,9 +1,11 @@
-"""The route that one call takes through a live module's Python code. Plain data, which `following.py` records.
+"""The route that one call takes through a live module's Python code, or through a program's `torch.cond`.
 
-An export holds one route only. `expect/routes.py` looks for inputs that take others.
+It is plain data, which `following.py` and `conditions.py` record. A traced export holds one route only, and
+`expect/routes.py` looks for inputs that take others.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -42,3 +44,6 @@ class Route:
     # The number of elements in the largest tensor that was computed from the inputs.
     largest: int = 0
     raised: bool = False
+
+    def as_json(self) -> dict[str, Any]:
+        return asdict(self, dict_factory=lambda fields: {k: sorted(x) if isinstance(x, set) else x for k, x in fields})
