@@ -62,6 +62,7 @@ def verify(
         base_model=base_model,
         base_config=base_config,
         base_target=base_target,
+        fetched={},  # the request is made more than once, since the model's names are needed for its tensors
     )
     with (
         tempfile.TemporaryDirectory(prefix="normcheck-") as scratch,

@@ -48,14 +48,15 @@ def make_request(
     base_target: str | None = None,
     sha256: str | None = None,
     folder: Path = Path(),
+    fetched: dict[str, Path] | None = None,
     **more_files: Source | Sequence[Source] | None,
 ) -> JobRequest:
     """Make a job of paths and URLs. Relative paths start at `folder`, and `sha256` is the one that the model must have.
 
     Several of `reference_model` are a chain, nearest first. `more_files` takes any other option that names files, by
-    its key.
+    its key. Requests that share one `fetched` download each URL only once.
     """
-    files = _Files(folder)
+    files = _Files(folder, {} if fetched is None else fetched)
     try:
         every_target = [Target.parse(text) for text in (*targets, *filter(None, [options.reference, base_target]))]
         place = files.place(model)
@@ -103,6 +104,8 @@ class _Files:
     """The files that a job has been given so far."""
 
     folder: Path
+    # Where each URL's content lies.
+    fetched: dict[str, Path]
     paths: dict[str, Path] = field(default_factory=dict)
 
     def place(self, source: Source) -> Path | Url:
@@ -117,7 +120,9 @@ class _Files:
         sha256: str | None = None,
         check: Callable[[Path], object] = lambda path: None,
     ) -> File:
-        path = fetch(place, sha256, check) if isinstance(place, Url) else place
+        if isinstance(place, Url) and place.text not in self.fetched:
+            self.fetched[place.text] = fetch(place, sha256, check)
+        path = self.fetched[place.text] if isinstance(place, Url) else place
         if not path.is_file():
             raise InputError(f"{path}{why} {'is not a regular file' if path.exists() else 'does not exist'}.")
         found = remembered_sha256(path)

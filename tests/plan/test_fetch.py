@@ -2,7 +2,7 @@ import hashlib
 
 import pytest
 
-from normcheck import InputError, Options
+from normcheck import InputError, Options, verify
 from normcheck.errors import ServiceError
 from normcheck.plan.request import make_request
 from support import models
@@ -71,3 +71,9 @@ def test_the_hub(minilm):
     assert fetched("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx") == minilm.read_bytes()
     with pytest.raises(InputError, match="OWNER/REPOSITORY/PATH"):
         fetched("hf://Xenova/all-MiniLM-L6-v2")
+
+
+def test_verify_downloads_a_model_once_also_without_an_etag(web, content):
+    web.pages["/m.onnx"] = (200, content, len(content))
+    assert verify(f"{web.url}/m.onnx", "onnx:cpu", options=Options(time=0.01, checks=[])).runs[0].outcome == "measured"
+    assert web.answers == [200]
