@@ -149,11 +149,22 @@ def by_openvino(original: Original, path: Path) -> None:
 
 
 def in_f16(original: Original, path: Path) -> None:
+    import onnx
+    import onnxruntime
     from trained.conversions import to_f16
 
     with tempfile.TemporaryDirectory() as folder:
-        by_tracing(original, Path(folder, "f32.onnx"))
-        to_f16(Path(folder, "f32.onnx"), path)
+        by_tracing(original, source := Path(folder, "f32.onnx"))
+        # DINOv2 resizes its table of positions, on which the WebGPU provider raises. The other exporter shows
+        # that to be a constant, so it can be folded.
+        if any(node.op_type == "Resize" for node in onnx.load(source).graph.node):
+            by_dynamo(original, source)
+            options = onnxruntime.SessionOptions()
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+            options.optimized_model_filepath = str(folded := Path(folder, "folded.onnx"))
+            onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+            source = folded
+        to_f16(source, path)
 
 
 ORIGINALS = {builder.__name__: builder for builder in (resnet18, dinov2, distilbert, whisper_encoder)}
