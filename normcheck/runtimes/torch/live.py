@@ -68,10 +68,10 @@ class Eager(Torch):
         return self.live.program(self.setup.outputs)
 
     def record(self, inputs: Tensors, keep: Callable[[Layer, Tensors], None]) -> None:
-        from normcheck.runtimes.torch.recording import EagerRecorder, Recorder
+        from normcheck.runtimes.torch.recording import Recorder, recording_eagerly
 
         live = self.live
-        live(live.tensors(inputs), around=lambda fed: EagerRecorder(Recorder(keep), live.modules, fed))
+        live(live.tensors(inputs), around=lambda fed: recording_eagerly(Recorder(keep), live.modules, fed))
 
     def observe(self) -> Observation:
         return replace(super().observe(), device="eager", placement={})

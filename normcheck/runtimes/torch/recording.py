@@ -3,18 +3,20 @@
 import inspect
 import linecache
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 from weakref import ref
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, redispatch_function
 
 from normcheck.runtimes.layers import Layer, source_in_trace, source_line
+from normcheck.runtimes.torch.eager import LiveModule
 from normcheck.runtimes.torch.program import Values, to_array
-from normcheck.runtimes.torch.widening import operator_name, tensors_in
+from normcheck.runtimes.torch.widening import Operators, operator_name, tensors_in
 from normcheck.signature import Tensors
 
 # These give Python a tensor's value, on which it may then branch.
@@ -90,12 +92,28 @@ class EagerRecorder(TorchFunctionMode):  # type: ignore[misc]
     def __init__(self, recorder: Recorder, modules: Mapping[str, torch.nn.Module], inputs: Values) -> None:
         super().__init__()
         self._recorder, self._paths = recorder, {id(module): path for path, module in modules.items()}
-        self._calls = Counter(inputs.keys())
+        self._calls, self._is_inside = Counter(inputs.keys()), False
+        # The stack does not show which of their own modules these run.
+        self._scripted = {path for path, module in modules.items() if isinstance(module, torch.jit.ScriptModule)}
         recorder.follow(inputs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        operator = getattr(func, "__name__", "")
+        if self._is_inside:
+            return func(*args, **(kwargs or {}))
+        if func is torch.nn.functional.multi_head_attention_forward:
+            # Exporters split this into dozens of nodes, which need counterparts.
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        self._is_inside = True
+        try:
+            result = func(*args, **(kwargs or {}))
+            self._add(func, args, kwargs, result)
+        finally:
+            self._is_inside = False
+        return result
+
+    def _add(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        operator = operator_name(func)
         # A property such as `T` or `data` comes as its getter.
         operator = getattr(getattr(func, "__self__", None), "__name__", operator) if operator == "__get__" else operator
         if operator in (*_READ_VALUES, "__setitem__") or next(tensors_in([result]), None) is not None:
@@ -107,8 +125,27 @@ class EagerRecorder(TorchFunctionMode):  # type: ignore[misc]
             name = f"{word}_{self._calls[word]}" if self._calls[word] else word
             self._calls[word] += 1
             module = next((path for path in owners if path is not None), None)
+            module = None if module in self._scripted else module
             self._recorder.add(name, operator, (args, kwargs), result, module, source)
-        return result
+
+
+class _Unseen(Operators):
+    """TorchScript and extensions call operators from C++, where no function mode sees them."""
+
+    def __init__(self, recorder: EagerRecorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def compute(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return self._recorder.__torch_function__(func, (), args, kwargs)
+
+
+@contextmanager
+def recording_eagerly(recorder: Recorder, modules: Mapping[str, torch.nn.Module], inputs: Values) -> Iterator[None]:
+    """Record the call of a live module that the block makes."""
+    eager = EagerRecorder(recorder, modules, inputs)
+    with _Unseen(eager), eager:
+        yield
 
 
 def source_of(node: Node) -> str | None:
@@ -116,16 +153,11 @@ def source_of(node: Node) -> str | None:
 
 
 def _users_frames(frame: FrameType | None) -> Iterator[FrameType]:
-    """The frames between this package's, innermost first."""
-    while frame and _is_ours(frame):
+    """The frames from the call of the module on, innermost first, without this package's."""
+    while frame and frame.f_code is not LiveModule.__call__.__code__:
+        if not str(frame.f_globals.get("__name__")).startswith("normcheck.runtimes."):
+            yield frame
         frame = frame.f_back
-    while frame and not _is_ours(frame):
-        yield frame
-        frame = frame.f_back
-
-
-def _is_ours(frame: FrameType) -> bool:
-    return str(frame.f_globals.get("__name__")).startswith("normcheck.runtimes.")
 
 
 def _memory(tensor: torch.Tensor) -> int:
