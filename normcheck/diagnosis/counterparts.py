@@ -23,6 +23,8 @@ _PLACES, _MOST_AXES = 256, 5
 _NEAR, _NEAR_IF_SMALL, _SMALL = 0.7, 1e-3, 8
 # Several tensors may share a counterpart if they are this near to it, as a cast's input and output are.
 _SHARED = 2e-3
+# The same values are in another order if they are this far apart in every order of the axes.
+_SHUFFLED = 0.1
 _MASK_BELOW = -9000
 
 
@@ -47,6 +49,7 @@ class _Print:
     """What is kept in memory of one tensor."""
 
     size: int
+    shape: tuple[int, ...]
     # Equal for a tensor and for its reshaped or transposed copies.
     checksum: int
     # The orders of its axes, its own first, and in each a sample of its values.
@@ -66,7 +69,8 @@ class _Print:
         samples[~np.isfinite(samples) | (samples < _MASK_BELOW)] = 0
         checksum = int(array.view(f"u{array.itemsize}").sum(dtype=np.uint64))
         varies = bool(array.min() != array.max())
-        return cls(array.size, checksum, orders, samples, varies and (array.dtype.kind == "f" or array.itemsize <= 2))
+        is_telling = varies and (array.dtype.kind == "f" or array.itemsize <= 2)
+        return cls(array.size, array.shape, checksum, orders, samples, is_telling)
 
     @property
     def content(self) -> tuple[int, int]:
@@ -81,6 +85,8 @@ class Counterparts:
         self._prints = self._printed(ours), self._printed(theirs)
         self.pairs = {} if same_file else self._by_values()
         self._add_named()
+        if not same_file:
+            self._part_shuffled()
 
     def our_facts(self) -> dict[str, Facts]:
         ours, theirs = self._prints
@@ -171,6 +177,22 @@ class Counterparts:
             error = known.error if known and is_same else self.error(name, other)
             if is_same or error <= 3 * min(known.error if known else math.inf, their_errors.get(other, math.inf)):
                 self.pairs[name] = Pair(name, other, error, "name" if isinstance(key, str) else "metadata")
+
+    def _part_shuffled(self) -> None:
+        """A tensor took the pair of any other with its values. That hides a wrong order, as of a pixel shuffle."""
+        ours, theirs = self._prints
+        copies = defaultdict(list)
+        for name, one in theirs.items():
+            copies[one.content].append(name)
+        for name, pair in self.pairs.items():
+            self._tick()
+            one, others = ours[name], copies[theirs[pair.theirs].content]
+            alike = [other for other in others if theirs[other].shape == one.shape]
+            if alike and one.is_telling and pair.error < _SHARED:
+                turned = (_apart(one.samples[0], theirs[other].samples).min() for other in others)
+                back = (_apart(one.samples, theirs[other].samples[0]).min() for other in others)
+                if min(*turned, *back) > _SHUFFLED:
+                    self.pairs[name] = Pair(name, alike[-1], self.error(name, alike[-1]), "place")
 
 
 def _keys(recording: Recording) -> Mapping[Hashable, str]:

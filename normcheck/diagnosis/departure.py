@@ -106,8 +106,9 @@ class _Departure:
         training = [layer for layer in parting.ours if self._is_training(layer)][:1]
         where = self._blame(training or parting.ours, parting, against)
         why = " It is in training mode: call eval() before the export." if training else ""
-        if self._origin.is_a_branch:
-            why = " The original chooses a branch there, and tracing keeps only the one that it saw."
+        if frozen := self._origin.frozen:
+            does = "chooses a branch" if frozen == "branch" else "takes a value from a tensor into Python"
+            why = f" The original {does} there, and tracing keeps only the one that it saw."
         return f"departs from {against} at {where}{self._first_wrong()}.{why}"
 
     def blame_size(self, frozen: Frozen, message: str) -> str:
@@ -129,7 +130,9 @@ class _Departure:
         diagnosis.nodes, diagnosis.details = [layer.name for layer in layers], list(map(self._ours.describe, layers))
         self._origin = find_origin(layers, parting, self._ours, self._theirs, self._paired)
         diagnosis.module, diagnosis.source, diagnosis.tensor = self._origin.module, self._origin.source, None
-        if parting and (pair := parting.pair):
+        if parting and self._is_no_pair(parting):
+            self._origin = self._origin._replace(theirs=parting.theirs[-1].operator)
+        elif parting and (pair := parting.pair):
             l2_rel, problem = (pair.error, None) if math.isfinite(pair.error) else (None, self._problem(*pair[:2]))
             diagnosis.tensor = TensorPair(
                 name=pair.ours,
@@ -141,10 +144,21 @@ class _Departure:
             )
         return self._where()
 
+    def _is_no_pair(self, parting: Parting) -> bool:
+        """Whether only their place joins two tensors that differ in size, and that unlike operators make."""
+        if not (pair := parting.pair) or pair.by != "place" or not (parting.ours and parting.theirs):
+            return False
+        got, right = self._ours.values.get(pair.ours), self._theirs.values.get(pair.theirs)
+        # Formats spell an operator's name alike at its start: Conv, conv2d, CONV_2D, Convolution.
+        are_alike = parting.ours[-1].operator[:4].lower() == parting.theirs[-1].operator[:4].lower()
+        return got is not None and right is not None and got.size != right.size and not are_alike
+
     def _where(self) -> str:
-        module = self._diagnosis.module
-        place = f"where the original runs module {module!r}" if self._origin.is_missing else f"in module {module!r}"
-        return layers_in_words(self.layers) + (f", {place}" if module else "")
+        module, theirs = self._origin.module, self._origin.theirs
+        place = " ".join(
+            filter(None, [theirs and f"where the original runs {theirs}", module and f"in module {module!r}"])
+        )
+        return layers_in_words(self.layers) + (f", {place}" if place else "")
 
     def _rearranged(self, against: str) -> str | None:
         """Where all values agree, an output's may still lie in another order or shape."""
@@ -155,7 +169,7 @@ class _Departure:
 
     def _first_wrong(self) -> str:
         if not (tensor := self._diagnosis.tensor):
-            return ", which the other has nothing like"
+            return "" if self._origin.theirs else ", which the other has nothing like"
         wrong = f"has {tensor.problem}" if tensor.problem else f"is off by {tensor.l2_rel:.2g} (l2_rel)"
         return f": the inputs there agree, and tensor {tensor.name!r} {wrong}"
 

@@ -1,6 +1,6 @@
 """A size that tracing froze: the model is right at one size, and a constant in it equals that size."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice, product
@@ -27,21 +27,37 @@ class Constant(NamedTuple):
     name: str
     known: Known
     reader: Layer
+    # Whether the two models part at its reader.
+    is_suspect: bool
 
     @property
     def sizes(self) -> list[int]:
         """The sizes that it may stand for: its values, those by which it divides, or else its own shape."""
+        if self._values is None:
+            return [size for size in self.known.shape or () if size and size > 1]
+        return _whole(self._numbers())
+
+    @property
+    def derived_sizes(self) -> list[int]:
+        """The sizes of which it may be the last index or the square root."""
+        is_near = self.is_suspect or self.reader.operator == "Gather"
+        return _whole(size for x in self._numbers() for size in (x + 1, x * x)) if is_near else []
+
+    @property
+    def _values(self) -> list[float] | None:
         value = self.known.value
         if value is None or value.size > _MOST_VALUES or value.dtype.kind not in "iuf":
-            return [size for size in self.known.shape or () if size and size > 1]
-        numbers = (x if x >= 1 else 1 / x for x in value.ravel().tolist() if 1 / _LARGEST <= x <= _LARGEST)
-        return [round(x) for x in numbers if abs(x - round(x)) < 1e-3 * x and abs(x - round(x)) < 0.3]
+            return None
+        return list(value.ravel().tolist())
+
+    def _numbers(self) -> list[float]:
+        return [x if x >= 1 else 1 / x for x in self._values or () if 1 / _LARGEST <= x <= _LARGEST]
 
     def __str__(self) -> str:
-        value = self.known.value
-        if value is None or value.size > _MOST_VALUES:
+        if not (values := self._values):
             return f"{self.name!r}, of shape {list(self.known.shape or ())}"
-        return f"{self.name!r} = {np.array2string(value.squeeze(), separator=', ', precision=4)}"
+        listed = ", ".join(f"{x:.5g}" if isinstance(x, float) else str(x) for x in values)
+        return f"{self.name!r} = {f'[{listed}]' if values[1:] else listed}"
 
 
 @dataclass(frozen=True)
@@ -73,24 +89,31 @@ class SizeSearch:
         constants = list(_constants(sketch, recording, suspects)) if sketch else []
         wrong = self._sizes(inputs)
         tried = [(self._sizes(sample.inputs), sample.inputs) for sample in self._incident.plan.samples]
+        right: list[_Sizes] = []
         for change in islice(self._changes(wrong, [sizes for sizes, _ in tried], constants), _MOST_TRIES):
             # A cut may have left out the values that matter, such as padding. Those are wrong at any size.
             if all(self._is_right(self._resized(inputs, change, from_end=end)) for end in (False, True)):
                 others = [its for sizes, its in tried if sizes == {**wrong, **change}]
                 if any(self._is_right(self._resized(its, wrong)) for its in others[:2]):
                     return None
+                # Repeated values can be right by chance, as where a fixed index meets a copy of the last one.
+                if others and not self._is_right(others[0]):
+                    continue
+                right.append(change)
                 constant = self._constant_for(change, constants)
                 if constant or others:
-                    return Frozen(change, {name: wrong[name] for name in change}, constant)
+                    # An input set may differ in more sizes than matter.
+                    least = change if constant else next(one for one in right if one.items() <= change.items())
+                    return Frozen(least, {name: wrong[name] for name in least}, constant)
         return None
 
     def _constant_for(self, right: _Sizes, constants: list[Constant]) -> Constant | None:
         """The constant that equals a size at which the model is right, if it is wrong one further on."""
         got, expected = self._ours.outputs or {}, self._incident.expected.outputs
         is_misshapen = any(name not in got or got[name].shape != expected[name].shape for name in self._incident.judged)
-        for constant in constants:
+        for constant, sizes in _candidates(constants):
             # Many faults vanish at a size of 1, as all of attention's do, and many constants are 1.
-            if names := [name for name, size in right.items() if size in constant.sizes and (size > 1 or is_misshapen)]:
+            if names := [name for name, size in right.items() if size in sizes and (size > 1 or is_misshapen)]:
                 further = {**right, names[0]: right[names[0]] + 1}
                 return None if self._is_right(self._resized(self._incident.sample.inputs, further)) else constant
         return None
@@ -99,7 +122,7 @@ class SizeSearch:
         """Other sizes, with few changes first: those of the job's input sets, then the export's, then constants."""
         plan, seen = self._incident.plan, list[_Sizes]([{}])
         traced = [size for model in (plan.reference_model, *plan.between) for size in model.info.traced_sizes.values()]
-        guessed = list(dict.fromkeys(size for one in constants for size in one.sizes))[:_MOST_GUESSES]
+        guessed = list(dict.fromkeys(size for _, sizes in _candidates(constants) for size in sizes))[:_MOST_GUESSES]
         rounds = [{name: [sizes[name]] for name in wrong} for sizes in tried]
         for choices in (*rounds, dict.fromkeys(wrong, traced), dict.fromkeys(wrong, guessed)):
             every = islice(product(*(dict.fromkeys([size, *choices[name]]) for name, size in wrong.items())), 1024)
@@ -135,16 +158,28 @@ def _constants(sketch: Sketch, recording: Recording, suspects: Sequence[Layer]) 
     last = next((n for n, layer in enumerate(recording.layers) if layer in suspects), len(recording.layers))
     seen: set[str] = set()
     for layer in (*suspects, *reversed(recording.layers[:last])):
-        waiting = _holding_sizes(layer.operator, layer.inputs)
+        # An index into data, unlike one into a shape, may come from a size.
+        waiting = list(layer.inputs[:2]) if layer.operator == "Gather" else _holding_sizes(layer.operator, layer.inputs)
         while waiting:
             if (name := waiting.pop(0)) in seen or name in varying:
                 continue
             seen.add(name)
             if known := sketch.constants.get(name):
                 if layer in suspects or (known.value is not None and known.value.dtype.kind == "i"):
-                    yield Constant(name.lstrip("\0"), known, layer)
+                    yield Constant(name.lstrip("\0"), known, layer, layer in suspects)
             elif step := makers.get(name):
                 waiting += _holding_sizes(step.operator, step.inputs)
+
+
+def _candidates(constants: Sequence[Constant]) -> Iterator[tuple[Constant, list[int]]]:
+    """Each constant with the sizes that it may stand for, the likeliest first."""
+    yield from ((one, one.sizes) for one in constants if one.is_suspect)
+    yield from ((one, one.derived_sizes) for one in constants)
+    yield from ((one, one.sizes) for one in constants if not one.is_suspect)
+
+
+def _whole(numbers: Iterable[float]) -> list[int]:
+    return [round(x) for x in numbers if x <= _LARGEST and abs(x - round(x)) < min(1e-3 * x, 0.3)]
 
 
 def _holding_sizes(operator: str, inputs: Sequence[str]) -> list[str]:

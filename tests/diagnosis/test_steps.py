@@ -110,6 +110,43 @@ def test_a_frozen_size_is_found_from_the_constant_that_equals_it(body, constant,
     assert repr(constant) in found.message
 
 
+@pytest.mark.parametrize(
+    ("right", "frozen", "constant"),
+    [
+        ("g = Gather<axis=1>(a, last) \n y = Identity(g)", "y = Gather<axis=1>(a, four)", "'four' = 4,"),
+        (
+            "n1 = Shape<start=1, end=2>(a) \n f = Cast<to=1>(n1) \n r = Sqrt(f) \n y = Div(a, r)",
+            "y = Div(a, root)",
+            "'root' = 2.2361,",
+        ),
+    ],
+)
+def test_a_frozen_size_is_found_in_a_last_index_or_a_square_root(right, frozen, constant, tmp_path):
+    head = f"(float[b,n,8] x) => (float[b,{'n,' * ('Div' in right)}8] y) {{ a = Tanh(x) \n "
+    weights = {"last": np.int64(-1), "four": np.int64(4), "root": np.float32(5**0.5)}
+    right, frozen = (
+        models.save(tmp_path / f"{n}.onnx", f"{head}{body} }}", weights) for n, body in enumerate([right, frozen])
+    )
+    message = diagnosed(frozen, right).message
+    assert "is right where n is 5, and wrong" in message
+    assert constant in message
+
+
+def test_the_right_values_in_a_wrong_order_blame_the_node_that_orders_them(tmp_path):
+    text = """(float[1,8,4,4] x) => (float[1,2,8,8] y) { a = Tanh(x) \n b = DepthToSpace<blocksize=2, mode="CRD">(a)
+              y = MatMul(b, w1) }"""
+    wrong = converted(tmp_path, text.replace("CRD", "DCR").replace("a = Tanh(x)", "t = Tanh(x) \n a = Identity(t)"))
+    found = diagnosed(wrong, original(tmp_path, text=text))
+    assert ([one.operator for one in found.details], found.tensor.counterpart) == (["DepthToSpace"], "b")
+
+
+def test_a_lost_node_is_not_taken_for_a_wrong_shape_of_the_next(tmp_path):
+    text = "(float[6,8] x) => (float[6] y) { a = MatMul(x, w1) \n b = Cos(a) \n y = MatMul(b, bias) }"
+    wrong = converted(tmp_path, "(float[6,8] x) => (float[6] z) { t = MatMul(x, w1) \n z = MatMul(t, bias) }")
+    found = diagnosed(wrong, original(tmp_path, text=text))
+    assert (found.nodes, "runs Cos" in found.message, "shape" in found.message) == (["n1"], True, False)
+
+
 def test_the_model_that_lost_an_output_is_the_step(tmp_path):
     both = "(float[4] x) => (float[4] y, float[4] z) { y = Sin(x) \n z = Cos(x) }"
     first, second = (
