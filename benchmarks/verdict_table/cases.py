@@ -23,6 +23,8 @@ _COMPUTES_IN_F16 = "onnxruntime:webgpu"
 _TRAINS = "the evaluator normalises by the batch's own statistics before operator set 14"
 _LENGTHS = "it ignores sequence_lens, and so reads a shorter row's padding"
 _OVERFLOWS = "a sum of squares reaches 124,000, which f16 cannot hold"
+# The examples have a batch of 1, so only calling OpenCV on a larger one shows this.
+_ONES = "for a batch of 2, every probability is 1"
 WRONG_RUNTIMES = {
     ("minilm", "int8", "mnn:cpu"): "off by 1.2 from the f32 model, where the other runtimes are off by 0.28",
     ("silero_vad", "f32 f16", "onnxruntime:webgpu"): "off by 0.93, and others by 0.001 at most: a Conv is wrong alone",
@@ -35,6 +37,8 @@ WRONG_RUNTIMES = {
     ("ocr_recogniser", "f32 f16", "onnx:cpu"): f"off by 0.22 and by 0.42: {_TRAINS}",
     ("ocr_recogniser", "int8", "mnn:cpu"): "60% of its output is not finite",
     ("ocr_classifier", "f32 f16", "onnx:cpu"): f"off by 0.038, and others by 0.005 at most: {_TRAINS}",
+    ("ocr_classifier", "f32 f16", "opencv:cpu"): _ONES,
+    ("ocr_classifier", "f32 f16", "opencv:opencl"): _ONES,
     ("tashkeel", "f32 f16 int8 ir", "openvino:cpu"): f"off by 0.18 to 0.28, and WebGPU by 0.004 at most: {_LENGTHS}",
     ("tashkeel", "f32 f16", "onnx:cpu"): f"off by 0.28: {_LENGTHS}",
 }

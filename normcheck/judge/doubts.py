@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from statistics import median
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from normcheck.signature import Array, TensorInfo
 _FAR = 0.5
 # A measured limit beyond this share of its output would let real faults pass.
 _LOOSE = 0.2
+# In so few values, an error of this share may as well be a fault as the noise of quantisers.
+_FEW_VALUES, _LOOSE_IN_FEW = 64, 0.1
 
 
 def doubts(expectation: Expectation, trace: Trace, checks: Sequence[Check]) -> Iterator[str]:
@@ -29,6 +32,7 @@ def doubts(expectation: Expectation, trace: Trace, checks: Sequence[Check]) -> I
     yield from _idle(expectation)
     yield from _decoys(InventedRule(AppliedRule(expectation, trace.target.loose_tensors), trace))
     yield from _loose(outputs, expectation)
+    yield from _few_and_off(outputs, expectation)
     yield from _far([output for output in outputs if output.input_set in own])
 
 
@@ -162,6 +166,22 @@ def _loose(outputs: Sequence[OutputResult], expectation: Expectation) -> Iterato
             yield (
                 f"Rounding moves output {name!r} so much that an error of {share:.0%} would pass. "
                 f"{_other_inputs(expectation)}, or set a limit."
+            )
+
+
+def _few_and_off(outputs: Sequence[OutputResult], expectation: Expectation) -> Iterator[str]:
+    """A floor that rests on few values is mostly chance, so it cannot vouch for an error that is large on most sets."""
+    for name in expectation.outputs:
+        noisy = {
+            sample.label
+            for sample in expectation.samples
+            if name in sample.floors and sample.floors[name].quantised and sample.outputs[name].size < _FEW_VALUES
+        }
+        errors = {one.input_set: one.l2_rel for one in outputs if one.name == name and one.input_set in noisy}
+        if errors and (error := median(x or 0 for x in errors.values())) > _LOOSE_IN_FEW:
+            yield (
+                f"Output {name!r} is off by {error:.0%}, and has too few values to tell that from the noise of its "
+                f"quantisers. {_other_inputs(expectation)}, or set a limit."
             )
 
 

@@ -132,3 +132,12 @@ def test_a_large_positive_fill_hides_no_error_in_the_rest(factor, outcome):
     distances = np.where(LOGITS > 0, np.float32(1e9), LOGITS)
     run = judged(expecting(*distances), changing(lambda y: np.where(y > 0, y, y * np.float32(factor))))
     assert run.outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("values", "error", "outcome"), [(4, 0.15, "inconclusive"), (4, 0.05, "pass"), (100, 0.15, "pass")]
+)
+def test_a_large_error_in_few_quantised_values_is_not_taken_for_noise(values, error, outcome):
+    floors = {"y": Floor(0.2, 0.4, 1.5, "tf32", quantised=True)}
+    samples = [expected(str(n), one[:, :values], floors=floors) for n, one in enumerate(LOGITS)]
+    assert judged(expecting(*samples), changing(lambda y: y * np.float32(1 + error))).outcome == outcome
