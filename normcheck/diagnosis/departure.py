@@ -119,7 +119,9 @@ class _Departure:
         said = f"is right where {right}, and wrong where {wrong}"
         if not (constant := frozen.constant):
             return f"{message} It {said}, as when tracing has frozen a size, or a loop or branch on one."
-        where = self._where() if constant.reader in self.layers else self._blame([constant.reader])
+        if constant.reader not in self.layers:
+            self._blame([constant.reader])
+        where = self._where([constant.reader])
         self._diagnosis.cause = "node"
         name = self._sides[0].model.filename
         return f"{name} {said}. Tracing froze that size into the constant {constant}, which goes into {where}."
@@ -142,7 +144,7 @@ class _Departure:
                 l2_rel=l2_rel,
                 problem=problem,
             )
-        return self._where()
+        return self._where(layers)
 
     def _is_no_pair(self, parting: Parting) -> bool:
         """Whether only their place joins two tensors that differ in size, and that unlike operators make."""
@@ -153,12 +155,12 @@ class _Departure:
         are_alike = parting.ours[-1].operator[:4].lower() == parting.theirs[-1].operator[:4].lower()
         return got is not None and right is not None and got.size != right.size and not are_alike
 
-    def _where(self) -> str:
+    def _where(self, layers: list[Layer]) -> str:
         module, theirs = self._origin.module, self._origin.theirs
         place = " ".join(
             filter(None, [theirs and f"where the original runs {theirs}", module and f"in module {module!r}"])
         )
-        return layers_in_words(self.layers) + (f", {place}" if place else "")
+        return layers_in_words(layers) + (f", {place}" if place else "")
 
     def _rearranged(self, against: str) -> str | None:
         """Where all values agree, an output's may still lie in another order or shape."""

@@ -14,6 +14,7 @@ from normcheck.signature import Array
 
 # The operators by which Python learns only a yes or a no. With the others it may also compute.
 _QUESTIONS = {"bool", "allclose", "equal", "is_nonzero"}
+_ASSERTION = re.compile(r":\d+: assert\b")
 
 
 class Origin(NamedTuple):
@@ -61,7 +62,7 @@ def find_origin(
 
 def _counterpart(parting: Parting, ours: Recording, theirs: Recording) -> Layer | None:
     last = parting.theirs[-1] if parting.theirs else None
-    if last and parting.pair and _is_a_norm(last) and len(parting.ours) == 1:
+    if last and parting.pair and _is_a_norm(last) and len(parting.theirs) <= 2:
         got, right = ours.values.get(parting.pair.ours), theirs.values.get(parting.pair.theirs)
         if got is None or right is None or _could_be_a_norms_fault(got, right):
             return last
@@ -105,7 +106,7 @@ def _decision_before(layer: Layer, theirs: Recording, paired: Counterparts) -> L
     """The place where Python read a tensor's value, if nothing that both models compute lies between it and a layer."""
     shared = paired.shared()
     for earlier in reversed(theirs.layers[: theirs.layers.index(layer)]):
-        if not earlier.outputs:
+        if not earlier.outputs and not _ASSERTION.search(earlier.source or ""):
             return earlier
         if not shared.isdisjoint(earlier.outputs):
             break

@@ -7,6 +7,7 @@ right if something made from it agrees. What is left begins at the fault.
 import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import dropwhile
 from typing import NamedTuple
 
 from normcheck.diagnosis.counterparts import Counterparts, Facts, Pair
@@ -132,6 +133,8 @@ class _Sides:
         first, fork = next((found for found in forks if found[1]), (doubtful[0], None))
         if not fork:
             return Parting(None, [first], [], None, LEAP)
+        if _is_attention(fork) and not _is_attention(first):
+            first = _end_of_attention(doubtful[doubtful.index(first) :][:_LONGEST]) or first
         names = first.outputs[0], fork.outputs[0]
         pair = Pair(*names, self._paired.error(*names), "place")
         return self._at(pair, self._ours.leading_to(pair.ours), [fork], least)
@@ -147,3 +150,13 @@ class _Sides:
 
         shared = read(self._ours, ours)
         return next((layer for layer in theirs if shared & read(self._theirs, [layer])), None)
+
+
+def _is_attention(layer: Layer) -> bool:
+    return "attention" in layer.operator.lower()
+
+
+def _end_of_attention(layers: list[Layer]) -> Layer | None:
+    """Where attention is written out, its result is that of the product after the softmax."""
+    after = dropwhile(lambda layer: layer.operator.lower() != "softmax", layers)
+    return next((layer for layer in after if layer.operator == "MatMul"), None)

@@ -46,6 +46,22 @@ class Guarded(nn.Module):
         return self.norm(x)
 
 
+class Asserting(nn.Module):
+    alpha = 1.0
+
+    def forward(self, x):
+        assert x.isfinite().all()
+        return nn.functional.elu(x, self.alpha)
+
+
+class Sharp(nn.Module):
+    scale = 20.0
+
+    def forward(self, x):
+        x = (x - x.mean(1, keepdim=True))[:, None]
+        return nn.functional.scaled_dot_product_attention(x, x, x, scale=self.scale).sin()
+
+
 class Scaled(nn.Module):
     def forward(self, x):
         return x / x.abs().max().item()
@@ -102,6 +118,28 @@ def test_a_check_of_the_input_is_not_taken_for_a_frozen_branch(diagnosed):
     module = around(Guarded())
     found = diagnosed(changed(module, "1.norm", eps=1e-2), module)
     assert (found.module, "branch" in found.message) == ("1.norm", False)
+
+
+def test_an_assertion_is_not_taken_for_a_frozen_branch(diagnosed):
+    module = around(Asserting())
+    found = diagnosed(changed(module, "1", alpha=0.5), module)
+    assert ("elu(" in found.source, "branch" in found.message) == (True, False)
+
+
+def test_attention_that_is_far_off_is_compared_at_its_end(diagnosed):
+    module = around(Sharp())
+    found = diagnosed(changed(module, "1", scale=0.01), module)
+    assert [one.operator for one in found.details][-2:] == ["Softmax", "MatMul"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_norm_that_an_ir_has_as_a_convolution_and_a_sum(tmp_path):
+    import openvino
+
+    module, x = around(Residual()), torch.randn(2, 5, 8)
+    openvino.save_model(openvino.convert_model(changed(module, "1.norm", eps=0.5), example_input=x), tmp_path / "m.xml")
+    [run] = verify(tmp_path / "m.xml", "openvino:cpu", reference_model=module, inputs=x, options=Options(time=0)).runs
+    assert run.diagnosis.module == "1.norm"
 
 
 def test_a_frozen_value_is_not_called_a_branch(diagnosed):
