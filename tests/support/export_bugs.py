@@ -83,7 +83,8 @@ class Gate(nn.Module):
 class Damp(nn.Module):
     def forward(self, x):
         x = x.clone()
-        x.data[:, :2].mul_(0.5)
+        # Tracing loses a write through `data`, and torch.export refuses one.
+        (x if torch.compiler.is_exporting() else x.data)[:, :2].mul_(0.5)
         return x
 
 
