@@ -23,6 +23,7 @@ def celery_settings(broker_url: str) -> dict[str, Any]:
         "accept_content": ["json"],
         "task_ignore_result": True,
         # Acknowledged early: the lease in the database, not the broker, brings back a lost run.
+        # Redis's visibility timeout is no lease, since it starts healthy long tasks twice.
         "task_acks_late": False,
         "worker_prefetch_multiplier": 1,
         "worker_enable_remote_control": False,
