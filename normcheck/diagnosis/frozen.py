@@ -18,6 +18,7 @@ from normcheck.sandbox.supervision import RunError
 from normcheck.signature import Tensors
 
 _MOST_TRIES, _MOST_GUESSES, _LARGEST, _MOST_VALUES = 16, 4, 4096, 8
+_GROWTH, _LEAST_SECONDS = 32, 15
 # The inputs of an operator that may hold a size, where the others hold axes or indices.
 _SIZE_INPUTS = {"Gather": [0], "Shape": [], "Size": [], "Slice": [0, 1, 2], "Squeeze": [0], "Unsqueeze": [0]}
 _Sizes: TypeAlias = Mapping[str, int]
@@ -88,7 +89,8 @@ class SizeSearch:
         inputs, sketch = self._incident.sample.inputs, self._ours.model.info.sketch
         constants = list(_constants(sketch, recording, suspects)) if sketch else []
         wrong = self._sizes(inputs)
-        tried = [(self._sizes(sample.inputs), sample.inputs) for sample in self._incident.plan.samples]
+        samples = (sample for sample in self._incident.plan.samples if sample.label not in self._incident.failed)
+        tried = [(self._sizes(sample.inputs), sample.inputs) for sample in samples]
         right: list[_Sizes] = []
         for change in islice(self._changes(wrong, [sizes for sizes, _ in tried], constants), _MOST_TRIES):
             # A cut may have left out the values that matter, such as padding. Those are wrong at any size.
@@ -122,12 +124,19 @@ class SizeSearch:
         """Other sizes, with few changes first: those of the job's input sets, then the export's, then constants."""
         plan, seen = self._incident.plan, list[_Sizes]([{}])
         traced = [size for model in (plan.reference_model, *plan.between) for size in model.info.traced_sizes.values()]
-        guessed = list(dict.fromkeys(size for _, sizes in _candidates(constants) for size in sizes))[:_MOST_GUESSES]
+        held = list(dict.fromkeys(size for _, sizes in _candidates(constants) for size in sizes))
         rounds = [{name: [sizes[name]] for name in wrong} for sizes in tried]
-        for choices in (*rounds, dict.fromkeys(wrong, traced), dict.fromkeys(wrong, guessed)):
+        rounds.append({name: [size for size in traced if size in held] for name in wrong})
+        # A constant is as likely a number of channels, which as a batch would make a call very slow.
+        rounds.append({name: [n for n in held if n <= _GROWTH * size][:_MOST_GUESSES] for name, size in wrong.items()})
+        # Mere guesses may take half as long as the diagnosis has so far.
+        deadline = max(1.5 * self._budget.elapsed, _LEAST_SECONDS)
+        for choices in rounds:
             every = islice(product(*(dict.fromkeys([size, *choices[name]]) for name, size in wrong.items())), 1024)
             changes = [{name: n for name, n in zip(wrong, one, strict=True) if n != wrong[name]} for one in every]
             for change in sorted(changes, key=len):
+                if choices is rounds[-1] and self._budget.elapsed > deadline:
+                    return
                 if change not in seen and all(wrong[name] and size for name, size in change.items()):
                     seen.append(change)
                     yield change

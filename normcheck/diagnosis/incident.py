@@ -32,6 +32,8 @@ class Incident:
     answers: list[Answer]
     # Whether the runtime raised an error before its first answer.
     refused: bool = False
+    # The labels of all samples that got a wrong answer.
+    failed: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, plan: Plan, target: Target, expectation: Expectation, trace: Trace) -> "Incident | None":
@@ -40,13 +42,14 @@ class Incident:
         wrong = [] if checks.failure else checks.wrong_answers()
         label = checks.failure.sample if checks.failure else wrong[0].sample.label if wrong else None
         refused = bool(checks.failure and checks.failure.outcome == "unsupported")
+        failed = frozenset(answer.sample.label for answer in wrong)
         for sample, expected in zip(plan.samples, expectation.samples, strict=True):
             if sample.label == label:
                 answers = [answer for answer in wrong if answer.sample is expected]
                 # Invented inputs have limits of their own, in place of the user's.
                 limits = {one.result.name: one.result.limits for one in answers if one.result.rule == "explicit"}
                 rule = AppliedRule(expectation, trace.target.loose_tensors, limits)
-                return cls(plan, target, rule, sample, expected, answers, refused)
+                return cls(plan, target, rule, sample, expected, answers, refused, failed)
         return None
 
     @property
