@@ -22,6 +22,7 @@ class Group(StrEnum):
     JOB = "Job"
     FILES = "Files"
     GIVEN = "Given tensors"
+    DATA = "Data set"
     GENERATED = "Generated inputs"
     SIGNATURE = "Signature"
     RULE = "Rule"

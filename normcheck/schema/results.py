@@ -237,6 +237,27 @@ class TensorPair(Document):
     problem: str | None = Field(default=None, description="A difference that no norm shows.")
 
 
+class LayerError(Document):
+    """What one layer costs when it alone is quantised, or computed in 16 bits."""
+
+    node: str = Field(description="As `nodes_to_exclude` takes it.")
+    operator: str
+    l2_rel: float = Field(description="The error that it adds alone, at the model's outputs.")
+    snr_db: float | None = Field(default=None, description="Signal to noise at its own output. Null with no noise.")
+    clipped: float | None = Field(default=None, description="The share of its values that lie outside their range.")
+
+
+class Remedy(Document):
+    """The model with some layers kept in float, as it was really run."""
+
+    nodes_to_exclude: list[str]
+    metric: str = Field(description="Or 'l2_rel', for a job with no data set.")
+    drop_before: float
+    drop_after: float
+    samples: int = Field(description="Both drops are of these.")
+    enough: bool = Field(description="Whether the drop is then within what the job allows.")
+
+
 class Diagnosis(Document):
     cause: Cause
     message: str = Field(description="One sentence for a person.")
@@ -252,8 +273,73 @@ class Diagnosis(Document):
     reproducer: str | None = Field(default=None, description="A folder; on the service, the URL of a zip file.")
     command: str | None = Field(default=None, description="Shows the fault, when run in the reproducer's folder.")
     errors_by_node: list[NodeError] = Field(default=[], description="In graph order, with every tensor exposed.")
+    layers: list[LayerError] = Field(default=[], description="For a quantised or 16-bit model: the worst first.")
+    remedy: Remedy | None = None
     probes: int = 0
     seconds: float = 0
+
+
+class ClassDrop(Document):
+    name: str
+    samples: int
+    value: float
+    reference: float
+
+
+class FlippedSample(Document):
+    """A sample that the two sides answer differently."""
+
+    name: str = Field(description="Its file, or its row.")
+    label: str | None = None
+    answer: str
+    reference_answer: str
+    picture: str | None = Field(default=None, description="A small JPEG or PNG, as a data: URL.")
+    text: str | None = Field(default=None, description="Its first 200 characters.")
+
+
+class MetricResult(Document):
+    """One metric of a run, against one reference."""
+
+    name: str
+    value: float
+    reference: float | None = Field(default=None, description="Null where nothing gives one.")
+    drop: float | None = Field(default=None, description="By how much `value` is worse. Below 0 it is better.")
+    interval: tuple[float, float] | None = Field(default=None, description="Of the drop: 95%, paired by sample.")
+    max_drop: float | None = Field(default=None, description="The drop that is allowed, in the metric's own unit.")
+    passed: bool | None = Field(default=None, description="Null where the interval does not decide.")
+    message: str = ""
+    against: str | None = Field(default=None, description="The model that gave `reference`, and its target.")
+    bounded: bool = Field(default=True, description="Whether it runs from 0 to 1, so that a drop is told in points.")
+    higher_is_better: bool = True
+    labelled: bool = Field(default=True, description="False if the reference's answers stood in for labels.")
+    samples: int
+    samples_needed: int | None = Field(default=None, description="About how many would decide.")
+    lost: int | None = Field(default=None, description="The samples that only the reference has right.")
+    gained: int | None = Field(default=None, description="The samples that only the target has right.")
+    classes: list[ClassDrop] = Field(default=[], description="The ten that lost most.")
+    flipped: list[FlippedSample] = Field(default=[], description="Up to 24, the lost ones first.")
+
+
+class DataSetUse(Document):
+    """The data set of a run, as it was read."""
+
+    name: str
+    key: str = Field(description="Equal for runs on the same samples, labels and preprocessing.")
+    samples: int = Field(description="Those that were asked for, with any that could not be read.")
+    total: int = Field(description="Before --limit.")
+    class_order: str | None = Field(default=None, description="Which class has which number, and why.")
+    preprocessing: str | None = None
+    batch_size: int
+    unreadable: list[str] = Field(default=[], description="The first 100, each with its reason.")
+    unreadable_count: int = 0
+    samples_per_second: float | None = Field(default=None, description="On the target, with decoding.")
+
+
+class DeviceCheck(Document):
+    """In a run with a metric: whether the target runs the model as it is written. `checks` has the details."""
+
+    outcome: Outcome
+    message: str
 
 
 class RunResult(Document):
@@ -263,6 +349,9 @@ class RunResult(Document):
     message: str | None = Field(default=None, description="One sentence for a person.")
     warnings: list[str] = []
     checks: list[Check] = []
+    metrics: list[MetricResult] = []
+    dataset: DataSetUse | None = None
+    device_check: DeviceCheck | None = None
     input_sets: list[InputSet] = []
     random_operators: list[str] = Field(default=[], description="Each as its operator and its node's name.")
     fixed_noise: bool = Field(default=False, description="Whether they gave the same noise on both sides.")

@@ -29,7 +29,7 @@ from normcheck.signature import TensorInfo
 
 CheckName: TypeAlias = Literal["signature", "first_run", "changed_input", "repeat", "swap_backends", "after_timing"]
 CHECKS: tuple[CheckName, ...] = get_args(CheckName)
-JOB, FILES, GIVEN, GENERATED, SIGNATURE, RULE, LATENCY, LIMITS, LABELS = Group
+JOB, FILES, GIVEN, DATA, GENERATED, SIGNATURE, RULE, LATENCY, LIMITS, LABELS = Group
 # The nodes that may run on another device than the target's. "shapes" are those that do no real arithmetic.
 Fallback: TypeAlias = Literal["none", "shapes", "any"]
 _TARGET, _DECLARATION, _DERIVED = "RUNTIME:DEVICE", "NAME=float32[1,8]", "from the rounding floor"
@@ -93,6 +93,20 @@ class ImageOptions(Request):
     order: Literal["rgb", "bgr"] = option(
         "rgb", GIVEN, "rgb|bgr", "The model's order of channels. Default: rgb.", codecs.LOWER_CASE, "image_order"
     )
+    std: list[Annotated[float, Field(gt=0)]] | None = option(
+        None,
+        GIVEN,
+        "A[,B,C]",
+        "Divides them. If it and the mean are at most 1, pixels run from 0 to 1, as in torchvision.",
+        codecs.FRACTIONS,
+        "image_std",
+    )
+    resize: Side | None = option(
+        None, GIVEN, "N", "Resize the shorter side to this, and then crop the centre.", key="image_resize"
+    )
+    filter: Literal["bilinear", "bicubic", "nearest", "lanczos"] | None = option(
+        None, GIVEN, "NAME", "bilinear (the default), bicubic, nearest or lanczos.", codecs.LOWER_CASE, "image_filter"
+    )
 
 
 class Declared(Request):
@@ -142,8 +156,38 @@ class Options(Request):
         {}, GIVEN, "[NAME=]NHWC|NCHW", "How files hold a 4-D tensor; * or no name is all.", codecs.LAYOUTS, "layout"
     )
     image: ImageOptions = Field(default_factory=ImageOptions)
+    metrics: list[Text] = option(
+        [],
+        DATA,
+        "NAME",
+        "top1, top5, map, miou, psnr, cosine, agreement or a plug-in's. Default: by the labels.",
+        codecs.METRICS,
+        "metric",
+        page=("Metric", "by the labels"),
+        max_length=16,
+    )
+    max_drop: float | None = option(
+        None,
+        DATA,
+        "SHARE",
+        "0.01 allows one point of a metric from 0 to 1, and 1% of any other. Default: 1% of the reference's value.",
+        codecs.SHARE,
+        page=("Largest drop", "1% of the reference's value"),
+        ge=0,
+        le=1,
+    )
+    limit: int | None = option(
+        None,
+        DATA,
+        "N",
+        "Take a seeded sample of this many, across all classes.",
+        page=("Samples", "all"),
+        ge=1,
+        le=2**31,
+    )
+    batch: int | None = option(None, DATA, "N", "Samples in one call, if the model leaves that open.", ge=1, le=65536)
     declared: Declared = Field(default_factory=Declared)
-    seed: int = option(0, GENERATED, "N", "The seed of generated inputs.", ge=0, lt=2**63)
+    seed: int = option(0, GENERATED, "N", "The seed of generated inputs, and of --limit.", ge=0, lt=2**63)
     time: float = option(
         1,
         LATENCY,
@@ -361,6 +405,21 @@ class JobSpec(Options):
         codec=_TENSOR_FILES,
         page="Expected outputs (else the reference's)",
     )
+    dataset: File | None = file_option(
+        None,
+        "PATH",
+        "Samples for a metric: class folders, .npz, .safetensors, Parquet, CSV, JSON Lines or COCO's annotations.",
+        page="A data set, for a metric (a folder as .zip)",
+    )
+    classes: File | None = file_option(
+        None, "FILE", "The classes in the model's order: one to a line, or a config.json.", page="Its order of classes"
+    )
+    preprocessor: File | None = file_option(
+        None, "FILE", "A preprocessor_config.json. Default: beside the model.", page="Its preprocessor_config.json"
+    )
+    tokenizer: File | None = file_option(
+        None, "PATH", "A tokenizer.json, for text. Default: beside the model.", page="Its tokenizer.json"
+    )
     base: Base | None = Field(default=None, description="With a base, each run is also a paired comparison.")
 
     @field_validator("targets")
@@ -372,6 +431,15 @@ class JobSpec(Options):
     def _chain_has_an_end(self) -> Self:
         if self.reference_between and not self.reference_model:
             raise ValueError("reference_between needs reference_model, the original at the end of the chain")
+        return self
+
+    @model_validator(mode="after")
+    def _data_options_have_data(self) -> Self:
+        if self.dataset and (self.inputs or self.expected):
+            raise ValueError("--dataset takes the place of --inputs and --expected. Leave them out")
+        for key in ("metric", "max_drop", "limit", "batch", "classes", "tokenizer"):
+            if not self.dataset and FLAGS[key].write(self) is not None:
+                raise ValueError(f"{FLAGS[key].spelt} needs --dataset")
         return self
 
     @classmethod

@@ -1,0 +1,1 @@
+"""Metrics: what a model scores on a data set."""
