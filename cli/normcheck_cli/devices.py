@@ -45,7 +45,7 @@ _real_targets = cache(real_targets)
 
 def default_targets(job: JobRequest) -> list[str]:
     """Choose the targets of a job that names none, and say which: the real devices here that can run its model."""
-    plan = make_plan(job.spec, unpickled(job.spec, job.locate, Supervision()))
+    plan = make_plan(job.spec, unpickled(job.spec, job.locate, Supervision()), own_files=True)
     base = plan.base if job.spec.base and not job.spec.base.target else None
     targets = _real_targets(frozenset(one.model.format.name for one in (plan, base) if one))
     if not targets:

@@ -25,13 +25,16 @@ def add_comparison(
         missing = f"no passed job of {spec.model_name!r} that still has its model matches {spec.baseline!r}"
         weigh(result, "inconclusive", f"No baseline: {missing}. Submit one without --baseline, under that --name.")
         return
+    if not spec.time:  # a metric has compared the two
+        return
     base_target = Target.parse(spec.base.target) if spec.base.target else target
     with plan.base.staged() as staged, (plan.at_base_shapes or plan).staged() as candidate:
         with as_base():
             base = readable_by(staged, base_target, supervision)
         result.warnings += base.warnings
         result.comparison = _compare(Side(base, base_target), Side(candidate, target), supervision)
-        result.comparison.answers = answers = find_change(plan, base.model, base_target, run)
+        answers = None if plan.dataset else find_change(plan, base.model, base_target, run)
+        result.comparison.answers = answers
     weigh(result, *judge_change(answers, judge_comparison(result.comparison), allowed=spec.allow_change))
 
 

@@ -13,6 +13,7 @@ from normcheck.engine.objects import request_with
 from normcheck.engine.pickled_tensors import unpickled
 from normcheck.engine.run import run_targets
 from normcheck.errors import InputError
+from normcheck.metrics import choose_metrics
 from normcheck.plan import Plan, make_plan
 from normcheck.plan.request import JobRequest, Source, make_request
 from normcheck.sandbox.forks import ForkServers
@@ -36,6 +37,10 @@ def verify(
     inputs: object = (),
     expected: object = (),
     reference_model: Original | Sequence[Original] | None = None,
+    dataset: Source | None = None,
+    classes: Source | None = None,
+    preprocessor: Source | None = None,
+    tokenizer: Source | None = None,
     base_model: Source | None = None,
     base_config: Source | None = None,
     base_target: str | None = None,
@@ -48,6 +53,7 @@ def verify(
     tensor, a tuple as for `torch.onnx.export`, or a mapping by name. `reference_model` may be a list of originals,
     nearest first, of which the last is the truth. That one may be a PyTorch module or function, which is run eagerly
     in this process, in eval mode, and left as it was.
+    With a `dataset`, the metrics of `options` judge the model.
     With `base_model` or `base_target`, each run is also a paired comparison of answers and latency.
     Bad input raises `InputError`. Whatever a runtime does is an outcome, never an exception.
     """
@@ -59,6 +65,10 @@ def verify(
         options,
         config=config,
         custom_ops=custom_ops,
+        dataset=dataset,
+        classes=classes,
+        preprocessor=preprocessor,
+        tokenizer=tokenizer,
         base_model=base_model,
         base_config=base_config,
         base_target=base_target,
@@ -79,7 +89,9 @@ def plan_here(request: JobRequest) -> Plan:
             raise InputError(f"only workers have installed libraries. Here, write --custom-op {op.name}=FILE.")
     if spec.baseline:
         raise InputError("only the service knows baselines. Use `submit`, or name the base's file: --base-model.")
-    plan = make_plan(spec, unpickled(spec, request.locate, Supervision()))
+    plan = make_plan(spec, unpickled(spec, request.locate, Supervision()), own_files=True)
+    if plan.dataset:  # only where they run is it known which plug-ins are installed
+        choose_metrics(spec.metrics, plan.dataset.label_kind, plan.model.outputs.values())
     reference = plan.choose_reference(is_installed)
     targets = [*spec.targets, *(plan.base.spec.targets if plan.base else [])]
     require_installed([*map(Target.parse, targets), *([reference] if reference else [])])

@@ -46,7 +46,7 @@ def request_with(
         request = partial(request, inputs=_as_paths(original.take(sets), folder / "inputs"))
         alone = request(expected=())
         spec = alone.spec.model_copy(update={"reference": None, "base": None, "sweep": []})
-        plan = make_plan(spec, unpickled(spec, alone.locate, Supervision()))
+        plan = make_plan(spec, unpickled(spec, alone.locate, Supervision()), own_files=True)
         yield request(reference_model=[*files, stack.enter_context(original.file(plan, folder))])
 
 

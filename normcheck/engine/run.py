@@ -6,11 +6,13 @@ Request --plan--> Plan --expect--> Expectation --+
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from normcheck.engine.comparison import add_comparison
 from normcheck.engine.inputs import add_inputs
+from normcheck.engine.metrics import add_metrics, as_written
 from normcheck.engine.opinions import with_other_opinions
 from normcheck.engine.sweep import add_sweep
 from normcheck.execute import execute, readable_by
@@ -19,6 +21,7 @@ from normcheck.expect import ExpectedOutputs, expect, settle
 from normcheck.formats import onnx
 from normcheck.judge import judge
 from normcheck.judge.checks import hints_for, unreached
+from normcheck.judge.detections import with_boxes_matched
 from normcheck.judging import judge_closely
 from normcheck.plan import Plan
 from normcheck.records.trace import Trace
@@ -36,16 +39,24 @@ def run_targets(
     """One run for each target, one after another. They share the staged model and the expected outputs."""
     outputs = ExpectedOutputs()
     with plan.staged() as unsettled:
-        staged = settle(unsettled, supervision)
+        staged = settle(as_written(unsettled), supervision)
         for target in targets:
             # The samples of a model that only a runtime can read may differ from target to target.
-            yield _run(staged, target, supervision, None if plan.model.info.opaque else outputs, reproducers)
+            yield _run(unsettled, staged, target, supervision, None if plan.model.info.opaque else outputs, reproducers)
 
 
 def _run(
-    plan: Plan, target: Target, supervision: Supervision, outputs: ExpectedOutputs | None, reproducers: Path | None
+    whole: Plan,
+    plan: Plan,
+    target: Target,
+    supervision: Supervision,
+    outputs: ExpectedOutputs | None,
+    reproducers: Path | None,
 ) -> RunResult:
-    """One target's run: its accuracy and, unless that has failed, the profile, the sweep and the comparison."""
+    """One target's run: its checks and its metrics and, unless those fail, the profile, the sweep and the comparison.
+
+    `plan` is for the checks. With a data set, only `whole` has the originals.
+    """
     try:
         plan = readable_by(plan, target, supervision)
     except RunError as error:
@@ -54,6 +65,8 @@ def _run(
     add_inputs(result, plan)
     verdict = partial(_reach_verdict, target=target, supervision=supervision)
     try:
+        if plan.dataset:
+            add_metrics(result, replace(whole, model=plan.model, shapes=plan.shapes), target, supervision)
         if plan.spec.profile and result.outcome in _NOT_FAILED:
             result.profile, warnings = profile(plan, target, supervision)
             result.warnings += warnings
@@ -93,7 +106,8 @@ def _reach_verdict(
     if plan.spec.diagnose and _can_be_diagnosed(plan, result, trace):
         from normcheck.diagnosis import add_diagnosis  # with onnx-ir and SymPy, which a run that passes can do without
 
-        add_diagnosis(result, plan, target, expectation, trace, supervision, reproducers)
+        matched = with_boxes_matched(trace, expectation)
+        add_diagnosis(result, plan, target, expectation, matched, supervision, reproducers)
     return result
 
 

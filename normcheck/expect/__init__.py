@@ -56,7 +56,7 @@ def expect(
             indices=model.info.indices.intersection(model.outputs),
             sized_by_values=model.info.sized_by_values.intersection(model.outputs),
             pairing=plan.pairing,
-            generated=not (spec.inputs or spec.zero_missing),
+            generated=not spec.has_own_inputs,
             in_sweep=plan.in_sweep,
             warnings=plan.warnings,
         )

@@ -63,7 +63,7 @@ def _ask(plan: Plan, supervision: Supervision) -> tuple[list[Expected], str | No
         if error.outcome == "cancelled":
             raise
         hint = other_reference_hint(plan)
-        generated = not (plan.spec.inputs or plan.spec.zero_missing)
+        generated = not plan.spec.has_own_inputs
         if error.outcome == "unsupported" and answer and answer.is_open and generated:
             hint = " The generated inputs may not suit this model: see --shape, --range and --inputs."
             hint = " A sweep generates its inputs: try --range, or other shapes." if plan.in_sweep else hint

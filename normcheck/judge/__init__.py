@@ -2,6 +2,7 @@
 
 from normcheck.errors import InputError
 from normcheck.judge.checks import Checks
+from normcheck.judge.detections import with_boxes_matched
 from normcheck.judge.outcome import conclude, placement_warnings
 from normcheck.records.expectation import Expectation, input_set
 from normcheck.records.placement import fallback_reason
@@ -15,6 +16,7 @@ def judge(expectation: Expectation, trace: Trace) -> RunResult:
         raise InputError(f"the expectation is for {expectation.target_precision}, and {trace.target} is not.")
     if unknown := {call.sample for call in trace.calls} - {sample.label for sample in expectation.samples}:
         raise InputError(f"the trace has a sample {min(unknown)!r}, and the expectation does not.")
+    trace = with_boxes_matched(trace, expectation)
     checks, seen = Checks(expectation, trace), trace.environment
     result = RunResult(
         warnings=list(expectation.warnings),

@@ -1,11 +1,14 @@
 """The first step: check a job against its files. It starts no runtime, so the API can do it too."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
 from normcheck import formats
+from normcheck.datasets import open_dataset
+from normcheck.datasets.base import DataSet
 from normcheck.errors import InputError
 from normcheck.plan import exports, pairing
 from normcheck.plan.guidance import in_its_terms
@@ -24,11 +27,17 @@ __all__ = ["Plan", "make_plan"]
 _Changes: TypeAlias = dict[str, object]
 _ALONE: _Changes = {"base": None, "baseline": None, "sweep": [], "profile": False, "declared": Declared()}
 _GENERATED: _Changes = {"inputs": [], "expected": [], "layouts": {}, "image": ImageOptions(), "zero_missing": False}
+_GENERATED |= {"dataset": None, "preprocessor": None}
 _ONLY_TIMED: _Changes = {"checks": [], "expected": [], "reference": None, "rule": Rule()}
 
 
-def make_plan(spec: JobSpec, locate: Locate, installed_ops: Mapping[str, Path] | None = None) -> Plan:
-    """Read a job's models and tensors. Bad input raises `InputError`."""
+def make_plan(
+    spec: JobSpec, locate: Locate, installed_ops: Mapping[str, Path] | None = None, *, own_files: bool = False
+) -> Plan:
+    """Read a job's models and tensors. Bad input raises `InputError`.
+
+    `own_files` says that `locate` gives the user's own paths, so that a data set may refer to the files around it.
+    """
     reader = ModelReader(locate, installed_ops or {})
     model = reader.read(spec, spec.model, spec.config, spec.external_data)
     originals = _originals(spec, replace(reader, of_originals=True), model)
@@ -43,9 +52,12 @@ def make_plan(spec: JobSpec, locate: Locate, installed_ops: Mapping[str, Path] |
         base = Plan(spec, locate, _base_model(spec, model, spec.base, reader)) if spec.base else None
         unread = Obstacle("error", "The job's tensors from torch.save have not been read.")
         return Plan(spec, locate, model, original, between, base=base, obstacle=unread, pickled_tensors=True)
-    plan = _plan(spec, locate, model, original)
-    for step in between:
-        pairing.inputs_of_original(plan, step)
+    if spec.dataset:
+        plan = _plan_on(open_dataset(spec, locate, own_files=own_files), spec, locate, model, original)
+    else:
+        plan = _plan(spec, locate, model, original)
+        for step in between:
+            pairing.inputs_of_original(plan, step)
     plan = replace(plan, between=between, sweep=[_sweep_point(plan, point) for point in spec.sweep])
     return _with_base(plan, spec.base, reader) if spec.base else plan
 
@@ -72,10 +84,24 @@ def _plan(spec: JobSpec, locate: Locate, model: Model, original: Model | None = 
     return pairing.with_original(plan, original) if original else plan
 
 
+def _plan_on(dataset: DataSet, spec: JobSpec, locate: Locate, model: Model, original: Model | None) -> Plan:
+    """Each model takes a data set in its own way, so the original need not pair with the job's model."""
+    plan = Plan(spec, locate, model, original, dataset=dataset)
+    if model.info.opaque:
+        return plan
+    plan = plan.with_signature(model.info.signature)
+    if original:
+        with suppress(InputError):
+            return pairing.with_original(plan, original)
+    return plan
+
+
 def _sweep_point(plan: Plan, point: Mapping[str, Sequence[int]]) -> Plan:
     """The job at other shapes. Its own tensors have its own shapes, so a point's are generated."""
     if plan.model.info.opaque:
         raise InputError("--sweep needs a model whose file states its signature.")
+    if plan.dataset:  # no metric can say how far the original may be at another shape
+        plan = replace(plan, original=None)
     info = plan.model.info
     if plan.original and plan.original.info.size_ranges:  # its formulas say which sizes follow a changed one
         info = plan.drawers[0].declared
@@ -89,7 +115,7 @@ def _sweep_point(plan: Plan, point: Mapping[str, Sequence[int]]) -> Plan:
 
 def _with_base(plan: Plan, base: Base, reader: ModelReader) -> Plan:
     """The plan with the other side of its comparison, on the same inputs wherever that side can take them."""
-    if not plan.spec.time:
+    if not (plan.spec.time or plan.dataset):
         raise InputError("a comparison of latency needs --time above 0.")
     try:
         other, paired = _base(plan, base, reader)
@@ -106,7 +132,7 @@ def _with_base(plan: Plan, base: Base, reader: ModelReader) -> Plan:
         )
         return replace(plan, base=replace(other, warnings=[warning]), at_base_shapes=matched)
     plan = replace(plan, base=other, base_inputs=paired if paired.inputs else None)
-    return plan.with_base_fed(plan.first_sample()) if plan.spec.inputs or plan.spec.zero_missing else plan
+    return plan.with_base_fed(plan.first_sample()) if plan.spec.has_own_inputs else plan
 
 
 def _base(plan: Plan, base: Base, reader: ModelReader) -> tuple[Plan, Pairing | None]:
@@ -115,7 +141,10 @@ def _base(plan: Plan, base: Base, reader: ModelReader) -> tuple[Plan, Pairing | 
     model = _base_model(spec, plan.model, base, reader)
     info = model.info
     if info.opaque or plan.model.info.opaque:
-        return _plan(spec, plan.locate, model), Pairing()
+        own = (
+            _plan_on(plan.dataset, spec, plan.locate, model, None) if plan.dataset else _plan(spec, plan.locate, model)
+        )
+        return own, Pairing()
     renamed = {"*": "*"} | {name: its.name for name, its in pairing.paired_inputs(plan, model).inputs.items()}
     known = {*info.inner, *(output.name for output in info.signature.outputs)}
     changes = _GENERATED | {

@@ -5,8 +5,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from normcheck.datasets.base import DataSet
 from normcheck.errors import InputError, suggest
 from normcheck.formats import pt2
+from normcheck.plan.data import checked_sets
 from normcheck.plan.guidance import guided, in_its_terms
 from normcheck.plan.model import Model, stage
 from normcheck.plan.pairs import Pairing
@@ -68,6 +70,8 @@ class Plan:
     # Whether some of the job's tensors are still as `torch.save` pickled them. It has only its models until a child has
     # read those.
     pickled_tensors: bool = False
+    # With one, `samples` are a few of its own, which check the device. A metric judges the model against its original.
+    dataset: DataSet | None = None
 
     @property
     def reference_model(self) -> Model:
@@ -121,6 +125,8 @@ class Plan:
 
     @property
     def needs_reference(self) -> bool:
+        if self.dataset:
+            return bool(self.spec.reference or self.original or self.model.format.references)
         if not set(self.spec.checks) - {"signature"}:
             return False
         if self.model.info.opaque or self.pickled_tensors:
@@ -160,7 +166,10 @@ class Plan:
         for name in spec.rule.outputs:
             if name not in model.outputs:
                 raise InputError(f"a limit is set for {name!r}, which is not compared: {suggest(name, model.outputs)}")
-        given, files = given_inputs(spec, model.format, info, self.locate, traced)
+        if self.dataset:
+            given, files = checked_sets(self.dataset, spec, self.locate, model)
+        else:
+            given, files = given_inputs(spec, model.format, info, self.locate, traced)
         sets = [with_zeros(info, spec, tensors) for tensors in given] if spec.zero_missing else given
         drawers = [drawer_for(info, spec, tensors) for tensors in sets or [{}]]
         shapes = drawers[0].shapes(drawers[0].first)

@@ -17,9 +17,10 @@ from typing import Any, NoReturn
 from normcheck.errors import InputError
 from normcheck.runtimes import load_adapter
 from normcheck.runtimes.base import Adapter, Setup, UnavailableError
+from normcheck.runtimes.values import as_array, with_structure
 from normcheck.sandbox.fork_server import serve
 from normcheck.sandbox.sampling import block, sample
-from normcheck.sandbox.wire import Packed, ScratchError, framed, pack, unpack
+from normcheck.sandbox.wire import Packed, ScratchError, framed, pack, pack_many, unpack, unpack_many
 from normcheck.signature import Tensors
 
 _PR_SET_PDEATHSIG = 1
@@ -73,6 +74,14 @@ class Handler:
         outputs, ms = _timed(lambda: self._adapter.run(self._inputs))
         ms = self._adapter.last_run_ms() or ms
         return {"outputs": pack(self._scratch / "outputs", outputs), "ms": ms}
+
+    def infer_each(self, inputs: Packed) -> dict[str, Any]:
+        # The copies, since a runtime may give its own buffers, which the next call writes over.
+        outputs = [
+            {name: with_structure(as_array(x), ()).copy() for name, x in self._adapter.run(one).items()}
+            for one in unpack_many(self._scratch / "inputs", inputs)
+        ]
+        return {"outputs": pack_many(self._scratch / "outputs", outputs)}
 
     def observe(self) -> dict[str, Any]:
         return asdict(self._adapter.observe())

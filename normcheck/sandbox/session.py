@@ -1,6 +1,6 @@
 """One target in one child process, as typed calls."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,7 +14,7 @@ from normcheck.runtimes.torch.route import Route
 from normcheck.sandbox.host import this_host
 from normcheck.sandbox.sampling import percentile
 from normcheck.sandbox.supervision import Child, RunError, RuntimeRaisedError, Supervision
-from normcheck.sandbox.wire import Packed, pack, unpack
+from normcheck.sandbox.wire import Packed, pack, pack_many, unpack, unpack_many
 from normcheck.schema.results import Environment, Latency
 from normcheck.schema.targets import Target
 from normcheck.signature import Array, Signature, TensorInfo, Tensors
@@ -110,6 +110,17 @@ class Session:
         if self.latency.first_ms is None:
             self.latency.first_ms = reply["ms"]
         return self._collect("outputs", reply["outputs"])
+
+    def infer_each(self, calls: Sequence[Tensors]) -> list[Tensors]:
+        """The outputs of many calls, in one request. Each request has the whole time limit."""
+        process = self._child.process
+        packed = pack_many(process.folder / "inputs", calls)
+        process.push("inputs")
+        self._child.renew_time_limit()
+        with _naming(TensorInfo.of(name, array) for name, array in calls[0].items()):
+            reply = self._child.ask("infer_each", "inferring", inputs=packed)
+        process.pull("outputs")
+        return unpack_many(process.folder / "outputs", reply["outputs"])
 
     def observe(self) -> Observation:
         reply = self._child.ask("observe", "reporting where the model ran")

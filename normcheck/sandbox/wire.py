@@ -1,15 +1,16 @@
 """Tensors between processes. Small ones travel in the message, and the others as `.npy` files in a folder."""
 
 import json
+import math
 from base64 import b64decode, b64encode
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 
 from normcheck.runtimes.values import Structure, as_array, structure_of, with_structure
-from normcheck.signature import Tensors
+from normcheck.signature import Array, Tensors
 
 # Starts every reply. A start-up hook of the child's Python may print before the channel is set apart.
 MARK = b"\x1enormcheck "
@@ -62,3 +63,28 @@ def unpack(folder: Path, packed: Packed) -> Tensors:
             (folder / f"{number}.npy").unlink()
         tensors[name] = with_structure(array, structure)
     return tensors
+
+
+def pack_many(folder: Path, calls: Sequence[Tensors]) -> Packed:
+    """The tensors of many calls, in two arrays for each name, so that small ones do not cost a file each."""
+    parts = {name: joined([call[name] for call in calls]) for name in calls[0]}
+    return pack(folder, {f"{at}{name}": x for name, both in parts.items() for at, x in enumerate(both)})
+
+
+def unpack_many(folder: Path, packed: Packed) -> list[Tensors]:
+    parts = unpack(folder, packed)
+    columns = {key[1:]: split(x, parts[f"1{key[1:]}"]) for key, x in parts.items() if key[0] == "0"}
+    return [dict(zip(columns, call, strict=True)) for call in zip(*columns.values(), strict=True)]
+
+
+def joined(arrays: Sequence[Array]) -> tuple[Array, Array]:
+    """Arrays of any shapes as two: all their elements, and each one's rank followed by its sizes."""
+    shapes = np.array([size for x in arrays for size in (x.ndim, *x.shape)], np.int64)
+    return arrays[0].reshape(-1) if len(arrays) == 1 else np.concatenate([x.reshape(-1) for x in arrays]), shapes
+
+
+def split(elements: Array, shapes: Array) -> Iterator[Array]:
+    sizes, start = iter(shapes.tolist()), 0
+    for rank in sizes:
+        shape = [next(sizes) for _ in range(rank)]
+        yield elements[start : (start := start + math.prod(shape))].reshape(shape)

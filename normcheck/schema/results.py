@@ -330,6 +330,7 @@ class DataSetUse(Document):
     class_order: str | None = Field(default=None, description="Which class has which number, and why.")
     preprocessing: str | None = None
     batch_size: int
+    timed_batch_size: int = Field(default=1, description="The samples in the call whose latency is given.")
     unreadable: list[str] = Field(default=[], description="The first 100, each with its reason.")
     unreadable_count: int = 0
     samples_per_second: float | None = Field(default=None, description="On the target, with decoding.")

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from normcheck.schema import codecs
 from normcheck.schema.codecs import Codec
@@ -82,13 +82,31 @@ class ImageOptions(Request):
     """How a picture becomes a tensor: (pixel - mean) * scale, with one number for all channels or one for each."""
 
     size: tuple[Side, Side] | None = option(
-        None, GIVEN, "WxH", "Resize pictures to this. Default: the model's size.", codecs.SIDES, "image_size"
+        None,
+        GIVEN,
+        "WxH",
+        "Resize pictures to this. Default: the model's size.",
+        codecs.SIDES,
+        "image_size",
+        page=("Size of pictures", "the model's"),
     )
     mean: list[float] = option(
-        [0], GIVEN, "A[,B,C]", "Subtracted from pixels, which run from 0 to 255.", codecs.FRACTIONS, "image_mean"
+        [0],
+        GIVEN,
+        "A[,B,C]",
+        "Subtracted from pixels, which run from 0 to 255.",
+        codecs.FRACTIONS,
+        "image_mean",
+        page=("Mean of pixels", "0.485,0.456,0.406"),
     )
     scale: list[float] = option(
-        [1], GIVEN, "A[,B,C]", "Multiplies them after that. The flag also takes 1/255.", codecs.FRACTIONS, "image_scale"
+        [1],
+        GIVEN,
+        "A[,B,C]",
+        "Multiplies them after that. The flag also takes 1/255.",
+        codecs.FRACTIONS,
+        "image_scale",
+        page=("Scale of pixels", "1/255"),
     )
     order: Literal["rgb", "bgr"] = option(
         "rgb", GIVEN, "rgb|bgr", "The model's order of channels. Default: rgb.", codecs.LOWER_CASE, "image_order"
@@ -100,9 +118,15 @@ class ImageOptions(Request):
         "Divides them. If it and the mean are at most 1, pixels run from 0 to 1, as in torchvision.",
         codecs.FRACTIONS,
         "image_std",
+        page=("Deviation of pixels", "0.229,0.224,0.225"),
     )
     resize: Side | None = option(
-        None, GIVEN, "N", "Resize the shorter side to this, and then crop the centre.", key="image_resize"
+        None,
+        GIVEN,
+        "N",
+        "Resize the shorter side to this, and then crop the centre.",
+        key="image_resize",
+        page=("Shorter side, before a crop", "no crop"),
     )
     filter: Literal["bilinear", "bicubic", "nearest", "lanczos"] | None = option(
         None, GIVEN, "NAME", "bilinear (the default), bicubic, nearest or lanczos.", codecs.LOWER_CASE, "image_filter"
@@ -185,7 +209,15 @@ class Options(Request):
         ge=1,
         le=2**31,
     )
-    batch: int | None = option(None, DATA, "N", "Samples in one call, if the model leaves that open.", ge=1, le=65536)
+    batch: int | None = option(
+        None,
+        DATA,
+        "N",
+        "Samples in one call, if the model leaves that open.",
+        page=("Samples in one call", "to fit"),
+        ge=1,
+        le=65536,
+    )
     declared: Declared = Field(default_factory=Declared)
     seed: int = option(0, GENERATED, "N", "The seed of generated inputs, and of --limit.", ge=0, lt=2**63)
     time: float = option(
@@ -331,6 +363,26 @@ class ModelFiles(Request):
         return [*filter(None, (self.model, self.config)), *self.external_data]
 
 
+class Feeding(Request):
+    """How a job gave samples to its model. A retrained model may take them otherwise than its base does."""
+
+    image: dict[str, JsonValue] = Field(description="The job's `image`.")
+    classes: File | None = None
+    preprocessor: File | None = None
+    tokenizer: File | None = None
+
+    @field_validator("image")
+    @classmethod
+    def _are_image_options(cls, image: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        return ImageOptions.model_validate(image).model_dump(mode="json")
+
+    def files(self) -> list[File]:
+        return [*filter(None, (self.classes, self.preprocessor, self.tokenizer))]
+
+    def applied_to(self, spec: "JobSpec") -> "JobSpec":
+        return spec.model_copy(update=dict(self) | {"image": ImageOptions.model_validate(self.image)})
+
+
 class Base(Request):
     """The other side of a paired comparison. What it leaves out is the job's own."""
 
@@ -347,6 +399,7 @@ class Base(Request):
         None, LATENCY, _TARGET, "Compare latency with the base on this target.", codecs.UNLESS_EMPTY, "base_target"
     )
     job: Text | None = Field(default=None, description="The job that `baseline` led to.")
+    feeding: Feeding | None = Field(default=None, description="That job's, if it had a data set.")
 
     def files(self) -> list[File]:
         return [*filter(None, (self.model, self.config)), *self.external_data]
@@ -473,6 +526,10 @@ class JobSpec(Options):
         ]
 
     @property
+    def has_own_inputs(self) -> bool:
+        return bool(self.inputs or self.dataset or self.zero_missing)
+
+    @property
     def model_name(self) -> str:
         return self.name or self.model.filename
 
@@ -486,7 +543,8 @@ class JobSpec(Options):
         values = (value_at(self, flag.place) for flag in FILE_FLAGS.values())
         items = (item for value in values for item in (value if isinstance(value, list) else [value]))
         named = [file for item in items if (file := item.file if isinstance(item, CustomOp) else item)]
-        return [*named, *(file for between in self.reference_between for file in between.files())]
+        others = [*self.reference_between, *filter(None, [self.base and self.base.feeding])]
+        return [*named, *(file for one in others for file in one.files())]
 
 
 # Every option by its key, and those of them that name files.

@@ -50,6 +50,17 @@ EXAMPLES = {
     "image_mean": ["1,2,3", "-0.5"],
     "image_scale": ["1/255", "[0.5, 1/3, 2]"],
     "image_order": ["BGR"],
+    "image_std": ["0.5,0.25,2", "58"],
+    "image_resize": [256],
+    "image_filter": ["Bicubic"],
+    "dataset": ["in.npz"],
+    "classes": ["names.txt"],
+    "preprocessor": ["names.txt"],
+    "tokenizer": ["names.txt"],
+    "metric": [["top5"], ["top1,cosine", "map"]],
+    "max_drop": ["2%", "0"],
+    "limit": [50],
+    "batch": [8],
     "shape": [["x=2x4"], ["n=3", "a=b=[1, 3]", "scalar="]],
     "range": [["-1:1"], ["0:1e-9", "a=b=0:255"]],
     "seed": [3, 2**63 - 1],
@@ -85,6 +96,7 @@ def folder(tmp_path_factory):
     models.save(folder / "other.onnx", "(float[2,4] x) => (float[2,4] y) { y = Neg(x) }")
     models.save(folder / "third.onnx", "(float[2,4] x) => (float[2,4] y) { y = Abs(x) }")
     models.npz(folder / "in.npz", x=models.X)
+    (folder / "names.txt").write_text("cat\ndog\n")
     np.save(folder / "x.npy", models.X)
     models.data_set(folder, 0, [models.X], list(models.ANSWER.values()))
     return folder
@@ -94,7 +106,12 @@ def consistent(typed):
     """Add what an option needs, and drop what another rules out."""
     if "base_config" in typed:
         typed = typed | {"base_model": "other.onnx"}
+    of_data = {"dataset", "metric", "max_drop", "limit", "batch", "classes", "tokenizer"}
     dropped = {"baseline"} if "base_model" in typed else set()
+    if typed.keys() & {"inputs", "expected"}:
+        dropped |= of_data
+    elif typed.keys() & of_data:
+        typed = typed | {"dataset": "in.npz"}
     dropped |= {"allow_fallback"} if "no_fallback" in typed else set()
     dropped |= {"declare_input", "declare_output"} if typed.get("checks") == "none" else set()
     return {key: value for key, value in typed.items() if key not in dropped}

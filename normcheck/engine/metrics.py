@@ -1,0 +1,103 @@
+"""What a data set adds to a run: the device's check stands apart, and the metrics judge the model."""
+
+from dataclasses import replace
+from itertools import islice
+
+from normcheck.engine.evaluation import Evaluation, Rival, rivals_of
+from normcheck.judge.tally import outcome_of
+from normcheck.plan import Plan
+from normcheck.plan.data import feed_for
+from normcheck.plan.model import Model
+from normcheck.plan.pairs import Pairing
+from normcheck.sandbox.host import is_installed
+from normcheck.sandbox.supervision import Supervision
+from normcheck.schema.results import DeviceCheck, MetricResult, Outcome, RunResult, verdict_of
+from normcheck.schema.targets import Target
+
+# The samples and the calls on which layers are ranked.
+_RANKED_SAMPLES, _RANKED_BATCH = 64, 8
+_WORST_FIRST = ("fail", "inconclusive", "pass", "measured")
+
+
+def as_written(plan: Plan) -> Plan:
+    """The plan for a run's checks. With a data set, they ask only whether a device runs the model as it is written."""
+    if not plan.dataset:
+        return plan
+    reference, spec = plan.reference, plan.spec
+    if plan.original and not (spec.reference and reference and plan.model.format.name in reference.adapter.formats):
+        reference = next(filter(is_installed, map(Target.parse, plan.model.format.references)), None)
+    checks = spec.checks if reference else [name for name in spec.checks if name == "signature"]
+    return replace(
+        plan,
+        spec=spec.model_copy(update={"checks": checks}),
+        original=None,
+        between=(),
+        pairing=Pairing(),
+        reference=reference if set(checks) - {"signature"} else None,
+    )
+
+
+def add_metrics(result: RunResult, plan: Plan, target: Target, supervision: Supervision) -> None:
+    """Measure the target on the data set, and give the run the worst outcome of its device and its metrics."""
+    assert plan.dataset
+    assert result.outcome
+    result.device_check = device = _device_check(result, plan, target)
+    result.warnings += plan.dataset.warnings
+    evaluation = Evaluation(plan, plan.dataset, supervision)
+    result.dataset = evaluation.use()
+    if result.outcome not in ("pass", "measured", "inconclusive", "mismatch"):
+        return
+    rivals = rivals_of(plan, target, supervision)
+    result.metrics, result.dataset = evaluation.run(target, rivals), evaluation.use()
+    findings = [(outcome_of(metric), metric.message) for metric in result.metrics]
+    if count := result.dataset.unreadable_count:
+        lacking = f"{count:,} of {result.dataset.samples:,} samples could not be read, and are not in the metric."
+        findings.append(("inconclusive", f"{lacking} Mend or remove them. The first is {result.dataset.unreadable[0]}"))
+    if device.outcome == "mismatch":
+        findings.insert(0, (device.outcome, f"The target does not run the model as it is written: {device.message}"))
+    elif device.outcome == "inconclusive":
+        findings.append((device.outcome, f"No verdict on whether the target runs it as written: {device.message}"))
+    findings.sort(key=lambda finding: _WORST_FIRST.index(verdict_of([finding[0]])))
+    outcome: Outcome = findings[0][0]
+    result.outcome = "pass" if outcome == "measured" and device.outcome == "pass" else outcome
+    result.message = " ".join(message for _, message in findings)
+    if plan.spec.diagnose and device.outcome != "mismatch":
+        _explain(result, plan, target, rivals, supervision)
+
+
+def _device_check(result: RunResult, plan: Plan, target: Target) -> DeviceCheck:
+    assert result.outcome
+    reference = as_written(plan).reference
+    is_alone = reference is None or reference.kernels == target.kernels
+    # Nothing could ever check such a model by itself. Its metric against another model then covers the device too.
+    if result.outcome == "inconclusive" and is_alone and (plan.original or plan.base):
+        others = as_written(plan).other_references(target, lambda one: True)
+        if not others:
+            message = f"No other runtime reads {plan.model.format.title} models, so only the metric checks the target."
+            return DeviceCheck(outcome="measured", message=message)
+    return DeviceCheck(outcome=result.outcome, message=result.message or "")
+
+
+def _explain(result: RunResult, plan: Plan, target: Target, rivals: list[Rival], supervision: Supervision) -> None:
+    """Rank the layers behind the worst drop against the original, or against the model itself at full precision."""
+    dataset, spec = plan.dataset, plan.spec
+    assert dataset
+    rival = next((one for one in rivals if one.model is plan.reference_model), None)
+    own = [one for one in result.metrics if rival and one.against == str(rival)]
+    dropped = [one for one in own if one.passed is not True and (one.drop or 0) > (one.max_drop or 0)]
+    if not (rival and dropped):
+        return
+    from normcheck.diagnosis.drop import explain_drop  # with onnx-ir and SymPy, which a run that passes can do without
+
+    worst = min(dropped, key=lambda one: one.passed is None)
+
+    def score(model: Model, on: Target, samples: int) -> MetricResult:
+        variant = replace(plan, model=model, spec=spec.model_copy(update={"metrics": [worst.name]}))
+        subset = dataset.subset(samples, spec.seed) if samples < dataset.size else dataset
+        return Evaluation(variant, subset, supervision).run(on, [rival])[0]
+
+    is_open = plan.model.info.signature.batch_size is None and not (spec.batch or spec.shapes)
+    small = spec.model_copy(update={"batch": 1 if worst.name == "map" else _RANKED_BATCH}) if is_open else spec
+    batches = feed_for(dataset.subset(_RANKED_SAMPLES, spec.seed), small, plan.locate, plan.model).batches()
+    inputs = [batch.inputs for batch in islice(batches, _RANKED_SAMPLES) if batch.items]
+    result.diagnosis = explain_drop(replace(plan, reference=rival.target), target, worst, inputs, score, supervision)
