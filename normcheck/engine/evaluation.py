@@ -125,7 +125,9 @@ class Evaluation:
             index = answer.item.index
             theirs = [opinion.on(index) for opinion in opinions]
             if any(one is None for one in theirs):
-                self._unreadable.setdefault(index, "it does not suit the reference.")
+                self._unreadable.setdefault(
+                    index, f"{self._dataset.sample_name(index)}: it does not suit the reference."
+                )
                 continue
             for at, reader in enumerate(readers):
                 ours = reader.predict(_seen_by(answer, labelled=self._labelled[at]))
@@ -250,7 +252,7 @@ class Evaluation:
             timed_batch_size=feed_for(
                 dataset, one_by_one(self._spec, self._plan.model), self._plan.locate, self._plan.model
             ).batch_size,
-            unreadable=[f"{dataset.sample_name(index)}: {reason}" for index, reason in unreadable[:_MOST_NAMED]],
+            unreadable=[reason for _, reason in unreadable[:_MOST_NAMED]],
             unreadable_count=len(unreadable),
             samples_per_second=(dataset.size - len(unreadable)) / self._seconds if self._seconds > 0 else None,
         )

@@ -79,7 +79,8 @@ class SpreadDrop:
     """A drop that is about the mean of some values: each sample's own, or the jackknife's for groups of samples.
 
     Errors of rounding are mostly small and now and then large. So Student's interval is widened on the side to which
-    the values are skewed (Hall, Journal of the Royal Statistical Society B 54, 1992).
+    the values are skewed (Hall, Journal of the Royal Statistical Society B 54, 1992). Few values mostly miss the
+    tail, so each end also leaves room for one more value like the farthest on its side.
     """
 
     drop: float
@@ -99,13 +100,16 @@ class SpreadDrop:
         spread = float(self.values.std(ddof=1)) if len(self.values) > 1 else 0
         if not spread:
             return self.drop, self.drop
-        lean = float(np.mean(((self.values - self.values.mean()) / spread) ** 3)) / (3 * math.sqrt(count))
+        apart = self.values - self.values.mean()
+        lean = float(np.mean((apart / spread) ** 3)) / (3 * math.sqrt(count))
         reach, error = _student(count - 1), spread / math.sqrt(count)
         below, above = (
             max(reach, abs(math.cbrt(1 + 3 * lean * (end - lean / 2)) - 1) / abs(lean)) if abs(lean) > 1e-9 else reach
             for end in (reach, -reach)
         )
-        return self.drop - below * error, self.drop + above * error
+        return self.drop - below * error + float(apart.min()) / count, self.drop + above * error + float(
+            apart.max()
+        ) / count
 
     def at(self, samples: int) -> "SpreadDrop":
         return SpreadDrop(self.drop, self.values, samples, self.measured or self.samples)

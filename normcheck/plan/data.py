@@ -39,7 +39,7 @@ def checked_sets(
     for few in (dataset.subset(size, spec.seed), dataset.subset(size * _SPARE, spec.seed), dataset):
         sets, names = [], []
         for batch in islice(feed_for(few, single, locate, model).batches(), _CHECKED_CALLS):
-            reasons += (f"{few.sample_name(index)}: {reason}" for index, reason in batch.unreadable.items())
+            reasons += batch.unreadable.values()
             if batch.items:
                 sets.append(model.in_file_order(batch.inputs))
                 names.append(tuple(few.sample_name(item.index) for item in batch.items))

@@ -29,9 +29,16 @@ def test_at_the_margin_counts_decide_in_at_most_one_trial_of_twenty(samples, gai
 
 def test_a_mean_gets_students_interval_and_more_on_the_side_of_its_skew():
     even = np.linspace(0, 1, 25)
-    assert SpreadDrop(0.5, even, 25).interval == pytest.approx(stats.ttest_1samp(even, 0).confidence_interval(), 1e-4)
+    low, high = stats.ttest_1samp(even, 0).confidence_interval()
+    assert SpreadDrop(0.5, even, 25).interval == pytest.approx((low - 0.5 / 25, high + 0.5 / 25), 1e-4)
     low, high = SpreadDrop(0, even**8, 25).interval
-    assert high > -1.5 * low == pytest.approx(1.5 * stats.t.ppf(0.975, 24) * stats.sem(even**8), 1e-4)
+    assert high > -1.5 * low
+
+
+@pytest.mark.parametrize("samples", [30, 200])
+def test_at_the_margin_skewed_means_decide_in_at_most_one_trial_of_twenty(samples):
+    trials = np.random.default_rng(0).exponential(size=(2000, samples))
+    assert np.mean([verdict(SpreadDrop(x.mean(), x, samples), 1) is not None for x in trials]) < 0.05
 
 
 @pytest.mark.parametrize("drop", [CountedDrop(0, 0, 100), CountedDrop(9, 6, 500), CountedDrop(9, 1, 500)])
