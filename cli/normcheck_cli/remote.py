@@ -2,14 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from normcheck.cache import Cache
+from normcheck.cache.blobs import BlobWriter
 from normcheck.client import DEFAULT_URL, AccessError, Client
 from normcheck.errors import InputError, ServiceError
 from normcheck.plan.request import JobRequest
 from normcheck.schema.results import Job
+from normcheck.schema.spec import File
 from normcheck_cli.terminal import note
 
 # A wrong address should fail quickly. Once the service has answered, its restart is worth waiting for.
@@ -79,10 +82,28 @@ def _upload(client: Client, job: JobRequest, report: Callable[[str], None]) -> b
             report(f"uploading {file.filename}")
             lacked = True
             try:
-                client.upload(file.sha256, job.locate(file))
+                with _content(job, file) as path:
+                    client.upload(file.sha256, path)
             except InputError as error:
                 raise InputError(f"cannot upload {file.filename}: {error}") from None
     return lacked
+
+
+@contextmanager
+def _content(job: JobRequest, file: File) -> Iterator[Path]:
+    """Give the path of what is to be uploaded. For a data set of several files that is a zip, made for the moment."""
+    if file.sha256 not in job.bundles:
+        yield job.locate(file)
+        return
+    with BlobWriter(Cache()) as writer:
+        try:
+            job.bundles[file.sha256].write(writer.write)
+            path = writer.so_far()
+        except OSError as error:
+            raise InputError(f"its zip cannot be written: {error.strerror}. Check NORMCHECK_CACHE_DIR.") from None
+        if writer.sha256() != file.sha256:
+            raise InputError("its files have changed since they were read. Submit the job again.")
+        yield path
 
 
 def _wait(client: Client, job: Job, report: Callable[[str], None]) -> Job:

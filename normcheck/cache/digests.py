@@ -1,8 +1,10 @@
 """The hashes of large local files, remembered for as long as the file system says that they are unchanged."""
 
 import hashlib
+import os
 import re
 import time
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,16 +19,29 @@ _TICK_SECONDS = 2
 
 
 def remembered_sha256(path: Path) -> str:
-    """The file's hash. Its time of change is part of the key, and no program can set that back."""
     status = path.stat()
-    if status.st_size < _LARGE_BYTES or time.time() - max(status.st_mtime, status.st_ctime) < _TICK_SECONDS:
+    if status.st_size < _LARGE_BYTES:
         return sha256_of(path)
-    facts = path.resolve(), status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    name = f"{hashlib.sha256(ascii(facts).encode()).hexdigest()}.sha256"
+    return remembered([(str(path.resolve()), status)], lambda: sha256_of(path))
+
+
+def remembered(files: Iterable[tuple[str, os.stat_result | None]], hashed: Callable[[], str]) -> str:
+    """The hash that `hashed` gives for some files, each of which comes with its status if it has one.
+
+    Their times of change are part of the key, and no program can set those back.
+    """
+    key, latest = hashlib.sha256(), 0.0
+    for name, status in files:
+        facts = status and (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        key.update(ascii((name, facts)).encode())
+        latest = max(latest, status.st_mtime, status.st_ctime) if status else latest
+    if time.time() - latest < _TICK_SECONDS:
+        return hashed()
+    note = f"{key.hexdigest()}.sha256"
     with suppress(OSError, ValueError):
-        if re.fullmatch(SHA256, known := (cache_folder("references") / name).read_text()):
+        if re.fullmatch(SHA256, known := (cache_folder("references") / note).read_text()):
             return known
-    found = sha256_of(path)
+    found = hashed()
     with suppress(OSError):
-        (cache_folder("references") / name).write_text(found)
+        (cache_folder("references") / note).write_text(found)
     return found

@@ -1,10 +1,17 @@
-"""Data sets: samples with labels, streamed from the files in which people keep them, and batched to fit a model."""
+"""Data sets: samples with labels, streamed from the files in which people keep them, and batched to fit a model.
 
-from collections.abc import Mapping
+The readers are imported where they are used, so that a job with no data set does not wait for them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from normcheck.datasets.base import DataSet, Feed
 from normcheck.formats.base import ModelInfo
 from normcheck.schema.spec import JobSpec, Locate
+
+_HOLD: ContextVar[Callable[[str, int], None] | None] = ContextVar("hold", default=None)
 
 
 def open_dataset(spec: JobSpec, locate: Locate, *, own_files: bool = False) -> DataSet:
@@ -12,7 +19,15 @@ def open_dataset(spec: JobSpec, locate: Locate, *, own_files: bool = False) -> D
 
     Only with `own_files`, on the machine of the user who named it, may a data set refer to files outside itself.
     """
-    raise NotImplementedError
+    from normcheck.datasets.classes import read_classes
+    from normcheck.datasets.samples import Samples
+    from normcheck.datasets.sources import open_source
+
+    assert spec.dataset
+    listed = read_classes(spec.classes.filename, locate(spec.classes)) if spec.classes else None
+    source = open_source(locate(spec.dataset), spec.dataset.filename, own_files=own_files, hold=_HOLD.get())
+    whole = Samples.of(source, spec.metrics, listed)
+    return whole.subset(spec.limit, spec.seed) if spec.limit else whole
 
 
 def open_feed(
@@ -22,4 +37,18 @@ def open_feed(
 
     `layout` is how the model's format usually holds pictures. `aliases` gives other names of its inputs.
     """
-    raise NotImplementedError
+    from normcheck.datasets.feed import ModelFeed
+    from normcheck.datasets.samples import Samples
+
+    assert isinstance(dataset, Samples)
+    return ModelFeed(dataset, spec, locate, model, layout, aliases)
+
+
+@contextmanager
+def held_to(hold: Callable[[str, int], None]) -> Iterator[None]:
+    """Have the data sets that this block opens tell `hold` what they will unpack, and how much. It may raise."""
+    token = _HOLD.set(hold)
+    try:
+        yield
+    finally:
+        _HOLD.reset(token)

@@ -8,7 +8,7 @@ from normcheck.signature import Array, Tensors
 
 # What one sample's label is. "class": a whole number, as a 0-d array. "mask": a class for each pixel, as [H, W].
 # "boxes": rows of x1, y1, x2, y2 in the pixels of the picture's file, then class, is-crowd and area. "values": anything
-# else, such as a clean picture or an embedding, laid out as the data set has it.
+# else, such as an embedding, laid out as the data set has it. A clean picture is prepared as the input is.
 LabelKind: TypeAlias = Literal["class", "mask", "boxes", "values"]
 
 
@@ -41,7 +41,7 @@ class Batch:
     items: Sequence[Item]
     # The number of rows. 0 for a model that has no axis for the batch, and so takes one sample.
     rows: int
-    # Why each of the samples that were passed over since the last batch could not be read, by index.
+    # The samples that were passed over since the last batch, by index: each one's name, and why it cannot be read.
     unreadable: dict[int, str] = field(default_factory=dict)
 
 
@@ -74,6 +74,8 @@ class Feed(Protocol):
     batch_size: int
     # What is done to each sample, in words. Feeds of one data set that say the same give the same values.
     preprocessing: str | None
+    # For pictures: the span of the values that the levels from 0 to 255 become, which is PSNR's peak.
+    peak: float | None
 
     def batches(self) -> Iterator[Batch]:
         """Each sample once, in order, and the same each time. A last batch may have only `unreadable` ones."""

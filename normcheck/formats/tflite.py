@@ -61,6 +61,11 @@ def read(format_name: str, path: Path, config: Path | None) -> ModelInfo:
         roles=_lookups(graph),
         narrowing=_narrowing(graph),
         steps=_steps(graph),
+        quantised={
+            tensors[place].name: (graph.scales[place], graph.zero_points.get(place, 0))
+            for place in (*graph.inputs, *graph.outputs)
+            if place in graph.scales and "int" in (tensors[place].dtype or "")
+        },
     )
 
 

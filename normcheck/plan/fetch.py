@@ -39,9 +39,14 @@ class Url:
     def is_hub(self) -> bool:
         return self.text.lower().startswith("hf://")
 
+    @property
+    def hub_kind(self) -> str | None:
+        """The Hub keeps data sets apart from models, under `hf://datasets/`."""
+        return "dataset" if self.text.lower().startswith("hf://datasets/") else None
+
     def hub_parts(self) -> tuple[str, str, str | None]:
         """Repository, path and revision of `hf://owner/repo[@revision]/path`."""
-        parts = self.text[len("hf://") :].split("/", 2)
+        parts = self.text[len("hf://datasets/" if self.hub_kind else "hf://") :].split("/", 2)
         if len(parts) < 3 or not all(parts):
             raise InputError(f"write {self} as hf://OWNER/REPOSITORY/PATH, such as hf://owner/net/onnx/model.onnx.")
         repository, _, revision = parts[1].partition("@")
@@ -105,7 +110,7 @@ def download(
 
         repository, path, revision = url.hub_parts()
         try:
-            address = hf_hub_url(repository, path, revision=revision)
+            address = hf_hub_url(repository, path, repo_type=url.hub_kind, revision=revision)
         except ValueError as error:
             raise InputError(f"{url}: {error}") from None
 
@@ -155,7 +160,7 @@ def _from_hub(url: Url, sha256: str | None) -> Path:
     repository, filename, revision = url.hub_parts()
     try:
         with disable_progress_bars():
-            path = Path(hf_hub_download(repository, filename, revision=revision))
+            path = Path(hf_hub_download(repository, filename, repo_type=url.hub_kind, revision=revision))
     except (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         raise NotThereError(f"cannot download {url}: it does not exist, or needs HF_TOKEN.") from None
     except errors.HFValidationError as error:

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pydantic import ValidationError
 
@@ -17,9 +17,17 @@ from normcheck.formats.folders import model_in_package, stays_with
 from normcheck.plan.fetch import NotThereError, Url, fetch
 from normcheck.schema.spec import FILE_FLAGS, CustomOp, File, JobSpec, ModelFiles, Options, TensorFile
 from normcheck.schema.targets import Target
+from normcheck.tensors import image
+from normcheck.tensors.preprocessing import CONFIG_NAME
+
+if TYPE_CHECKING:
+    from normcheck.datasets.packing import Bundle
 
 Source: TypeAlias = str | os.PathLike[str]
 _DATA_SET = re.compile(r"test_data_set_\d+", re.IGNORECASE)
+# The file that each of these options means when it names a folder, and that is looked for beside the model.
+_USUAL_NAMES = {"classes": "config.json", "preprocessor": CONFIG_NAME, "tokenizer": "tokenizer.json"}
+_EXPORTS = ("onnx", "openvino")
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,8 @@ class JobRequest:
 
     spec: JobSpec
     paths: dict[str, Path]
+    # A data set of several files has the hash of their zip, which only an upload writes. Its path is the user's.
+    bundles: "dict[str, Bundle]" = field(default_factory=dict)
 
     def locate(self, file: File) -> Path:
         return self.paths[file.sha256]
@@ -46,6 +56,10 @@ def make_request(
     base_model: Source | None = None,
     base_config: Source | None = None,
     base_target: str | None = None,
+    dataset: Source | None = None,
+    classes: Source | None = None,
+    preprocessor: Source | None = None,
+    tokenizer: Source | None = None,
     sha256: str | None = None,
     folder: Path = Path(),
     fetched: dict[str, Path] | None = None,
@@ -91,12 +105,20 @@ def make_request(
             "inputs": [file for source in inputs for file in files.add_tensors(source, "input")],
             "expected": [file for source in expected for file in files.add_tensors(source, "output")],
         }
+        for_data = {"classes": classes, "preprocessor": preprocessor, "tokenizer": tokenizer}
+        found |= {key: files.add_usual(key, source) for key, source in for_data.items() if source}
+        if dataset:
+            found |= files.add_dataset(
+                dataset, [place, *earlier], options, [key for key in for_data if key not in found]
+            )
         spec = JobSpec.of(options, named | found, originals)
+        if preprocessor and not (dataset or any(file.suffix in image.SUFFIXES for file in spec.inputs)):
+            raise InputError("--preprocessor is for pictures, and neither --inputs nor --dataset names any.")
     except ValidationError as error:
         raise InputError(explain(error.errors())) from None
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
-    return JobRequest(spec, files.paths)
+    return JobRequest(spec, files.paths, files.bundles)
 
 
 @dataclass
@@ -107,6 +129,7 @@ class _Files:
     # Where each URL's content lies.
     fetched: dict[str, Path]
     paths: dict[str, Path] = field(default_factory=dict)
+    bundles: "dict[str, Bundle]" = field(default_factory=dict)
 
     def place(self, source: Source) -> Path | Url:
         return Url(str(source)) if Url.matches(source) else self.folder / os.path.expanduser(source)  # noqa: PTH111
@@ -184,6 +207,62 @@ class _Files:
                 return self.add(place, prefix + place.name) if isinstance(place, Url) or place.is_file() else None
         return None
 
+    def add_usual(self, key: str, source: Source) -> File:
+        """Add an option's file, for which its folder or its repository on the Hub may stand."""
+        place = self.place(source)
+        if isinstance(place, Url) and place.is_hub and place.text.rstrip("/").count("/") == 3:
+            return self.add(Url(f"{place.text.rstrip('/')}/{_USUAL_NAMES[key]}"))
+        return self.add(place / _USUAL_NAMES[key] if isinstance(place, Path) and place.is_dir() else place)
+
+    def add_dataset(
+        self, typed: Source, models: Sequence[Path | Url], options: Options, lacking: Sequence[str]
+    ) -> dict[str, File]:
+        """Add a data set and, for the `lacking` options, what it can use of the files that lie with the models."""
+        from normcheck.datasets.classes import names_all, read_classes
+        from normcheck.datasets.labels import find_labels
+        from normcheck.datasets.packing import Bundle
+        from normcheck.datasets.sources import open_source
+
+        place = self.place(typed)
+        if isinstance(place, Path) and place.is_dir():
+            path, name = place.absolute(), (place.resolve() if place.name in ("", "..") else place).name or "data"
+            own = [path, path.resolve().parent]
+        else:
+            file = self.add(place)
+            path, name = place.absolute() if isinstance(place, Path) else self.paths[file.sha256], file.filename
+            own = [place.parent] if isinstance(place, Path) else []
+        source = open_source(path, name, own_files=isinstance(place, Path))
+        if bundle := Bundle.of(source, path):
+            file = File(filename=name, sha256=bundle.sha256())
+            self.paths[file.sha256], self.bundles[file.sha256] = path, bundle
+        found, columns = {"dataset": file}, source.columns.values()
+        useful = {
+            "preprocessor": any(column.holds_pixels for column in columns),
+            "tokenizer": any(column.kind == "text" for column in columns),
+        }
+        for key in filter(useful.get, lacking):
+            with_data = [folder / CONFIG_NAME for folder in own if key == "preprocessor"]
+            if config := next(self._existing([*_with_models(models, _USUAL_NAMES[key]), *with_data]), None):
+                found[key] = config
+        for config in self._existing(_with_models(models, _USUAL_NAMES["classes"])) if "classes" in lacking else ():
+            # Many a config.json says nothing of classes, or only LABEL_0 and LABEL_1.
+            with suppress(InputError):
+                listed = read_classes(config.filename, self.paths[config.sha256])
+                if (labels := find_labels(source, options.metrics).classes) and names_all(labels, listed):
+                    return found | {"classes": config}
+        return found
+
+    def _existing(self, places: Sequence[Path | Url]) -> Iterator[File]:
+        for place in places:
+            if isinstance(place, Url) or place.is_file():
+                try:
+                    file = self.add(place)
+                except InputError:
+                    if isinstance(place, Path):
+                        raise
+                    continue  # a server may answer for what it lacks with any error, or with a web page
+                yield file
+
     def add_tensors(self, source: Source, side: str) -> list[TensorFile]:
         """Add `FILE`, `NAME=FILE`, or a folder in ONNX's test layout."""
         place, name = self.place(source), None
@@ -219,6 +298,20 @@ def _beside(model: Path | Url, relative: str) -> Path | Url:
     if not stays_with(model, model.parent, path := model.parent / relative):
         raise InputError(f"{path} is a link that leads outside the model's folder. Copy the file there.")
     return path
+
+
+def _with_models(models: Sequence[Path | Url], name: str) -> list[Path | Url]:
+    """The places of a file that belongs to these models: beside each, and above a folder such as the Hub's `onnx`."""
+    places: list[Path | Url] = []
+    for model in models:
+        if isinstance(model, Url):
+            folder = Url(model.beside("").text.rstrip("/"))
+            places += [model.beside(name), *([folder.beside(name)] if folder.name.lower() in _EXPORTS else [])]
+        else:
+            folder_path = model.absolute().parent
+            above = [folder_path.parent] if folder_path.name.lower() in _EXPORTS else []
+            places += [one / name for one in (folder_path, *above) if stays_with(model, one, one / name)]
+    return list(dict.fromkeys(places))
 
 
 def _model_in(folder: Path) -> Path:

@@ -49,6 +49,8 @@ class Graph:
     channels_first: bool
     # The largest scale of each quantised tensor, by its place.
     scales: dict[int, float]
+    # The first zero point of each that has one.
+    zero_points: dict[int, int]
 
     def names(self, places: Sequence[int]) -> list[str]:
         return [self.tensors[place].name for place in places]
@@ -86,6 +88,7 @@ def read_graph(path: Path, format_name: str) -> Graph:
             stateful=any(tensor.number(5, "b") for subgraph in subgraphs for tensor in subgraph.tables(0)),
             channels_first=format_name == "circle" and main.number(5, "b") == 1,
             scales=_scales(main.tables(0)),
+            zero_points=_zero_points(main.tables(0)),
         )
 
 
@@ -128,6 +131,11 @@ def _tensors(tables: list[Table], inputs: tuple[int, ...]) -> list[TensorInfo]:
 def _scales(tables: list[Table]) -> dict[int, float]:
     listed = {place: table.table(4).floats(2) for place, table in enumerate(tables) if table.place(4)}
     return {place: max(scales) for place, scales in listed.items() if any(scales)}
+
+
+def _zero_points(tables: list[Table]) -> dict[int, int]:
+    listed = {place: table.table(4).integers(3, "q") for place, table in enumerate(tables) if table.place(4)}
+    return {place: points[0] for place, points in listed.items() if points}
 
 
 def _operator(table: Table, code: int) -> Operator:

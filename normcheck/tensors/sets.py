@@ -14,6 +14,7 @@ from normcheck.runtimes.values import from_bfloat16_bits
 from normcheck.schema.spec import JobSpec, Locate, TensorFile
 from normcheck.signature import CONTAINERS, Array, Dimension, TensorInfo, Tensors
 from normcheck.tensors import image, pickled, text
+from normcheck.tensors.preprocessing import configured
 from normcheck.tensors.read import READERS, Entry, position_in_name, read_container, read_tensors
 
 _RAW_SUFFIXES = (".bin", ".raw")
@@ -129,18 +130,10 @@ class SetReader:
             return name, np.ascontiguousarray(entry.array.transpose(np.argsort(axes)))
         return name, entry.array
 
-    def _layout(self, info: TensorInfo) -> str:
-        if info.layout in ("NCHW", "NHWC"):
-            return info.layout
-        # A picture's channels give the layout away.
-        if info.shape and len(info.shape) >= 3 and (info.shape[-3] == 3) != (info.shape[-1] == 3):
-            return "NCHW" if info.shape[-3] == 3 else "NHWC"
-        return self.usual_layout
-
     def _file_axes(self, info: TensorInfo) -> tuple[int, ...] | None:
         """The model's axes in the order in which the user's files have them, if that is another."""
         layouts = self.spec.layouts
-        stated, own = layouts.get(info.name) or layouts.get(EVERY_TENSOR), self._layout(info)
+        stated, own = layouts.get(info.name) or layouts.get(EVERY_TENSOR), image.layout_of(info, self.usual_layout)
         return tuple(map(own.index, stated)) if stated and stated != own else None
 
     def _read_bare(self, file: TensorFile, path: Path, info: TensorInfo) -> Array:
@@ -151,7 +144,8 @@ class SetReader:
             default = self.default_shapes.get(info.name)
             # A default batch is for training; one picture is one picture.
             info = replace(info, shape=(None, *default[1:])) if default and len(default) == 4 else info
-            return image.read_image(path, info.as_held(), self._layout(info), self.spec.image)
+            layout, config = image.layout_of(info, self.usual_layout), configured(self.spec, self.locate)
+            return image.read_image(path, info.as_held(), layout, self.spec.image, config)
         if info.dtype == "str":
             raise InputError(f"{info.name!r} holds strings. Give them as .npy or .pb.")
         is_bfloat16, info = info.dtype == "bfloat16", info.as_held()

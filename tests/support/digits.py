@@ -60,7 +60,7 @@ def class_folders(folder, count=HELD_OUT, names="0123456789"):
 
 
 def weights(seed=0, steps=200):
-    """`w1`, `b1` to `w3`, `b3`. By default they get about 97% of the held-out samples right; fewer steps get less."""
+    """`w1`, `b1` to `w3`, `b3`. By default they get about 96% of the held-out samples right; fewer steps get less."""
     return {name: array.copy() for name, array in _trained(seed, steps).items()}
 
 

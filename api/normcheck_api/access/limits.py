@@ -3,13 +3,14 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from normcheck import formats
+from normcheck import datasets, formats
 from normcheck.errors import InputError
 from normcheck.formats.base import ModelInfo
 from normcheck.plan import Plan, make_plan
 from normcheck.schema.spec import Base, JobSpec, Locate
 from normcheck.tensors import image
 from normcheck.tensors.extent import least_elements, picture_size
+from normcheck.tensors.preprocessing import Preprocessing, configured
 from normcheck_api.access.authenticator import Caller
 from normcheck_api.settings import Settings
 
@@ -55,9 +56,12 @@ def bounded_plan(spec: JobSpec, locate: Locate, settings: Settings) -> Plan:
         hold("the model's inputs", (_fixed(info.shape) for info in stated.signature.inputs))
         hold("the model's outputs", (_fixed(info.shape) for info in stated.signature.outputs))
     pictures = (picture_size(locate(file)) for file in spec.inputs if file.suffix in image.SUFFIXES)
-    hold("the pictures as inputs", (_as_input(spec, model, sides) for sides in pictures))
+    steps = configured(spec, locate).fitted(spec.image, None) if spec.inputs else Preprocessing()
+    hold("the pictures as inputs", (_as_input(spec, model, steps, sides) for sides in pictures))
 
-    plan = make_plan(spec, locate)
+    # Planning reads a data set's index, its labels and its first batch, and each is measured before it is unpacked.
+    with datasets.held_to(lambda what, amount: _hold(amount, what, settings, "max_tensor_elements")):
+        plan = make_plan(spec, locate)
     hold("the tensor files", [plan.elements_read])
     for each in filter(None, (plan, plan.base, *plan.sweep)):
         hold("the inputs", map(math.prod, each.shapes.values()))
@@ -75,9 +79,11 @@ def _fixed(shape: Sequence[object] | None) -> int:
     return math.prod(size for size in shape or () if isinstance(size, int))
 
 
-def _as_input(spec: JobSpec, model: ModelInfo, sides: tuple[int, int]) -> int:
+def _as_input(spec: JobSpec, model: ModelInfo, steps: Preprocessing, sides: tuple[int, int]) -> int:
     """Estimate the most elements that a picture can become: it is resized, and repeated along a fixed batch."""
     most = 0
+    if all(sides) and (steps.size or steps.shorter or steps.longer or steps.crop):
+        most, sides = 3 * math.prod(steps.resized(sides)), steps.crop or steps.resized(sides)
     for info in model.signature.inputs:
         default = model.default_shapes.get(info.name)
         shape = spec.shapes.get(info.name) or (default and (None, *default[1:])) or info.shape or (None,) * 4
