@@ -35,7 +35,7 @@ def open_feed(
 ) -> Feed:
     """Fit a data set to a model's inputs, or raise `InputError`.
 
-    `layout` is how the model's format usually holds pictures. `aliases` gives other names of its inputs.
+    `layout` is how the model's format usually holds pictures. `aliases` has another name for some of its inputs.
     """
     from normcheck.datasets.feed import ModelFeed
     from normcheck.datasets.samples import Samples

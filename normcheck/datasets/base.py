@@ -31,6 +31,8 @@ class Item:
     # For a picture: the width and height of its file, and of the model's input.
     file_size: tuple[int, int] | None = None
     fed_size: tuple[int, int] | None = None
+    # For a label that is a picture and was prepared as the input is: the span of its values, which is PSNR's peak.
+    peak: float | None = None
 
 
 @dataclass(frozen=True)
@@ -74,8 +76,6 @@ class Feed(Protocol):
     batch_size: int
     # What is done to each sample, in words. Feeds of one data set that say the same give the same values.
     preprocessing: str | None
-    # For pictures: the span of the values that the levels from 0 to 255 become, which is PSNR's peak.
-    peak: float | None
 
     def batches(self) -> Iterator[Batch]:
         """Each sample once, in order, and the same each time. A last batch may have only `unreadable` ones."""

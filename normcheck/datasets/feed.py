@@ -5,7 +5,7 @@ import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import chain, repeat, takewhile
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from normcheck.datasets.ahead import ahead
 from normcheck.datasets.base import Batch, DataSet, Item
 from normcheck.datasets.coco import Coco
 from normcheck.datasets.files import OverLimitError
-from normcheck.datasets.matching import MOST_TRIED, Matching, unreadable_start
+from normcheck.datasets.matching import Matching, tried_places, unreadable_start
 from normcheck.datasets.pictures import open_picture
 from normcheck.datasets.pixels import read_mask
 from normcheck.datasets.samples import Samples
@@ -33,6 +33,8 @@ _LARGEST_BATCH, _LARGEST_TEXT_BATCH = 256, 16
 _CHUNK_BYTES, _LARGEST_CHUNK = 2**22, 256
 # Smaller pictures spend their time in Python, where threads only get in each other's way.
 _PIXELS_FOR_THREADS, _MOST_THREADS = 128 * 128, 8
+# A chunk, and where its samples go once they are prepared.
+_Task: TypeAlias = tuple[Prepared, Chunk]
 
 
 class ModelFeed:
@@ -51,7 +53,6 @@ class ModelFeed:
             self._columns.append(str(data.labels.column))
         self._batched = {slot.name: filler.batched for filler in self._fillers for slot in filler.slots}
         self.preprocessing = "; ".join(filter(None, (filler.said for filler in self._fillers))) or None
-        self.peak = self._pictures.peak if self._pictures else None
 
         sample = self._first_sample()
         firsts = (slot.info.shape[0] for slot in self._slots if self._batched.get(slot.name) and slot.info.shape)
@@ -79,7 +80,7 @@ class ModelFeed:
 
     def _first_sample(self) -> Tensors:
         reasons = []
-        with closing(self._chunks(self._data.places[:MOST_TRIED], repeat(1))) as chunks:
+        with closing(self._chunks(tried_places(self._data), repeat(1))) as chunks:
             for task in chunks:
                 prepared = self._inputs(task)
                 if not prepared.failed:
@@ -113,22 +114,21 @@ class ModelFeed:
                         yield from batches or ()
         yield from dealer.rest()
 
-    def _chunks(self, places: Array, steps: Iterator[int]) -> Generator[tuple[int, Chunk], None, None]:
-        """Each chunk with the index of its first sample."""
+    def _chunks(self, places: Array, steps: Iterator[int]) -> Generator[_Task, None, None]:
         start = 0
         with closing(self._data.source.read(places, self._columns, steps)) as chunks:
             for chunk in chunks:
-                yield start, chunk
-                start += len(chunk[self._columns[0]])
+                end = start + len(chunk[self._columns[0]])
+                yield Prepared(start, places[start:end]), chunk
+                start = end
 
-    def _inputs(self, task: tuple[int, Chunk]) -> Prepared:
-        start, chunk = task
-        prepared = Prepared(start, self._data.places[start : start + len(chunk[self._columns[0]])])
+    def _inputs(self, task: _Task) -> Prepared:
+        prepared, chunk = task
         for filler in self._fillers:
             filler.fill(chunk, prepared)
         return prepared
 
-    def _prepared(self, task: tuple[int, Chunk]) -> Prepared:
+    def _prepared(self, task: _Task) -> Prepared:
         prepared, data = self._inputs(task), self._data
         if isinstance(data.source, Coco) and data.label_kind:
             prepared.labels = [data.source.boxes(place, data.numbers) for place in prepared.places.tolist()]
@@ -154,6 +154,7 @@ class ModelFeed:
                 mask = read_mask(data, cell, column)
                 return pictures.mask_as_fed(mask, size) if pictures and size else mask
             if pictures and size and data.source.columns[column].holds_pixels:
+                prepared.peak = pictures.peak
                 return pictures.clean_picture(cell, column, size)
             if data.source.columns[column].kind != "picture":
                 return array_of(cell, column)
@@ -221,7 +222,8 @@ class _Dealer:
         even = [place for place, name in enumerate(self._names) if name not in feed.ragged()]
         facts = (prepared.labels, prepared.tokens, prepared.file_sizes, prepared.fed_sizes)
         samples = zip(*prepared.inputs.values(), strict=True)
-        for at, (sample, *own) in enumerate(zip(samples, *(one or repeat(None) for one in facts), strict=False)):
+        described = zip(samples, *(one or repeat(None) for one in facts), strict=False)
+        for at, (sample, label, tokens, file_size, fed_size) in enumerate(described):
             index = prepared.start + at
             if at in prepared.failed:
                 self._unreadable[index] = f"{feed.dataset.sample_name(index)}: {prepared.failed[at]}"
@@ -231,7 +233,7 @@ class _Dealer:
                 batches.append(self._dealt())
             self._shapes = shapes
             self._samples.append(sample)
-            self._items.append(Item(index, *own))
+            self._items.append(Item(index, label, tokens, file_size, fed_size, prepared.peak))
             if len(self._samples) == feed.batch_size:
                 batches.append(self._dealt())
         return batches

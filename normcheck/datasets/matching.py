@@ -6,6 +6,8 @@ from contextlib import closing, suppress
 from itertools import repeat
 from typing import Any
 
+import numpy as np
+
 from normcheck.datasets.files import Archive, OverLimitError
 from normcheck.datasets.labels import numbers
 from normcheck.datasets.pictures import open_picture
@@ -17,10 +19,11 @@ from normcheck.datasets.text import TextFiller, token_slots
 from normcheck.errors import InputError, quoted
 from normcheck.formats.base import ModelInfo
 from normcheck.schema.spec import ImageOptions, JobSpec, Locate
+from normcheck.signature import Array
 from normcheck.tensors.preprocessing import CONFIG_NAME, MOST_CONFIG_BYTES, configured, read_config
 
 # If none of this many samples can be read, the fault is in the job and not in them.
-MOST_TRIED = 100
+_MOST_TRIED = 100
 # Columns that number the rows, and are no features.
 _INDEX = re.compile(r"(row_?|sample_?)?(id|idx|index|no|nr)|#|unnamed:_\d+|_index_level_\d+_")
 
@@ -139,7 +142,7 @@ class Matching:
     def _first(self, key: str, check: Callable[[Any], object]) -> Any:
         """The first cell of a column that passes a check."""
         data, reasons = self._data, []
-        with closing(data.source.read(data.places[:MOST_TRIED], [key], repeat(1))) as chunks:
+        with closing(data.source.read(tried_places(data), [key], repeat(1))) as chunks:
             for chunk in chunks:
                 try:
                     check(chunk[key][0])
@@ -152,6 +155,12 @@ class Matching:
         raise unreadable_start(data, reasons[0] + advice)
 
 
+def tried_places(data: Samples) -> Array:
+    """Where to look for a sample that shows how the data set fits a model. It is the same for every subset."""
+    first = np.arange(min(data.total, _MOST_TRIED // 2))
+    return np.union1d(first, np.linspace(0, data.total - 1, _MOST_TRIED // 2).astype(np.int64))
+
+
 def unreadable_start(data: Samples, reason: str) -> InputError:
-    which = f"the first {MOST_TRIED}" if data.size > MOST_TRIED else "the"
-    return InputError(f"none of {which} samples of {data.name} can be read. {data.sample_name(0)}: {reason}")
+    tried = f" of the {len(tried_places(data))} that were tried" if len(tried_places(data)) < data.total else ""
+    return InputError(f"no sample of {data.name}{tried} can be read. {data.source.sample_name(0)}: {reason}")

@@ -61,8 +61,7 @@ def slots_of(model: ModelInfo, spec: JobSpec, usual_layout: str, aliases: Mappin
     """What `--shape` says of other models' inputs is passed over, since one job feeds several."""
     slots, model = [], model if model.default_shapes else model.with_open_shapes()
     for info in model.signature.inputs:
-        pairs = (pair for pair in aliases.items() if info.name in pair)
-        names = tuple(dict.fromkeys((info.name, *(name for pair in pairs for name in pair))))
+        names = tuple(dict.fromkeys((info.name, aliases.get(info.name, info.name))))
         asked = next((spec.shapes[name] for name in names if name in spec.shapes), None)
         shape = info.shape if info.shape is not None else asked and (None,) * len(asked)
         # A default batch is for training.
@@ -102,6 +101,7 @@ class Prepared:
     tokens: Sequence[int | None] | None = None
     file_sizes: Sequence[Size | None] | None = None
     fed_sizes: Sequence[Size | None] | None = None
+    peak: float | None = None
     # Why each cannot be read, by its position in the chunk.
     failed: dict[int, str] = field(default_factory=dict)
 
