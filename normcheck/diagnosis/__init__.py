@@ -2,11 +2,13 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from normcheck.diagnosis import trust
 from normcheck.diagnosis.budget import Budget, OutOfTimeError
 from normcheck.diagnosis.departure import explain_model, explain_target
+from normcheck.diagnosis.drop import explain_mismatch
 from normcheck.diagnosis.incident import Incident
 from normcheck.diagnosis.inquiry import Inquiry
 from normcheck.diagnosis.probes import have_one_graph
@@ -63,10 +65,8 @@ def _find(diagnosis: Diagnosis, incident: Incident, budget: Budget, inquiry: Inq
         wrong, right = Chain(incident, budget).find_step(diagnosis)
         if wrong:
             trust.check_that_it_is_more_than_rounding(incident)
-            if wrong.is_candidate and not wrong.failure and have_one_graph(right.plan, incident.wrong):
-                inquiry.between_models(replace(incident, plan=right.plan, target=wrong.target), right.target)
-            else:
-                explain_model(diagnosis, incident, wrong, right, budget)
+            find_fault = partial(_find_in_model, diagnosis, incident, (wrong, right), budget, inquiry)
+            explain_mismatch(diagnosis, incident, (wrong, right), budget, find_fault)
             return
         if incident.refused:
             raise FindingError("unknown", "What a runtime refuses is not taken apart.")
@@ -81,6 +81,16 @@ def _find(diagnosis: Diagnosis, incident: Incident, budget: Budget, inquiry: Inq
         inquiry.between_runtimes(incident, trusted, is_confirmed=is_confirmed)
     else:
         explain_target(diagnosis, incident, Side(incident.plan, incident.target), Side(incident.plan, trusted), budget)
+
+
+def _find_in_model(
+    diagnosis: Diagnosis, incident: Incident, sides: tuple[Side, Side], budget: Budget, inquiry: Inquiry
+) -> None:
+    wrong, right = sides
+    if wrong.is_candidate and not wrong.failure and have_one_graph(right.plan, incident.wrong):
+        inquiry.between_models(replace(incident, plan=right.plan, target=wrong.target), right.target)
+    else:
+        explain_model(diagnosis, incident, wrong, right, budget)
 
 
 def _as_finding(error: Exception, run_message: str) -> FindingError:

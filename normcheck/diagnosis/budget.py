@@ -1,7 +1,7 @@
 """The diagnosis's time, and the runs that it is spent on."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -78,6 +78,25 @@ class Budget:
             session.open(staged.setup(target, inputs))
             yield from session.record(inputs)
             session.close()
+
+    @contextmanager
+    def loaded(self, model: Model, target: Target, first: Tensors) -> Iterator[Callable[[Tensors], Tensors]]:
+        """A model that is loaded once, and then called often. Nothing else may run until the block ends."""
+        supervision = self._supervision.within(self._plan.spec.model_copy(update={"timeout": self.seconds_left()}))
+
+        def call(inputs: Tensors) -> Tensors:
+            self.seconds_left()
+            return session.infer(inputs)
+
+        try:
+            with stage(model) as staged, Session(target, supervision).started() as session:
+                session.open(staged.setup(target, first))
+                yield call
+                session.close()
+        except RunError as error:
+            if error.outcome in ("timeout", "cancelled"):
+                raise OutOfTimeError from None
+            raise
 
     def _execute(self, model: Model, target: Target, inputs: Tensors, *, twice: bool, in_place: bool) -> list[Tensors]:
         changes = {

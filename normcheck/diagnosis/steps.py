@@ -37,7 +37,7 @@ class Chain:
         incident, plan = self._incident, self._incident.plan
         before = right = self._truth()
         diagnosis.steps, wrong = [StepError(name=right.model.filename, ran_on=str(right.target))], None
-        for name, its_plan in _conversions(plan):
+        for name, its_plan in conversions_of(plan):
             side, step = self._tried(its_plan, before) if isinstance(its_plan, Plan) else (None, None)
             diagnosis.steps.append(step or StepError(name=name, problem=str(its_plan)))
             if side and step and not wrong:
@@ -132,7 +132,7 @@ class Chain:
         return step
 
 
-def _conversions(plan: Plan) -> Iterator[tuple[str, Plan | InputError]]:
+def conversions_of(plan: Plan) -> Iterator[tuple[str, Plan | InputError]]:
     """Each model after the original, with the plan that has it as its reference model, or why there is none."""
     for model in reversed(plan.between):
         try:
@@ -164,7 +164,7 @@ def blame_by_signatures(plan: Plan, target: Target) -> Diagnosis | None:
     """The first model whose inputs or outputs are not the original's, where no answer was wrong."""
     if not (plan.pairing.lost or plan.pairing.faults):
         return None
-    conversions = list(_conversions(plan))
+    conversions = list(conversions_of(plan))
     names = [*(name for name, _ in conversions), str(target)]
     # The job's model differs in the same way from each model that is still right.
     first = next(
