@@ -61,9 +61,9 @@ class Arrays(Source):
             if whole > _MOST_WHOLE_BYTES:
                 fix = "is in Fortran's order. Save numpy.ascontiguousarray of it" if stored.fortran else "is too large"
                 raise InputError(f"{self.name}: {key!r}, {list(stored.shape)}, {fix}.")
-        if (key := column_named(self._arrays, _NAMES)) and self._arrays[key].dtype.kind in "SU":
-            listed = self._arrays.pop(key)
-            files.hold(f"the number of bytes in {key!r}", listed.shape[0] * listed.row_bytes)
+        if (named := column_named(self._arrays, _NAMES)) and self._arrays[named].dtype.kind in "SU":
+            listed = self._arrays.pop(named)
+            files.hold(f"the number of bytes in {named!r}", listed.shape[0] * listed.row_bytes)
             with reading(self.name), _reader(listed) as read:
                 names = read(np.arange(min(listed.shape[0], 2**20))).ravel().tolist()
             self.class_names = dict.fromkeys(self._arrays, names)

@@ -132,7 +132,7 @@ def _loose(name: str) -> str:
 def _whole_numbers(names: Sequence[str]) -> Array | None:
     if not all(map(_WHOLE.fullmatch, names)) or not 0 <= max(map(int, names)) < _MOST_CLASSES:
         return None
-    return np.maximum(np.array([int(name) for name in names]), -1)
+    return np.array([max(int(name), -1) for name in names])
 
 
 def _check_numbers(numbers: Array, known: Mapping[int, object], where: str) -> None:
@@ -177,6 +177,7 @@ def _from_json(content: Any) -> dict[int, list[str]]:
     if isinstance(content, dict):
         keys = ("id2label", "label2id", "names", "classes", "labels", "label_names", "categories")
         content = next((content[key] for key in keys if isinstance(content.get(key), dict | list)), content)
+    pairs: list[tuple[Any, Any]]
     if isinstance(content, list):
         pairs = [
             (one.get("id"), one.get("name")) if isinstance(one, dict) else (n, one) for n, one in enumerate(content)
@@ -187,7 +188,7 @@ def _from_json(content: Any) -> dict[int, list[str]]:
         pairs = [(number, name) for name, number in content.items()]
     else:
         raise ValueError("it has no 'id2label', and is no map between numbers and names")
-    entries = defaultdict(list)
+    entries = defaultdict[int, list[str]](list)
     for number, name in pairs:
         # Keras lists a WordNet id and a name for each.
         entries[int(number)] += [str(one) for one in name] if isinstance(name, list) and name else _names(str(name))

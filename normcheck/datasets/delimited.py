@@ -4,10 +4,11 @@ import ast
 import csv
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from normcheck.signature import Array
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS = 20
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.I)
 _COULD_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _WITH_DECIMAL_COMMA = re.compile(r"[-+]?(\d*|\d{1,3}(\.\d{3})+),\d+(e[-+]?\d+)?|[-+]?\d{1,3}(\.\d{3}){2,}", re.I)
 _WITH_DECIMAL_POINT = re.compile(r"[-+]?(\d*|\d{1,3}(,\d{3})+)\.\d+(e[-+]?\d+)?|[-+]?\d{1,3}(,\d{3}){2,}", re.I)
@@ -42,7 +44,7 @@ class Delimited(TextTable):
         super().__init__(name, files, [member])
         # Its default refuses a cell that holds a picture's values. The limit is one for the whole process.
         csv.field_size_limit(max(csv.field_size_limit(), LONGEST_LINE))
-        self._dialect, self._decimal = self._find_dialect(), "."
+        self._dialect, self._decimal, self._total = self._find_dialect(), ".", ""
         self._places = self._named_columns()
         try:
             self._survey()
@@ -52,11 +54,13 @@ class Delimited(TextTable):
             # Many TSV files, GLUE's among them, quote nothing, and so may open a quote that they never close.
             self._dialect, self._pictures = self._dialect._replace(quoting=csv.QUOTE_NONE), []
             self._survey()
+        if self._total:
+            self.warnings.append(f"The last row of {self.name}, {self._total!r}, is taken for a sum and left out.")
 
     def _find_dialect(self) -> _Dialect:
         """The separator and the header with which the first lines are most like a table."""
         lines = list(islice(self._lines(), FIRST_ROWS))
-        found = []
+        found: list[tuple[tuple[float, ...], _Dialect]] = []
         for separator in _SEPARATORS:
             with suppress(csv.Error):
                 found += _headers(list(csv.reader(lines, delimiter=separator, skipinitialspace=True)), separator)
@@ -108,6 +112,14 @@ class Delimited(TextTable):
         self._decimal = "," if sure == {","} else "."
 
     def _rows(self) -> Iterator[list[str] | Unreadable]:
+        for row, following in pairwise(chain(self._filled_rows(), [None])):
+            assert row is not None
+            if following is None and isinstance(row, list) and _TOTAL.fullmatch(row[0].strip()):
+                self._total = row[0].strip()
+            else:
+                yield row
+
+    def _filled_rows(self) -> Iterator[list[str] | Unreadable]:
         separator, quoting, skipped, header = self._dialect
         lines = self._lines()
         # A title may hold a stray quote, so only the rows are read strictly.
@@ -180,7 +192,9 @@ def _guessed(cell: str) -> Any:
 
 
 def _bare(cell: str) -> str:
-    return _GROUPING.sub("", cell.strip().replace("\N{MINUS SIGN}", "-"))
+    """A number without the marks that group its digits, and with its sign in front, where accountants have none."""
+    text = unicodedata.normalize("NFKC", cell).strip().replace("\N{MINUS SIGN}", "-")
+    return _GROUPING.sub("", re.sub(r"^\(([\d.,' ]+)\)$|^([\d.,' ]+)-$", r"-\1\2", text))
 
 
 def _number(cell: str, decimal: str) -> float | None:

@@ -4,12 +4,12 @@ import math
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from itertools import chain, repeat, takewhile
+from itertools import chain, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from normcheck.datasets.ahead import ahead
+from normcheck.datasets.ahead import ahead, spread
 from normcheck.datasets.base import Batch, DataSet, Item
 from normcheck.datasets.coco import Coco
 from normcheck.datasets.files import OverLimitError
@@ -103,15 +103,9 @@ class ModelFeed:
         with closing(self._chunks(self._data.places, chain([self.batch_size], repeat(self._step)))) as chunks:
             # A plan takes only the first batch, and needs no thread for that.
             yield from dealer.add(self._prepared(next(chunks)))
-            many = self._threads > 1
-            with closing(
-                ahead(self._prepared, chunks, self._threads) if many else (self._prepared(c) for c in chunks)
-            ) as ready:
-                # One thread reads and deals, so that the caller's only takes what is finished.
-                dealt = map(dealer.add, ready)
-                with closing(ahead(lambda _: next(dealt, None), repeat(None), 1)) as lists:
-                    for batches in takewhile(lambda batches: batches is not None, lists):
-                        yield from batches or ()
+            ready = spread(self._prepared, chunks, self._threads)
+            with closing(ready), closing(ahead(map(dealer.add, ready))) as dealt:
+                yield from chain.from_iterable(dealt)
         yield from dealer.rest()
 
     def _chunks(self, places: Array, steps: Iterator[int]) -> Generator[_Task, None, None]:

@@ -1,6 +1,7 @@
 """Which column holds the labels, and what kind they are."""
 
 import math
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -138,6 +139,10 @@ def _of_scalars(source: Source, key: str, metrics: Sequence[str]) -> Labels:
             odd = quoted(names[place] for place in strays)
             warnings.append(f"The labels of {source.name} are numbers, so rows with {odd} count as having none.")
         codes = np.where(np.isin(codes, words), -1, codes)
+    usual = _usual_spellings(names, counts)
+    if respelt := [f"{names[own]} as {names[its]}" for own, its in enumerate(usual) if own != its]:
+        warnings.append(f"In {source.name}, labels that are only spelt otherwise count as one: {quoted(respelt)}.")
+        codes = np.array([*usual, -1])[codes]
     used = np.unique(codes[codes >= 0])
     codes, names = np.where(codes < 0, -1, np.searchsorted(used, codes)), [names[place] for place in used]
     if set(names) <= {"-1"}:
@@ -149,12 +154,26 @@ def _of_scalars(source: Source, key: str, metrics: Sequence[str]) -> Labels:
     )
 
 
+def _usual_spellings(names: list[str], counts: Array) -> list[int]:
+    """The place of each name's commonest spelling. As a class of its own, "Cat" would shift all that follow it."""
+
+    def key(name: str) -> str:
+        text = unicodedata.normalize("NFKC", name).rstrip(".")
+        # Letters and symbols, such as a and A, are classes that differ only so.
+        return " ".join(text.casefold().split()) if len(text) > 2 else name
+
+    keys, usual = list(map(key, names)), dict[str, int]()
+    for place in sorted(range(len(names)), key=lambda place: (-counts[place], names[place] != keys[place])):
+        usual.setdefault(keys[place], place)
+    return [usual[one] for one in keys]
+
+
 def _name(cell: Any) -> str | None:
     """A class's name, which is the same for 3, 3.0, "3" and [3]. None if it has none."""
     if isinstance(cell, list | np.ndarray):
         return _name(cell[0]) if len(cell) == 1 else None
     if isinstance(cell, str):
-        text = cell.strip()
+        text = cell.strip().strip("\0")
         whole, point, rest = text.partition(".")
         text = whole if point and whole.lstrip("-").isdecimal() and not rest.strip("0") else text
         text = {"true": "1", "false": "0"}.get(text.lower(), text)

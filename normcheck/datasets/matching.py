@@ -15,6 +15,7 @@ from normcheck.datasets.pixels import PictureFiller
 from normcheck.datasets.samples import Samples
 from normcheck.datasets.slots import ArrayFiller, Filler, Slot, StringFiller, array_of, usable
 from normcheck.datasets.source import column_named, plain
+from normcheck.datasets.tables import is_text_column
 from normcheck.datasets.text import TextFiller, token_slots
 from normcheck.errors import InputError, quoted
 from normcheck.formats.base import ModelInfo
@@ -89,7 +90,9 @@ class Matching:
             if len(able := waiting() if len(waiting()) == 1 and not self.fillers else able) == 1:
                 self._add(self._filler(able[0], [key]))
         if (texts := self._data.text_columns()) and set(texts) <= set(free("text")):
-            if roles := token_slots(self.missing):
+            # A table of whole numbers may have a column of names or remarks too.
+            is_meant = self._spec.tokenizer or is_text_column(texts[0]) or not (free("array") or self._features())
+            if is_meant and (roles := token_slots(self.missing)):
                 self._add(TextFiller(roles, texts, self._spec, self._locate, self._model))
             elif len(texts) == len(strings := [slot for slot in waiting() if slot.dtype == "str"]) == 1:
                 self._add(self._filler(strings[0], texts))

@@ -4,7 +4,7 @@ import io
 from functools import cache
 from typing import IO
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from normcheck.datasets.files import Files, suffix_of
 from normcheck.errors import InputError
@@ -68,5 +68,5 @@ def _opened(file: IO[bytes]) -> Image.Image:
     try:
         # Loading all of Pillow's other decoders takes as long as five hundred small pictures do.
         return Image.open(file, formats=DECODERS[:2])
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         return Image.open(file, formats=_decoders())

@@ -11,7 +11,7 @@ from PIL import Image
 from normcheck.datasets.files import OverLimitError
 from normcheck.datasets.pictures import MOST_PIXELS, open_picture
 from normcheck.datasets.samples import Samples
-from normcheck.datasets.slots import Prepared, Slot, array_of, layout_by_channels, usable
+from normcheck.datasets.slots import Filler, Prepared, Slot, array_of, layout_by_channels, usable
 from normcheck.datasets.source import Chunk
 from normcheck.errors import InputError
 from normcheck.formats.base import ModelInfo
@@ -24,7 +24,7 @@ from normcheck.tensors.preprocessing import Preprocessing, Size
 _IGNORED = 255
 
 
-class PictureFiller:
+class PictureFiller(Filler):
     """An input from a column of pictures, or from levels from 0 to 255: in arrays, or each in its own column."""
 
     def __init__(
@@ -50,7 +50,7 @@ class PictureFiller:
         if spec.image.size and size and spec.image.size != size:
             raise InputError(f"--image-size is not the size of input {slot.name!r}, {slot.info}. Leave it out.")
         self.steps = config.fitted(spec.image, size, may_crop=data.label_kind != "boxes")
-        self.said: str | None = f"{'grey' if self._channels == 1 else 'colour'} pictures, {self.steps}"
+        self.said = f"{'grey' if self._channels == 1 else 'colour'} pictures, {self.steps}"
         self._levels = levels(self.steps, self._channels)
         self.peak = float(np.mean(np.abs(self._levels[:, 255] - self._levels[:, 0])))
         self._table = self._typed_levels()
@@ -153,7 +153,7 @@ class PictureFiller:
     def _opened(self, cell: Any, column: str, stated: Size | None = None) -> Image.Image:
         if isinstance(cell, bytes | str) and self._data.source.columns[column].kind == "picture":
             return open_picture(self._data.source.files, cell, stated)
-        array = array_of(cell, column)
+        array, layout = array_of(cell, column), "NHWC"
         if array.dtype != np.uint8 and ((array < 0) | (array > 255) | (array % 1 != 0)).any():
             raise InputError(
                 f"its {column!r} is {array.dtype} values that are no pixels from 0 to 255. "
@@ -164,7 +164,7 @@ class PictureFiller:
             array = array.reshape((height, width, -1) if self._stated_layout == "NHWC" else (-1, height, width))
             layout = self._stated_layout or "NCHW"
         else:
-            layout = self._stated_layout or layout_by_channels(array.shape) or "NHWC"
+            layout = self._stated_layout or layout_by_channels(array.shape) or layout
         array = array.transpose(1, 2, 0) if array.ndim == 3 and layout == "NCHW" else array
         if array.ndim not in (2, 3) or not array.size or (array.ndim == 3 and array.shape[2] not in MODES):
             raise InputError(f"its {column!r} is {list(array.shape)}, which is no picture for the --image flags.")
@@ -199,7 +199,8 @@ class PictureFiller:
         size = self.steps.resized(file_size)
         # Pillow fills with 0 what a crop lacks, so the classes are moved to make that the ignored one.
         moved = Image.fromarray(mask.astype(np.int32) - _IGNORED).resize(size, Image.Resampling.NEAREST)
-        return np.asarray(moved.crop(centre(size, self.steps.crop))) + _IGNORED
+        cropped: Array = np.asarray(moved.crop(centre(size, self.steps.crop))) + _IGNORED
+        return cropped
 
 
 def read_mask(data: Samples, cell: Any, column: str) -> Array:

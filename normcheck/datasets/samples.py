@@ -25,7 +25,7 @@ from normcheck.tensors.image import decoding, with_channels
 _PREVIEW_SIDE, _PREVIEW_CHARACTERS = 96, 200
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Samples:
     """The one implementation of `DataSet`."""
 

@@ -1,21 +1,22 @@
 """A model's inputs as a data set fills them, and the filling of one from arrays of numbers."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import combinations, islice
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from normcheck.datasets.labels import numbers
 from normcheck.datasets.source import Chunk, Unreadable
-from normcheck.errors import InputError
+from normcheck.errors import InputError, quoted
 from normcheck.formats.base import InputRole, ModelInfo
 from normcheck.runtimes.values import from_bfloat16_bits, to_bfloat16_bits
 from normcheck.schema.spec import JobSpec
 from normcheck.signature import Array, Dimension, TensorInfo
-from normcheck.tensors.image import MODES, layout_of
+from normcheck.tensors.image import layout_of
 from normcheck.tensors.preprocessing import Size
 
 
@@ -84,9 +85,10 @@ def slots_of(model: ModelInfo, spec: JobSpec, usual_layout: str, aliases: Mappin
 
 def layout_by_channels(shape: Sequence[Dimension]) -> str | None:
     """The layout of a shape whose last three axes have a picture's number of channels at only one end."""
-    if len(shape) < 3 or (shape[-3] in MODES) == (shape[-1] in MODES):
-        return None
-    return "NCHW" if shape[-3] in MODES else "NHWC"
+    for channels in (3, 1, 4) if len(shape) > 2 else ():
+        if channels in (shape[-3], shape[-1]):
+            return None if shape[-3] == shape[-1] else "NCHW" if shape[-3] == channels else "NHWC"
+    return None
 
 
 @dataclass
@@ -106,7 +108,7 @@ class Prepared:
     failed: dict[int, str] = field(default_factory=dict)
 
 
-class Filler(Protocol):
+class Filler(ABC):
     """Makes some of a model's inputs from some of a data set's columns."""
 
     slots: Sequence[Slot]
@@ -114,8 +116,9 @@ class Filler(Protocol):
     # Whether the first axis of those inputs is the batch. If so, a sample's arrays lack it.
     batched: bool
     # What it does, in words.
-    said: str | None
+    said: str | None = None
 
+    @abstractmethod
     def fill(self, chunk: Chunk, into: Prepared) -> None: ...
 
 
@@ -132,14 +135,16 @@ def array_of(cell: Any, column: str) -> Array:
     return array
 
 
-class ArrayFiller:
+class ArrayFiller(Filler):
     """An input from one column, or from several that each hold one number of it."""
 
     def __init__(self, slot: Slot, columns: Sequence[str], first: tuple[int, ...], layout: str | None) -> None:
         """`first` is the shape of the first sample, and `layout` what `--layout` says of it."""
-        self.slots, self.columns, self.said = [slot], columns, None
+        self.slots, self.columns = [slot], columns
         self._slot, self._layouts, shape = slot, (layout, slot.layout), slot.info.shape
         self.batched = shape is None or (bool(shape) and _fit(first, shape[1:], self._layouts) is not None)
+        if len(columns) > 1:
+            self.said = f"the columns {quoted(columns)}, in that order"
         self._wanted = shape[1:] if shape and self.batched else shape
         if _fit(first, self._wanted, self._layouts) is None:
             named = repr(columns[0]) if len(columns) == 1 else f"the columns {columns[0]!r} to {columns[-1]!r}"
@@ -175,11 +180,11 @@ class ArrayFiller:
         return self._slot.cast(values.transpose(0, *(axis + 1 for axis in axes)).reshape(len(values), *shape))
 
 
-class StringFiller:
+class StringFiller(Filler):
     """An input that takes text as it is."""
 
     def __init__(self, slot: Slot, column: str) -> None:
-        self.slots, self.columns, self.said = [slot], [column], None
+        self.slots, self.columns = [slot], [column]
         self.batched = slot.info.shape != ()
         self._shape = (1,) * len((slot.info.shape or ())[1:])
 

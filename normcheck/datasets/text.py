@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from normcheck.datasets.files import MOST_BYTES
-from normcheck.datasets.slots import Prepared, Slot, usable
+from normcheck.datasets.slots import Filler, Prepared, Slot, usable
 from normcheck.datasets.source import Chunk
 from normcheck.errors import InputError
 from normcheck.formats.base import ModelInfo
@@ -43,7 +43,7 @@ def token_slots(slots: Sequence[Slot]) -> dict[str, Slot]:
     return found if "ids" in found else {}
 
 
-class TextFiller:
+class TextFiller(Filler):
     def __init__(
         self, slots: dict[str, Slot], columns: Sequence[str], spec: JobSpec, locate: Locate, model: ModelInfo
     ) -> None:
@@ -69,7 +69,7 @@ class TextFiller:
         # What each input is padded with. Without a mask, padding changes the answer, so only a fixed length gets any.
         self._pads = {slot.name: pad if role == "ids" else 0 for role, slot in slots.items()}
         self.pads = self._pads if "mask" in slots and not self._fixed else {}
-        self.said: str | None = (
+        self.said = (
             f"{' and '.join(map(repr, columns))} through the tokenizer {spec.tokenizer.sha256[:12]}, "
             f"{'padded or cut to' if self._fixed else 'cut at'} {self.length} tokens"
         )

@@ -235,7 +235,8 @@ class _Files:
         if bundle := Bundle.of(source, path):
             file = File(filename=name, sha256=bundle.sha256())
             self.paths[file.sha256], self.bundles[file.sha256] = path, bundle
-        found, columns = {"dataset": file}, source.columns.values()
+        found = {"dataset": file}
+        columns = [column for key, column in source.columns.items() if key.lower() not in ("label", "labels")]
         useful = {
             "preprocessor": any(column.holds_pixels for column in columns),
             "tokenizer": any(column.kind == "text" for column in columns),
