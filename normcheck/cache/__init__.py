@@ -124,11 +124,14 @@ class Cache(BlobFolder):
                 with suppress(FileNotFoundError):
                     entries.append((*_use_and_size(path), path))
             in_use, count, total = self._in_use(), len(entries), sum(size for _, size, _ in entries)
-            share = 0 if everything else 1 if self._fits(count, total) else _LOW_MARK
+            # A file that alone is over the bound, as a data set may be, cannot stay. So it takes no other's place.
+            huge = sum(size for _, size, _ in entries if size > self._most_bytes)
+            share = 0 if everything else 1 if self._fits(count, total - huge) else _LOW_MARK
             for _, size, path in sorted(entries):
-                if not self._fits(count, total, share) and path.name not in in_use:
+                is_huge = size > self._most_bytes
+                if (is_huge or not self._fits(count, total - huge, share)) and path.name not in in_use:
                     shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
-                    count, total = count - 1, total - size
+                    count, total, huge = count - 1, total - size, huge - size * is_huge
             self._overfull.unlink(missing_ok=True) if self._fits(count, total) else self._overfull.touch()
             self._tally.write_text(f"{count} {total}\n")
 

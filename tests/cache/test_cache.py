@@ -59,6 +59,15 @@ def test_a_job_larger_than_the_cache_runs_and_the_bound_holds_afterwards(worker)
     assert not list(cache_folder("pins").glob("*.txt"))
 
 
+def test_one_file_larger_than_the_cache_evicts_no_other(worker):
+    content = bytes(2**20 + 1)
+    huge = File(filename="val", sha256=hashlib.sha256(content).hexdigest())
+    worker.use(A, B)
+    with worker.cache.lend([huge], lambda file: worker.cache.add([content])) as locate:
+        assert locate(huge).read_bytes() == content
+    assert (worker.kept(), worker.cache.has(huge.sha256)) == ([A, B], False)
+
+
 def test_another_process_keeps_its_files_until_it_is_killed(worker):
     worker.use(A)
     script = (
