@@ -1,5 +1,6 @@
 """An assertion for test suites."""
 
+from normcheck.reports.metrics import dataset_notes, metric_line
 from normcheck.reports.wording import details, printable, worst_first
 from normcheck.schema.results import Job, Run
 
@@ -17,8 +18,9 @@ def assert_passes(job: Job) -> Job:
         lines = [f"{job.name}: {len(others)} of {len(job.runs)} runs did not pass"]
         for run in others:
             reasons = ["Nothing was checked."] if run.outcome == "measured" else details(run)
+            reasons = [*map(metric_line, run.metrics), *reasons]
             lines += [f"{run.target}: {run.outcome or run.state}", *(f"  {line}" for line in reasons)]
-        raise AssertionError("\n".join(map(printable, lines)))
+        raise AssertionError("\n".join(map(printable, [*lines, *dataset_notes(job)])))
     return job
 
 

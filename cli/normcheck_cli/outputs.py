@@ -11,12 +11,14 @@ from normcheck.errors import InputError
 from normcheck.reports.csv import as_csv
 from normcheck.reports.junit import as_junit
 from normcheck.reports.markdown import as_markdown
+from normcheck.reports.metrics import metric_standing
 from normcheck.reports.wording import (
     WORST_FIRST,
     details,
     figures,
     input_notes,
     job_notes,
+    metric_table,
     standing,
     tables,
     worst_first,
@@ -85,6 +87,10 @@ def show_job(job: Job) -> None:
     say(job.name + (f" against {job.reference}" if job.reference else ""), "bold")
     for line in job_notes(job):
         say(line)
+    if (metrics := metric_table(runs)).rows:
+        say()
+        table(metrics.header, metrics.rows, [_STYLES[metric_standing(one)] for run in runs for one in run.metrics])
+        say()
     rows = [figures(run) for run in runs]
     header = [name for name in rows[0] if name != "over base" or any(run.comparison for run in runs)]
     table(header, [[row[name] for name in header] for row in rows], [_STYLES[standing(run)] for run in runs])

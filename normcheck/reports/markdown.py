@@ -7,12 +7,14 @@ from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
 from normcheck.reports.command import reproduce
+from normcheck.reports.metrics import amount, difference, exclusion, interval, worst_metric
 from normcheck.reports.wording import (
     details,
     figures,
     input_notes,
     is_good,
     job_notes,
+    metric_table,
     printable,
     standing,
     tables,
@@ -24,7 +26,7 @@ from normcheck.schema.results import Job, Run, verdict_of
 _SIGNS = {"fail": "❌", "inconclusive": "⚠️", "measured": "⏱️", "pass": "✅"}
 # GitHub refuses a comment of over 65,536 characters.
 _ROOM_FOR_ROWS, _ROOM_FOR_SECTIONS = 20_000, 42_000
-_MOST_LINES, _LONGEST_LINE = 30, 600
+_MOST_LINES, _LONGEST_LINE = 40, 600
 
 
 def as_markdown(jobs: Sequence[Job], typed: Typed | None = None, service: str | None = None) -> str:
@@ -32,6 +34,7 @@ def as_markdown(jobs: Sequence[Job], typed: Typed | None = None, service: str | 
     ranked, verdict = worst_first(jobs), verdict_of(job.verdict for job in jobs)
     counts = Counter(run.outcome or run.state for _, run in ranked)
     columns = ["l1", "linf", "p50 ms", *(["over base"] if any(run.comparison for _, run in ranked) else [])]
+    columns = ["metric", "drop (95% interval)", *columns] if any(run.metrics for _, run in ranked) else columns
     rows = [_row(job, run, columns, service) for job, run in ranked]
     sections = filter(None, (_section(job, run, typed) for job, run in ranked))
     blocks = [
@@ -45,19 +48,31 @@ def as_markdown(jobs: Sequence[Job], typed: Typed | None = None, service: str | 
 
 def _row(job: Job, run: Run, columns: Sequence[str], service: str | None) -> str:
     cells, target = figures(run), _text(run.target)
+    # The section below has them all.
+    if metric := worst_metric(run.metrics):
+        cells["metric"] = _text(f"{metric.name} {amount(metric, metric.value)}")
+        cells["drop (95% interval)"] = difference(metric, metric.drop) + (
+            f" ({interval(metric)})" if metric.interval else ""
+        )
     if service:
         target = f"[{target}]({quote(f'{service}/ui/runs/{run.id}', safe=':/%[]')})"
     return _line([_text(job.name), target, f"{_SIGNS[standing(run)]} {cells['outcome']}", *map(cells.get, columns)])
 
 
 def _section(job: Job, run: Run, typed: Typed | None) -> str | None:
-    lines = [*details(run), *job_notes(job), *input_notes(job)]
+    # It goes in a block of code, since escaping and shortening would spoil it for pasting.
+    to_paste = run.diagnosis and run.diagnosis.remedy and exclusion(run.diagnosis.remedy)
+    lines = [line for line in (*details(run), *job_notes(job), *input_notes(job)) if line.strip() != to_paste]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["[...]"]
     shortened = (line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]} [...]" for line in lines)
     blocks = ["\n".join(f"- {_text(line.strip(), first=True)}" for line in shortened)] if lines else []
+    if (metrics := metric_table([run])).rows:
+        blocks.insert(0, _table(metrics.header[1:], (_line(map(_text, row[1:])) for row in metrics.rows)))
+    if to_paste:
+        blocks.append(_code(to_paste, "python"))
     if not is_good(run):
-        blocks.append(_code(reproduce(job, run, typed)))
+        blocks.append(_code(reproduce(job, run, typed), "sh"))
     for table in tables(run):
         blocks += [f"**{table.title}**", _table(table.header, (_line(map(_text, row)) for row in table.rows))]
     heading = f"### {_text(job.name)} on {_text(run.target)}: {run.outcome or run.state}"
@@ -91,6 +106,6 @@ def _text(text: str, *, first: bool = False) -> str:
     return re.sub(r"^(\d+(?=[.)](?:\s|$))|(?=[-+]))", r"\1\\", text) if first else text
 
 
-def _code(command: str) -> str:
+def _code(command: str, language: str) -> str:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
-    return f"{fence}sh\n{printable(command)}\n{fence}"
+    return f"{fence}{language}\n{printable(command)}\n{fence}"

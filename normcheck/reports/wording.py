@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from normcheck.reports.metrics import dataset_notes, layer_lines, metric_details, metric_figures, most_telling
 from normcheck.schema.results import (
     Comparison,
     Diagnosis,
@@ -56,10 +57,11 @@ def is_good(run: Run) -> bool:
 
 
 def worst_first(jobs: Iterable[Job]) -> list[tuple[Job, Run]]:
-    def rank(pair: tuple[Job, Run]) -> tuple[int, float]:
+    def rank(pair: tuple[Job, Run]) -> tuple[int, float, float]:
         run = pair[1]
+        drop = max((metric.drop or 0 for metric in run.metrics if metric.passed is False), default=0)
         size = run.worst_norms().l2_rel if run.outcome == "mismatch" else run.comparison and run.comparison.ratio
-        return SEVERITY.index(run.outcome or run.state), -(size or 0)
+        return SEVERITY.index(run.outcome or run.state), -drop, -(size or 0)
 
     return sorted(((job, run) for job in jobs for run in job.runs), key=rank)
 
@@ -94,6 +96,12 @@ def figures(run: Run) -> dict[str, str]:
     }
 
 
+def metric_table(runs: Iterable[Run]) -> Table:
+    """A row for each metric of each run."""
+    rows = [{"target": run.target} | metric_figures(metric) for run in runs for metric in run.metrics]
+    return Table("metrics", list(rows[0]) if rows else [], [list(row.values()) for row in rows])
+
+
 def reason(run: Run) -> str:
     return run.message or (run.outcome if run.outcome else f"The run is still {run.state}.")
 
@@ -108,7 +116,7 @@ def job_notes(job: Job) -> list[str]:
         lines.append(f"baseline {job.spec.baseline}: {f'job {found}' if found else 'not found'}")
     if job.pruned_at:
         lines.append("Retention has left only this job's summary.")
-    return lines
+    return lines + dataset_notes(job)
 
 
 def input_notes(job: Job) -> list[str]:
@@ -145,6 +153,7 @@ def details(run: Run) -> list[str]:
     lines = [] if is_good(run) else [reason(run)]
     if run.suspect:
         lines.append("suspect: its device has since failed a canary. Run it again before you trust it.")
+    lines += _on_the_data_set(run)
     lines += _wrong_outputs(run)
     if run.comparison:
         lines += [_sides(run.comparison), *_answers(run)]
@@ -156,12 +165,23 @@ def details(run: Run) -> list[str]:
             if node.attributes:
                 lines.append(f"  {node.name}: {', '.join(f'{key}={value}' for key, value in node.attributes.items())}")
         lines += [f"{heading}: {text}" for heading, text in whereabouts(diagnosis).items()]
-        lines += _steps(diagnosis)
+        lines += [*_steps(diagnosis), *layer_lines(run, diagnosis)]
         if diagnosis.reproducer:
             lines += [f"reproducer: {diagnosis.reproducer}", f"  in it, run: {diagnosis.command}"]
     lines += [f"warning: {warning}" for warning in run.warnings]
     if run.outcome not in ("pass", "measured", "mismatch", "inconclusive", "slower"):
         lines += [f"log: {line}" for line in run.log.splitlines()[-_LOG_LINES:]]
+    return lines
+
+
+def _on_the_data_set(run: Run) -> list[str]:
+    """Give what a table of the metrics leaves out, and then the device check, which is a question of its own."""
+    open_questions = (metric.message for metric in run.metrics if not metric.passed)
+    lines = [message for message in dict.fromkeys(open_questions) if message not in (run.message or "")]
+    if metric := most_telling(run.metrics):
+        lines += metric_details(metric)
+    if check := run.device_check:
+        lines.append(f"device check: {check.outcome}" + ("" if check.message == run.message else f". {check.message}"))
     return lines
 
 

@@ -32,6 +32,23 @@ class TokenList(Document):
     tokens: list[Token]
 
 
+class MetricSummary(Document):
+    """The figures of one of a run's `metrics`, which explains them."""
+
+    name: str
+    value: float
+    reference: float | None = None
+    drop: float | None = None
+    interval: tuple[float, float] | None = None
+    max_drop: float | None = None
+    passed: bool | None = None
+    against: str | None = None
+    bounded: bool = True
+    higher_is_better: bool = True
+    labelled: bool = True
+    samples: int
+
+
 class RunSummary(Norms):
     id: str
     target: str
@@ -41,6 +58,7 @@ class RunSummary(Norms):
     p50_ms: float | None
     ratio: float | None = Field(description="Of a paired comparison.")
     suspect: bool
+    metrics: list[MetricSummary] = Field(default=[], description="Of a run on a data set.")
 
 
 class JobSummary(JobHeader):
@@ -67,5 +85,7 @@ class PruneReport(Document):
     before: datetime = Field(description="Jobs that ended before this are due.")
     jobs: int = Field(description="Cut down to their summaries.")
     removed: Amount
-    kept_for_baselines: Amount = Field(description="Models of pruned jobs that `--baseline BRANCH` leads to.")
+    kept_for_baselines: Amount = Field(
+        description="Models and data sets of the jobs that `--baseline BRANCH` leads to."
+    )
     kept_for_grace: Amount = Field(description="No job needs them, but they were used within the grace time.")

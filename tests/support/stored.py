@@ -28,7 +28,8 @@ def result(outcome="pass", p50=None, error=None, runtime_version="1.0", **more):
 
 
 def queue_job(database, name, targets, **fields):
-    spec = JobSpec(model={"filename": "m.onnx", "sha256": "0" * 64}, targets=list(targets), name=name, **fields)
+    fields.setdefault("model", {"filename": "m.onnx", "sha256": "0" * 64})
+    spec = JobSpec(targets=list(targets), name=name, **fields)
     return jobs.create(database, spec, None, [], 600, None).id
 
 
