@@ -2,18 +2,20 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from datetime import datetime
-from typing import Literal, Self, TypeAlias, get_args
+from typing import Literal, Self, TypeAlias, TypeVar, get_args
 
 from pydantic import Field
 
-from normcheck.schema.results import Document, Environment, Norms, Outcome
+from normcheck.schema.results import DataSetUse, Document, Environment, MetricResult, Norms, Outcome
+from normcheck.schema.service import MetricSummary
 from normcheck.schema.spec import File, JobSpec
 from normcheck.schema.targets import Target
 
 Fact: TypeAlias = Literal["model", "runtime", "driver", "host", "os", "reference"]
 FACTS: tuple[Fact, ...] = get_args(Fact)
-Metric: TypeAlias = Literal["latency", "error"]
+_Metric = TypeVar("_Metric", MetricResult, MetricSummary)
 
 
 class Series(Document):
@@ -24,14 +26,14 @@ class Series(Document):
     inputs: str = Field(description="In words, as of the first run.")
 
     @classmethod
-    def of(cls, spec: JobSpec, target: Target, environment: Environment) -> Self:
+    def of(cls, spec: JobSpec, target: Target, environment: Environment, dataset: DataSetUse | None = None) -> Self:
         hardware = environment.device_name or environment.host.cpu
         # Virtual machines of every size report the same processor.
         if target.device_type.kind == "cpu" and environment.host.cores:
             hardware += f", {environment.host.cores} cores"
         identity = {"name": spec.model_name, "target": series_target(target), "hardware": hardware}
-        fingerprint = _digest([identity, _inputs(spec)])[:20]
-        return cls(id=fingerprint, inputs=_inputs_in_words(spec), **identity)
+        fingerprint = _digest([identity, _inputs(spec, dataset)])[:20]
+        return cls(id=fingerprint, inputs=_inputs_in_words(spec, dataset), **identity)
 
 
 class SeriesPage(Document):
@@ -52,9 +54,11 @@ class Facts(Document):
     @classmethod
     def of(cls, spec: JobSpec, target: Target, environment: Environment, reference: str | None) -> Self:
         others_files = [file for file in spec.attachments if file.filename not in target.files.values()]
-        sources = [f"stored {_content(list(spec.expected))[:12]}" if spec.expected else None, reference]
+        sources = [f"stored {content(list(spec.expected))[:12]}" if spec.expected else None, reference]
+        if spec.dataset and spec.originals:  # with no labels, a metric moves when the original does
+            sources.append(f"original {content(spec.originals[-1].files())[:12]}")
         return cls(
-            model=_content([file for file in spec.model_files() if file not in others_files]),
+            model=content([file for file in spec.model_files() if file not in others_files]),
             runtime=environment.runtime_version,
             driver=environment.driver_version,
             host=environment.host.name,
@@ -77,6 +81,7 @@ class Point(Facts, Norms, RunStamp):
     p50_ms: float | None
     p90_ms: float | None
     p99_ms: float | None
+    metrics: list[MetricSummary] = Field(default=[], description="Of a run on a data set.")
 
 
 class Change(Document):
@@ -88,10 +93,11 @@ class Change(Document):
 class Shift(RunStamp):
     """A lasting change of level, at the first run that has the new one."""
 
-    metric: Metric = Field(description="Latency is `p50_ms`, and error is `l2_rel`.")
+    metric: str = Field(description="'latency' is `p50_ms`, 'error' is `l2_rel`, and any other is one of `metrics`.")
     before: float
     after: float
-    ratio: float
+    ratio: float | None = Field(description="Null for one of `metrics`.")
+    drop: float | None = Field(default=None, description="Only for one of `metrics`: by how much it got worse.")
     within_tolerance: bool = Field(description="Whether no run at the new level is a mismatch.")
     changes: list[Change]
     message: str = Field(description="One sentence for a person.")
@@ -108,27 +114,41 @@ def series_target(target: Target) -> str:
     return str(target.without("pool", "env", "index").having(**dict.fromkeys(target.files, "*")))
 
 
-def _inputs(spec: JobSpec) -> object:
+def by_name(metrics: Iterable[_Metric]) -> dict[str, _Metric]:
+    """Give each of a run's metrics once. The last is against the original, which stays the same as bases move on."""
+    return {metric.name: metric for metric in metrics}
+
+
+def _inputs(spec: JobSpec, dataset: DataSetUse | None) -> object:
     """Describe a job's inputs, for the key of its series.
 
     Defaults are left out, so that a new option does not split the histories that exist.
     """
+    if dataset:
+        # The samples decide the metrics, and the batch decides the latency.
+        return [dataset.key, dataset.batch_size, spec.shapes]
+    if spec.dataset:  # the run ended before the data set was read
+        return [spec.dataset.sha256, spec.shapes]
     making = {"zero_missing", "layouts", "image"} if spec.inputs else {"seed", "ranges"}
     # The order of files matters only among those for the same tensor, or for none by name.
     files = sorted(((file.name or "", file.sha256) for file in spec.inputs), key=lambda pair: pair[0])
     return [files, spec.model_dump(mode="json", include={"shapes", *making}, exclude_defaults=True)]
 
 
-def _inputs_in_words(spec: JobSpec) -> str:
-    if spec.inputs:
+def _inputs_in_words(spec: JobSpec, dataset: DataSetUse | None) -> str:
+    if dataset:
+        words = [f"{dataset.name} ({dataset.key[:8]})", f"{dataset.samples:,} samples", f"batch {dataset.batch_size}"]
+    elif spec.dataset:
+        words = [f"{spec.dataset.filename}, not read"]
+    elif spec.inputs:
         more = f" and {len(spec.inputs) - 1} more" if len(spec.inputs) > 1 else ""
-        words = [f"{spec.inputs[0].filename}{more} ({_content(list(spec.inputs))[:8]})"]
+        words = [f"{spec.inputs[0].filename}{more} ({content(list(spec.inputs))[:8]})"]
     else:
         words = [f"seed {spec.seed}", *(f"{name}={low:g}:{high:g}" for name, (low, high) in spec.ranges.items())]
     return ", ".join(words + [f"{name}={'x'.join(map(str, shape))}" for name, shape in spec.shapes.items()])
 
 
-def _content(files: list[File]) -> str:
+def content(files: list[File]) -> str:
     return files[0].sha256 if len(files) == 1 else _digest(sorted(file.sha256 for file in files))
 
 

@@ -1,26 +1,39 @@
 """Find where a series moved to a new level and stayed there, and say what changed at that run."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, pairwise
 from operator import attrgetter
 from statistics import median
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from normcheck_api.history import FACTS, Change, Fact, Metric, Point, RunStamp, Shift
+from normcheck.reports.metrics import amount
+from normcheck.schema.service import MetricSummary
+from normcheck_api.history import FACTS, Change, Fact, Point, RunStamp, Shift, by_name
+
+_Values: TypeAlias = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class _Measure:
-    column: str
-    unit: str
+    """One figure of the points, and how its levels are told apart."""
+
+    name: str
+    read: Callable[[Point], float | None]
     # Smaller values count as this one.
     least: float
-    # A level is worth a mark when it differs by this factor from the last marked one.
-    factor: float
+    # Puts values on the scale on which noise is the same at every level.
+    scale: Callable[[_Values], _Values]
+    # A level is worth a mark when it lies this far on that scale from the last marked one.
+    smallest: float
+    # Gives the standard deviation from run to run, from the steps between neighbours on that scale.
+    noise: Callable[[_Values], float]
+    # One of the points' `metrics`, if that is the figure.
+    metric: MetricSummary | None = None
 
 
 @dataclass
@@ -31,10 +44,8 @@ class _Level:
     changed: list[Fact]
 
 
-_MEASURES: dict[Metric, _Measure] = {
-    "latency": _Measure("p50_ms", " ms", least=1e-6, factor=1.05),
-    "error": _Measure("l2_rel", "", least=2**-24, factor=2),  # one rounding of a float32
-}
+# The smallest shifts: factors of latency and of error, and a share of a metric's range or, if it has none, its value.
+_LATENCY_FACTOR, _ERROR_FACTOR, _METRIC_SHARE = 1.05, 2, 0.001
 # Other outcomes were measured on another device, or not to the end.
 _COUNTED = ("pass", "measured", "mismatch", "slower", "inconclusive")
 # Runs that a level must last: where something changed as it began, and where nothing did.
@@ -48,28 +59,50 @@ _LARGEST = 1e100
 
 
 def find_shifts(points: Sequence[Point]) -> list[Shift]:
-    found = [shift for metric in _MEASURES for shift in _shifts(points, metric)]
+    found = [shift for measure in _measures(points) for shift in _shifts(points, measure)]
     order = {point.run_id: place for place, point in enumerate(points)}
     return sorted(found, key=lambda shift: order[shift.run_id])
 
 
 def error_growth(shifts: Sequence[Shift]) -> float | None:
     """Give the present level of error over the lowest earlier one, if that is growth and the runs still pass."""
-    of_error = [shift for shift in shifts if shift.metric == "error"]
+    of_error = [shift for shift in shifts if shift.metric == "error" and shift.drop is None]
     if not (of_error and of_error[-1].within_tolerance):
         return None
     growth = of_error[-1].after / min(shift.before for shift in of_error)
-    return growth if growth >= _MEASURES["error"].factor else None
+    return growth if growth >= _ERROR_FACTOR else None
 
 
-def _shifts(points: Sequence[Point], metric: Metric) -> Iterator[Shift]:
-    measure = _MEASURES[metric]
+def _measures(points: Sequence[Point]) -> Iterator[_Measure]:
+    yield _Measure("latency", attrgetter("p50_ms"), 1e-6, np.log, math.log(_LATENCY_FACTOR), _machine_noise)
+    # The least is one rounding of a float32.
+    yield _Measure("error", attrgetter("l2_rel"), 2**-24, np.log, math.log(_ERROR_FACTOR), _machine_noise)
+    for metric in by_name(metric for point in points for metric in point.metrics).values():
+        yield _metric_measure(metric, points)
+
+
+def _metric_measure(metric: MetricSummary, points: Sequence[Point]) -> _Measure:
+    values = {point.run_id: own.value for point in points if (own := by_name(point.metrics).get(metric.name))}
+    size = 1 if metric.bounded else max(median(map(abs, values.values())), 1 / _LARGEST)
+    return _Measure(
+        metric.name,
+        read=lambda point: values.get(point.run_id),
+        least=-_LARGEST,
+        scale=lambda found: np.clip(found / size, -_LARGEST, _LARGEST),
+        smallest=_METRIC_SHARE,
+        noise=_metric_noise,
+        metric=metric,
+    )
+
+
+def _shifts(points: Sequence[Point], measure: _Measure) -> Iterator[Shift]:
     counted = (point for point in points if point.outcome in _COUNTED and not point.suspect)
-    levels = _levels([point for point in counted if getattr(point, measure.column) is not None], measure)
+    levels = _levels([point for point in counted if measure.read(point) is not None], measure)
     # Each is held against the last marked level, not its neighbour, so that small steps add up.
     marked = levels[:1]
     for level in levels[1:]:
-        if max(level.value / marked[-1].value, marked[-1].value / level.value) >= measure.factor:
+        # A step of exactly the smallest size, such as one sample in a thousand, may be rounded to a little less.
+        if np.ptp(measure.scale(np.array([level.value, marked[-1].value]))) >= measure.smallest * (1 - 1e-9):
             marked.append(level)
         else:
             marked[-1].points += level.points
@@ -77,28 +110,34 @@ def _shifts(points: Sequence[Point], metric: Metric) -> Iterator[Shift]:
         last, first, rose = old.points[-1], new.points[0], new.value > old.value
         changes = [Change(what=fact, before=getattr(last, fact), after=getattr(first, fact)) for fact in new.changed]
         tolerated = all(point.outcome != "mismatch" for point in new.points)
-        moved = f"{'rose' if rose else 'fell'} from {old.value:.3g} to {new.value:.3g}{measure.unit}"
-        still = ", still within tolerance" if metric == "error" and rose and tolerated else ""
+        verb, drop = "rose" if rose else "fell", None
+        if metric := measure.metric:
+            moved = f"{metric.name} {verb} from {amount(metric, old.value)} to {amount(metric, new.value)}"
+            drop = old.value - new.value if metric.higher_is_better else new.value - old.value
+        else:
+            note = " ms" if measure.name == "latency" else ", still within tolerance" if rose and tolerated else ""
+            moved = f"{measure.name.capitalize()} {verb} from {old.value:.3g} to {new.value:.3g}{note}"
         cause = f"Changed: {', '.join(map(_in_words, changes))}" if changes else "Nothing that is recorded changed"
         yield Shift(
             **first.model_dump(include=set(RunStamp.model_fields)),
-            metric=metric,
+            metric=measure.name,
             before=old.value,
             after=new.value,
-            ratio=new.value / old.value,
+            ratio=None if metric else new.value / old.value,
+            drop=drop,
             within_tolerance=tolerated,
             changes=changes,
-            message=f"{metric.capitalize()} {moved}{still}. {cause}.",
+            message=f"{moved}. {cause}.",
         )
 
 
 def _levels(points: list[Point], measure: _Measure) -> list[_Level]:
     while len(points) >= 2 * _SHORTEST:
-        values = np.clip(list(map(attrgetter(measure.column), points)), measure.least, _LARGEST)
+        values = np.clip(np.array(list(map(measure.read, points)), float), measure.least, _LARGEST)
         changed = np.array([_changes_of(fact, points) for fact in FACTS])
         levels = [
             _Level(points[start:end], median(values[start:end].tolist()), list(compress(FACTS, changed[:, start])))
-            for start, end in pairwise(_edges(np.log(values), changed))
+            for start, end in pairwise(_edges(measure.scale(values), changed, measure))
         ]
         # The first level has no beginning, so its end stands in.
         explained = [bool(level.changed) for level in (levels[1:2] or levels) + levels[1:]]
@@ -128,13 +167,14 @@ def _in_words(change: Change) -> str:
     return f"{change.what} from {before} to {after}"
 
 
-def _edges(logs: NDArray[np.float64], changed: NDArray[np.bool_]) -> list[int]:
+def _edges(values: _Values, changed: NDArray[np.bool_], measure: _Measure) -> list[int]:
     """Where each level begins, and the end: the split with the least squared error plus a price for each shift."""
-    count, noise = len(logs), _noise(logs)
+    # Differences of neighbours do not see the levels.
+    count, noise = len(values), measure.noise(np.abs(np.diff(values)) / math.sqrt(2))
     # A median of five keeps a step, and is unmoved by one or two outliers.
     middles = np.minimum(np.maximum(np.arange(count), 2), count - 3)
-    usual = np.sort(logs[middles[:, None] + np.arange(-2, 3)])[:, 2]
-    tamed = np.where(np.abs(logs - usual) > 3 * noise, usual, logs)
+    usual = np.sort(values[middles[:, None] + np.arange(-2, 3)])[:, 2]
+    tamed = np.where(np.abs(values - usual) > 3 * noise, usual, values)
     sums = np.concatenate([[0], np.cumsum((tamed - tamed.mean()) / noise)])
     # A shift is likelier where a fact changed, the more so the rarer that is. This also settles its exact place.
     odds = 1 / count + (changed / np.maximum(changed.sum(axis=1, keepdims=True), 1)).max(axis=0)
@@ -153,12 +193,20 @@ def _edges(logs: NDArray[np.float64], changed: NDArray[np.bool_]) -> list[int]:
     return edges
 
 
-def _noise(logs: NDArray[np.float64]) -> float:
-    """Estimate the standard deviation from run to run.
-
-    It uses differences of neighbours, which do not see the levels.
-    """
-    steps = np.abs(np.diff(logs)) / math.sqrt(2)
+def _machine_noise(steps: _Values) -> float:
     # The median of a normal variable's size is 0.6745 standard deviations. Beyond 4 lie shifts and outliers.
-    ordinary = steps[steps <= 4 * max(median(steps.tolist()) / 0.6745, 0.02)]
-    return math.sqrt((float(ordinary @ ordinary) + _USUAL_WEIGHT * _USUAL_NOISE**2) / (len(ordinary) + _USUAL_WEIGHT))
+    return _pooled(steps[steps <= 4 * max(median(steps.tolist()) / 0.6745, 0.02)], _USUAL_NOISE)
+
+
+def _metric_noise(steps: _Values) -> float:
+    """Estimate the noise of a metric. On the same samples it has none, until retraining or a device brings some.
+
+    So no usual noise can be assumed. Twice the series' own stands in, which keeps a few lucky runs from making a shift.
+    """
+    # Most steps may be 0 while a few samples flicker, so the median would take all of that for outliers.
+    ordinary = steps[steps <= 4 * max(float(np.quantile(steps, 0.8, method="lower")), _METRIC_SHARE)]
+    return _pooled(ordinary, max(2 * median(steps.tolist()) / 0.6745, _METRIC_SHARE / 10))
+
+
+def _pooled(steps: _Values, usual: float) -> float:
+    return math.sqrt((float(steps @ steps) + _USUAL_WEIGHT * usual**2) / (len(steps) + _USUAL_WEIGHT))

@@ -113,3 +113,42 @@ def test_creeping_error_adds_up_and_a_mismatch_is_not_within_tolerance():
     assert creeping[0].within_tolerance
     [broken] = shifts(l2_rel=[1e-6] * 8 + [0.1] * 8, outcome=["pass"] * 8 + ["mismatch"] * 8)
     assert (broken.metric, broken.within_tolerance, error_growth([broken])) == ("error", False, None)
+
+
+def top1(values, name="top1", **more):
+    return [[{"name": name, "value": value, "samples": 540, **more}] for value in values]
+
+
+@pytest.mark.parametrize(("before", "after"), [(0.975, 0.9), (526 / 540, 525 / 540), (0.701, 0.7), (0, 0.5)])
+@pytest.mark.parametrize("length", [3, 40])
+def test_one_lasting_step_of_a_constant_metric_is_a_shift(before, after, length):
+    [shift] = shifts(metrics=top1([before] * length + [after] * length), model="a" * length + "b" * length)
+    assert (shift.metric, shift.run_id, shift.drop) == ("top1", str(length), pytest.approx(before - after))
+
+
+def test_a_broken_commit_is_no_shift_of_a_metric_and_hides_none():
+    values = [0.975] * 5 + [0.1] + [0.975] * 5 + [0.97] * 5
+    assert places(shifts(metrics=top1(values), model=list(map(str, range(16))))) == [11]
+    assert shifts(metrics=top1([0.975] * 20 + [0.9745] * 20)) == []
+
+
+@pytest.mark.parametrize("count", [8, 30, 100])
+@pytest.mark.parametrize("kind", ["retrained", "flickering", "rarely flickering"])
+def test_the_noise_of_a_metric_is_no_shift(kind, count):
+    def marked(seed):
+        chance = np.random.default_rng(seed)
+        wrong = chance.binomial(*{"retrained": (540, 0.03), "flickering": (1, 0.3)}.get(kind, (2, 0.05)), count)
+        return bool(shifts(metrics=top1(1 - wrong / 540), model=list(map(str, range(count)))))
+
+    assert sum(map(marked, range(40))) <= 2
+
+
+def test_a_step_is_found_among_retrained_models_and_in_any_unit():
+    def found(seed):
+        values = np.random.default_rng(seed).normal([20] * 15 + [21] * 15, 0.25)
+        lower = top1(values, "error", bounded=False, higher_is_better=False)
+        return shifts(metrics=lower, model=list(map(str, range(30))))
+
+    exact = [one for one in map(found, range(30)) if places(one) == pytest.approx([15], abs=1)]
+    assert len(exact) >= 27
+    assert (exact[0][0].drop, error_growth(exact[0])) == (pytest.approx(1, abs=0.3), None)

@@ -11,6 +11,7 @@ from normcheck.schema.fleet import CanaryResult
 from normcheck_api.dashboard.wording import MEANINGS, MISSING
 from normcheck_api.store import queue, workers
 from support.browser import charts_drawn, database_of, poll, visiting
+from support.measured import DATASET, file, layers, measured, metric, picture, use
 from support.running import eventually
 from support.servers import Lab
 from support.stored import offer, queue_job, result, store_job
@@ -251,6 +252,66 @@ def test_hostile_names_stay_text_and_fit_a_phone(browser, lab, database):
         page.locator("#latency .point").hover(force=True)
         expect(page.locator("#latency .hovertext")).to_contain_text(text[:13])
         inspect()
+
+
+def test_a_run_on_a_data_set_shows_its_drop_samples_and_layers_as_text_on_a_phone(browser, lab, database):
+    long = HOSTILE + "w" * 150
+    unfit = [f"{lab.url}/static/logo.svg", "data:image/svg+xml;base64,PHN2Zy8+", "data:image/png;base64,PHN2Zy8+"]
+    flipped = [
+        {"name": long, "label": long, "answer": HOSTILE, "reference_answer": long, "picture": url, "text": long}
+        for url in (picture("png"), picture("jpeg"), *unfit, f'{picture()}" onload="alert(1)')
+    ]
+    classes = [{"name": long, "samples": 54, "value": 0.5, "reference": 1}]
+    found = measured(
+        metric(name=long, against=long, classes=classes, flipped=flipped),
+        metric(31.5, None, "psnr", bounded=False),
+        p50=2,
+        dataset=use(name=long, key="hostile", class_order=long, unreadable=[long], unreadable_count=1),
+        diagnosis=layers(HOSTILE, long, "third"),
+    )
+    job = store_job(database, "odd", {CUDA: found}, dataset=DATASET, model=file("a", long), branch="odd")
+    with visiting(browser, lab.url, viewport={"width": 360, "height": 740}) as page:
+        others = ["/?branch=odd", "/ui/history?name=odd", f"/ui/compare?base={job.id}&candidate={job.id}"]
+        for path in [*others, f"/ui/runs/{job.runs[0].id}/variants", f"/ui/jobs/{job.id}"]:
+            page.goto(path)
+            charts_drawn(page)
+            assert all(part in page.locator("main").inner_text() for part in (HOSTILE[:10], "91.50%")), path
+            assert page.locator("main img:not(#flipped img), main script, a[href='/x'], .chart a").count() == 0, path
+            assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
+        assert page.locator("#flipped img").evaluate_all("all => all.map(img => img.naturalWidth)") == [8, 8]
+        drop = figure(page, "#drop-1")
+        [at], whiskers = drop["data"][0]["x"], drop["data"][0]["error_x"]
+        assert [at, *whiskers["array"], drop["layout"]["shapes"][-1]["x0"]] == pytest.approx([6, 0.5, 1])
+        expect(page.locator("#layer-errors .point")).to_have_count(3)
+        assert json.loads(page.locator("#remedy code").inner_text().partition("=")[2]) == [HOSTILE, long]
+        expect(page.locator("#classes tbody td").last).to_have_text("50.00 points")
+        expect(page.locator(":is(#metric-1, #metric-2, #checks) h2 .badge")).to_have_text(["fail", "measured", "pass"])
+
+
+def test_accuracy_against_latency_marks_the_best_trade_offs(page, database):
+    def variant(name, value, p50, batch=1):
+        found = measured(metric(value), p50=p50, dataset=use(key="choice", batch_size=batch))
+        models = {"model": file(name[0], f"{name}.onnx"), "reference_model": file("f")}
+        return store_job(database, name, {CUDA: found}, dataset=DATASET, **models).runs[0].id
+
+    variant("float", 0.975, 4)
+    variant("dull", 0.972, 3)
+    variant("elsewhere", 0.975, None)
+    batched, broken = variant("batched", 0.973, 16, batch=8), variant("crude", 0.9, 1)
+    page.goto(f"/ui/runs/{broken}")
+    page.get_by_role("link", name="Accuracy against latency").click()
+    expect(page.locator("#variants tbody th")).to_have_text(
+        ["crude.onnx", "batched.onnx best trade-off", "dull.onnx", "float.onnx best trade-off", "elsewhere.onnx"]
+    )
+    best, points = figure(page, "#trade-offs")["data"]
+    assert (best["x"], points["x"], points["y"]) == ([2, 4], [1, 2, 3, 4], pytest.approx([90, 97.3, 97.2, 97.5]))
+    assert [symbol == "x" for symbol in points["marker"]["symbol"]] == [True, False, False, False]
+    point = page.locator("#trade-offs .trace").last.locator(".point").nth(1)
+    with page.expect_navigation():
+        point.hover(force=True)
+        expect(page.locator("#trade-offs .hovertext")).to_contain_text("97.30%")
+        point.click(force=True)
+    assert page.url.endswith(batched)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def text(value: str, longest: int = 60) -> str:
     return html.escape(value if len(value) <= longest else value[: longest - 1] + "…", quote=False)
 
 
-def _tooltip(*parts: str | None) -> str:
+def tooltip(*parts: str | None) -> str:
     return "<br>".join(text(part, 90) for part in parts if part)
 
 
@@ -35,7 +35,7 @@ def title(words: str) -> Json:
     return {"title": {"text": words, "standoff": 10}}
 
 
-def _rule(axis: str, at: float, label: str, colour: str = "--muted", dash: str = "dash") -> Json:
+def rule(axis: str, at: float, label: str, colour: str = "--muted", dash: str = "dash") -> Json:
     """A labelled line across the plot, at a value of `axis`."""
     other = "y" if axis == "x" else "x"
     ends = {f"{axis}0": at, f"{axis}1": at, f"{other}ref": "paper", f"{other}0": 0, f"{other}1": 1}
@@ -98,14 +98,14 @@ def errors(output: OutputResult) -> Json:
         "x": [place for place, _, _ in bars],
         "y": [count for _, count, _ in bars],
         "width": 0.9,
-        "hovertext": [_tooltip(f"{count:,} elements", words) for _, count, words in bars],
+        "hovertext": [tooltip(f"{count:,} elements", words) for _, count, words in bars],
         "marker": {"color": ["--fail" if place >= beyond else "--bar" for place, _, _ in bars]},
     }
     x = {"tickvals": list(ticks), "ticktext": list(ticks.values()), "range": [min(ticks) - 0.6, high + 0.3]}
     # Logarithmic, or the few wrong elements would vanish beside the many right ones.
     tallest = math.log10(max((count for _, count, _ in bars), default=1))
     y = {"type": "log", "dtick": max(1, tallest // 4), "range": [-0.3, tallest + 0.3]}
-    shapes = [_rule("x", math.log10(limit), "limit", "--fail")] if limit else []
+    shapes = [rule("x", math.log10(limit), "limit", "--fail")] if limit else []
     return figure([trace], title("absolute error") | x | {"showgrid": False}, title("elements") | y, shapes=shapes)
 
 
@@ -128,7 +128,7 @@ def latency(measured: Latency) -> Json:
         "x": ((edges[:-1] + edges[1:]) / 2).tolist(),
         "y": counts.tolist(),
         "hovertext": [
-            _tooltip(f"{count:,} calls", f"from {wording.milliseconds(edge)}")
+            tooltip(f"{count:,} calls", f"from {wording.milliseconds(edge)}")
             for count, edge in zip(counts, edges, strict=False)
         ],
         "marker": {"color": "--bar"},
@@ -136,7 +136,7 @@ def latency(measured: Latency) -> Json:
     shapes, labelled_at = [], -math.inf
     for name, value in (("p50", measured.p50_ms), ("p90", measured.p90_ms), ("p99", measured.p99_ms)):
         if value is not None and value - labelled_at > (edges[-1] - edges[0]) * 0.07:
-            shapes.append(_rule("x", labelled_at := value, name, "--text"))
+            shapes.append(rule("x", labelled_at := value, name, "--text"))
     beyond = len(samples) - int(counts.sum())
     words = "ms per call" + (f" ({beyond:,} slower, up to {wording.figure(samples.max())})" if beyond else "")
     room = (edges[-1] - edges[0]) * 0.06
@@ -160,7 +160,7 @@ def nodes(diagnosis: Diagnosis) -> Json:
             "x": [n for n, _ in points],
             "y": [scale.top if node.problem else scale.place(node.l2_rel) for _, node in points],
             "hovertext": [
-                _tooltip(node.node, node.operator, node.problem or f"l2_rel {wording.figure(node.l2_rel)}")
+                tooltip(node.node, node.operator, node.problem or f"l2_rel {wording.figure(node.l2_rel)}")
                 for _, node in points
             ],
             **style,
@@ -191,7 +191,7 @@ def sweep(points: list[SweepPoint]) -> Json:
         "x": [point.p50_ms for point in points],
         "y": [point.items_per_second for point in points],
         "hovertext": [
-            _tooltip(
+            tooltip(
                 f"batch {point.batch_size}",
                 f"p50 {wording.milliseconds(point.p50_ms)}",
                 f"{wording.figure(point.items_per_second)} items/s",
@@ -223,7 +223,7 @@ def paired(comparison: Comparison) -> Json:
                 "width": 8,
             },
             "marker": {"color": colour, "size": 14, "symbol": "diamond"},
-            "hovertext": [_tooltip(wording.change(comparison.ratio), interval)],
+            "hovertext": [tooltip(wording.change(comparison.ratio), interval)],
         },
         {
             "mode": "markers",
@@ -241,8 +241,8 @@ def paired(comparison: Comparison) -> Json:
     base = "base" if margin > (right - left) * 0.15 else ""
     shapes = [
         too_slow | {"fillcolor": "--fail-soft", "line": {"width": 0}},
-        _rule("x", 0, base, dash="solid"),
-        _rule("x", margin, f"margin {margin:g}%", "--fail"),
+        rule("x", 0, base, dash="solid"),
+        rule("x", margin, f"margin {margin:g}%", "--fail"),
     ]
     x = title("candidate's latency against the base's") | {"ticksuffix": "%", "range": [left, right], "showgrid": False}
     y = {"tickvals": [0, 1], "ticktext": ["pairs", "interval"], "range": [-0.7, 1.7], "showgrid": False}

@@ -14,16 +14,18 @@ from fastapi.routing import APIRoute
 
 import normcheck
 from normcheck.errors import InputError, explain
-from normcheck_api.dashboard import assets, charts, wording
+from normcheck.reports import metrics
+from normcheck_api.dashboard import accuracy_charts, assets, charts, wording
 from normcheck_api.service import Service
 from normcheck_api.store import overview
 from normcheck_api.store.database import DatabaseDownError
 
 logger = logging.getLogger(__name__)
-# The hash is that of nothing: Plotly adds an empty style element, and fills it through the CSS object model.
+# The hash is that of nothing: Plotly adds an empty style element, and fills it through the CSS object model. The
+# pictures of flipped samples are data: URLs.
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self' 'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='; "
-    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    "img-src 'self' data:; connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 )
 _HEADERS = {
     "Content-Security-Policy": _POLICY,
@@ -52,6 +54,8 @@ _templates.globals.update(
     assets_version=assets.version,
     plotly_style_ids=assets.plotly_style_ids,
     charts=charts,
+    accuracy_charts=accuracy_charts,
+    said=metrics,
     link=link,
     version=normcheck.__version__,
     MEANINGS=wording.MEANINGS,

@@ -1,5 +1,6 @@
 """Figures and states as the pages write them. A figure that was not measured is a dash, never a zero."""
 
+import re
 from collections.abc import Callable
 from datetime import datetime
 from typing import TypeAlias
@@ -28,6 +29,8 @@ MEANINGS = {
     "measured": "It was timed, and not checked",
     "pass": "Every output is within its limit",
 }
+# Each format's first bytes, in base64, follow its name.
+_PICTURE = re.compile(r"data:image/(png;base64,iVBORw0KGg|jpeg;base64,/9j/)[A-Za-z0-9+/]*={0,2}")
 RunLike: TypeAlias = Run | RunSummary | Cell
 
 
@@ -83,6 +86,11 @@ def moment(when: datetime | None) -> Markup:
     return Markup('<time datetime="{}">{}</time>').format(when.isoformat(timespec="seconds"), f"{when:%F %R} UTC")
 
 
+def picture(url: str | None) -> str | None:
+    """Give a sample's picture, unless the worker sent anything but a PNG or a JPEG within the URL itself."""
+    return url if url and _PICTURE.fullmatch(url) else None
+
+
 FILTERS: dict[str, Callable[..., object]] = {
     "change": change,
     "duration": duration,
@@ -91,6 +99,7 @@ FILTERS: dict[str, Callable[..., object]] = {
     "moment": moment,
     "moved": moved,
     "ms": milliseconds,
+    "picture": picture,
     "short": short,
     "status": status,
     "verdict": lambda outcome: verdict_of([outcome]),

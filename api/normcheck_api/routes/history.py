@@ -1,4 +1,4 @@
-"""Latency and error over time."""
+"""Latency, error and metrics over time."""
 
 from typing import Annotated
 

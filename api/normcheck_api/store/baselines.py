@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Row, Select, func, select
 
 from normcheck.errors import InputError
-from normcheck.schema.spec import Base, JobSpec
+from normcheck.schema.spec import Base, File, JobSpec
 from normcheck_api.store.database import Database
 from normcheck_api.store.schema import jobs
 
@@ -37,8 +37,14 @@ def as_base(job: Row[Any, Any], target: str | None = None) -> Base:
     return Base(**{key: job.spec[key] for key in ("model", "config", "external_data")}, target=target, job=job.id)
 
 
+def files_to_keep(job: Row[Any, Any]) -> list[File]:
+    """List a baseline's model, and the data set on which it passed, since the next job is likely to be held to that."""
+    data = (job.spec.get(key) for key in ("dataset", "classes", "preprocessor", "tokenizer"))
+    return [*as_base(job).files(), *map(File.model_validate, filter(None, data))]
+
+
 def current() -> Select[Any]:
-    """Select the id and branch of the jobs that a branch can lead to. Retention keeps their models."""
+    """Select the id and branch of the jobs that a branch can lead to. Retention keeps their files."""
     good = select(func.max(jobs.c.number)).where(jobs.c.verdict.in_(["pass", "measured"]))
     newest = good.group_by(jobs.c.name, jobs.c.branch, jobs.c.verdict).correlate(None)
     return select(jobs.c.id, jobs.c.branch).where(jobs.c.number.in_(newest))

@@ -13,19 +13,19 @@ from pydantic import BaseModel
 from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, bindparam, exists, func, insert, select
 from sqlalchemy.exc import IntegrityError
 
-from normcheck.reports.csv import RUN_COLUMNS
+from normcheck.reports.csv import METRIC_COLUMNS, RUN_COLUMNS, metric_cells
 from normcheck.schema.fleet import WorkerOffer, can_serve, needs
 from normcheck.schema.results import Attempt, Job, Outcome, Run, State, Verdict
 from normcheck.schema.service import JobPage, JobSummary, RunSummary
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
-from normcheck_api.store import queue
+from normcheck_api.store import metrics, queue
 from normcheck_api.store.database import Database, clock
-from normcheck_api.store.schema import attempts, has_label, job_labels, jobs, runs
+from normcheck_api.store.schema import attempts, dataset_runs, has_label, job_labels, jobs, runs
 
 _INSERT_RUNS = insert(runs)
 _HEADER = [jobs.c[name] for name in JobSummary.model_fields if name in jobs.c]
-_RUN_FIELDS = list(RunSummary.model_fields)
+_RUN_FIELDS = [name for name in RunSummary.model_fields if name != "metrics"]
 _LABELS_OF = select(job_labels).where(job_labels.c.job_id.in_(bindparam("jobs")))
 _RUNS_OF = (
     select(runs.c.job_id, *(runs.c[name] for name in _RUN_FIELDS))
@@ -194,15 +194,18 @@ def page(database: Database, wanted: JobFilter, before: int | None, limit: int) 
     return JobPage(jobs=summaries, next_cursor=str(rows[limit - 1]["number"]) if len(rows) > limit else None)
 
 
-def export(database: Database, wanted: JobFilter) -> Iterator[RowMapping]:
+def export(database: Database, wanted: JobFilter) -> Iterator[dict[str, Any]]:
     """The runs that match, oldest first. Read in batches, so that a slow reader holds no connection."""
-    own = (runs.c[name] if name in runs.c else jobs.c[name] for name in RUN_COLUMNS if name != "run_id")
-    query = select(runs.c.number, runs.c.id.label("run_id"), *own).join_from(runs, jobs)
+    plain = (name for name in RUN_COLUMNS if name not in ("run_id", "dataset", *METRIC_COLUMNS))
+    own = (runs.c[name] if name in runs.c else jobs.c[name] for name in plain)
+    dataset = select(dataset_runs.c.name).where(dataset_runs.c.run_id == runs.c.id).scalar_subquery()
+    query = select(runs.c.number, runs.c.id.label("run_id"), dataset.label("dataset"), *own).join_from(runs, jobs)
     query, last = query.where(*chain(*_conditions(wanted))).order_by(runs.c.number).limit(_BATCH), 0
     while True:
         with database.read() as connection:
             rows = connection.execute(query.where(runs.c.number > last)).mappings().all()
-        yield from rows
+            measured = metrics.of_runs(connection, [row["run_id"] for row in rows])
+        yield from ({**row, **metric_cells(measured[row["run_id"]])} for row in rows)
         if len(rows) < _BATCH:
             return
         last = rows[-1]["number"]
@@ -222,7 +225,9 @@ def _summarise(connection: Connection, rows: Sequence[RowMapping]) -> list[JobSu
         return []
     for label in connection.execute(_LABELS_OF, {"jobs": list(found)}).all():
         found[label.job_id]["labels"][label.key] = label.value
+    measured = metrics.of_jobs(connection, list(found))
     # A page has hundreds of runs, and SQLAlchemy's mappings cost several times what this does.
     for job_id, *values in connection.execute(_RUNS_OF, {"jobs": list(found)}).all():
-        found[job_id]["runs"].append(dict(zip(_RUN_FIELDS, values, strict=True)))
+        run = dict(zip(_RUN_FIELDS, values, strict=True))
+        found[job_id]["runs"].append(run | {"metrics": measured[run["id"]]})
     return [JobSummary.model_validate(job) for job in found.values()]

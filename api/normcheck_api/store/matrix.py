@@ -14,10 +14,16 @@ from sqlalchemy import ColumnElement, Connection, Select, case, func, select
 
 from normcheck.schema.results import Outcome, State
 from normcheck_api.store.database import Database, upsert
-from normcheck_api.store.schema import OPEN, has_label, job_labels, jobs, latest_runs, runs
+from normcheck_api.store.schema import OPEN, has_label, job_labels, jobs, latest_runs, metrics, runs
 
 Label = tuple[str, str]
 _MOST_OPEN = 2000
+
+
+class FirstMetric(NamedTuple):
+    name: str
+    value: float
+    bounded: bool
 
 
 class Cell(NamedTuple):
@@ -29,6 +35,7 @@ class Cell(NamedTuple):
     p50_ms: float | None
     l2_rel: float | None
     suspect: bool
+    metric: FirstMetric | None
 
 
 class Cells(NamedTuple):
@@ -37,7 +44,7 @@ class Cells(NamedTuple):
     open: list[Cell]
 
 
-_RUNS = select(runs.c.job_id, runs.c.target, runs.c.id, *(runs.c[field] for field in Cell._fields[3:]))
+_RUNS = select(runs.c.job_id, runs.c.target, runs.c.id, *(runs.c[field] for field in Cell._fields[3:-1]))
 
 
 def record(connection: Connection, which: ColumnElement[bool]) -> None:
@@ -91,9 +98,13 @@ def _named(connection: Connection, chosen: Select[Any]) -> list[Cell]:
     found = chosen.subquery()
     name = select(jobs.c.name).where(jobs.c.id == found.c.job_id).scalar_subquery()
     is_first = func.row_number().over(partition_by=found.c.job_id) == 1
-    rows = connection.execute(select(case((is_first, name)), found)).all()
+    query = select(case((is_first, name)), found, metrics.c.name, metrics.c.value, metrics.c.bounded)
+    its_first = (metrics.c.run_id == found.c.id) & (metrics.c.position == 0)
+    rows = connection.execute(query.outerjoin_from(found, metrics, its_first)).all()
     names = {row[1]: row[0] for row in rows if row[0] is not None}
-    return [Cell(names[row[1]], *row[2:]) for row in rows]
+    return [
+        Cell._make((names[row[1]], *row[2:-3], None if row[-1] is None else FirstMetric(*row[-3:]))) for row in rows
+    ]
 
 
 def _key(*parts: object) -> str:

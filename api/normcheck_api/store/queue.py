@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Row, Select, and_, bindparam, 
 
 from normcheck.schema.fleet import Claim, Lease, WorkerOffer, can_serve, in_words
 from normcheck.schema.results import RunResult, verdict_of
-from normcheck_api.store import matrix, series, totals
+from normcheck_api.store import matrix, metrics, series, totals
 from normcheck_api.store.database import Database, now
 from normcheck_api.store.schema import LATENCIES, NORMS, OPEN, attempts, comparisons, jobs, runs
 
@@ -269,6 +269,7 @@ def _end(connection: Connection, run: Row[Any], result: RunResult, ending: str) 
     ]
     if rows:
         connection.execute(insert(comparisons), [row | {"position": n} for n, row in enumerate(rows)])
+    metrics.record(connection, run.id, result)
     series.record(connection, run.id, result)
     matrix.record(connection, runs.c.id == run.id)
     seconds = max(0, (moment - run.started_at).total_seconds()) if ending == "finished" else None

@@ -17,6 +17,7 @@ from normcheck_api.store.database import Database, now, upsert
 from normcheck_api.store.schema import NORMS, blobs, comparisons, has_label, jobs, runs
 
 _JOBS_AT_ONCE = 50
+_LAYERS_KEPT = 10
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,7 @@ def survey(database: Database, keeps_branch: Callable[[str], bool], as_if_before
             spare.pop(sha256, None)
         only_baselines = {}
         for job in _stream(connection, baselines.current().add_columns(jobs.c.spec)):
-            for file in baselines.as_base(job).files() if keeps_branch(job.branch or "") else ():
+            for file in baselines.files_to_keep(job) if keeps_branch(job.branch or "") else ():
                 if row := spare.pop(file.sha256, None):
                     only_baselines[row.sha256] = row.size
     return Survey(
@@ -134,7 +135,7 @@ def _stream(connection: Connection, query: Executable) -> Iterable[Any]:
 def _summary(result: RunResult) -> RunResult:
     """Give a result without what grows with the model or the timing.
 
-    The outcome, its reason and the worst norms stay.
+    The outcome, its reason, the metrics and the worst norms stay. Samples go, as the data set itself does.
     """
     worst, outputs = result.worst_norms(), [output for check in result.checks for output in check.outputs]
     telling: list[OutputResult | None] = [
@@ -148,6 +149,9 @@ def _summary(result: RunResult) -> RunResult:
     result.log, result.profile, result.signature = "", [], None
     if result.latency:
         result.latency.samples_ms = []
+    for metric in result.metrics:
+        metric.flipped = []
     if result.diagnosis:
         result.diagnosis.errors_by_node, result.diagnosis.command = [], None
+        del result.diagnosis.layers[_LAYERS_KEPT:]
     return result

@@ -166,6 +166,32 @@ comparisons = Table(
     *(Column(name, Double) for name in NORMS),
 )
 
+metrics = Table(
+    "metrics",
+    metadata,
+    Column("run_id", ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
+    Column("position", Integer, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("value", Double, nullable=False),
+    *(Column(name, Double) for name in ("reference", "drop", "drop_low", "drop_high", "max_drop")),
+    Column("passed", Boolean),
+    Column("against", Text),
+    *(Column(name, Boolean, nullable=False) for name in ("bounded", "higher_is_better", "labelled")),
+    Column("samples", BigInteger, nullable=False),
+)
+
+# What a run's metrics were measured on. `name` and `key` are the data set's, and the models are known by content.
+dataset_runs = Table(
+    "dataset_runs",
+    metadata,
+    Column("run_id", ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
+    *(Column(name, Text, nullable=False) for name in ("name", "key", "model")),
+    *(Column(name, Text) for name in ("original", "base")),
+    *(Column(name, BigInteger, nullable=False) for name in ("samples", "unreadable_count", "batch_size")),
+    Column("samples_per_second", Double),
+    Index(None, "key"),
+)
+
 series = Table(
     "series",
     metadata,

@@ -9,10 +9,13 @@ from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
 from normcheck_api.history import Facts, History, Point, Series, SeriesPage, series_target
 from normcheck_api.shifts import error_growth, find_shifts
+from normcheck_api.store import metrics
 from normcheck_api.store.database import Database, upsert
 from normcheck_api.store.schema import jobs, points, runs, series
 
-_POINT = [(points if name in points.c else runs).c[name] for name in Point.model_fields if name != "run_id"]
+_POINT = [
+    (points if name in points.c else runs).c[name] for name in Point.model_fields if name not in ("run_id", "metrics")
+]
 _BY_ID = select(series).where(series.c.id == bindparam("series"))
 
 
@@ -24,7 +27,8 @@ def record(connection: Connection, run_id: str, result: RunResult) -> None:
     asked = select(runs.c.number, runs.c.target, jobs.c.spec, jobs.c.reference).join(jobs).where(runs.c.id == run_id)
     run = connection.execute(asked).one()
     spec, target = JobSpec.model_validate(run.spec), Target.parse(run.target)
-    own, facts = Series.of(spec, target, environment), Facts.of(spec, target, environment, run.reference)
+    own = Series.of(spec, target, environment, result.dataset)
+    facts = Facts.of(spec, target, environment, run.reference)
     connection.execute(upsert(connection, series).on_conflict_do_nothing(), own.model_dump())
     place = {"run_number": run.number, "series_id": own.id, "branch": spec.branch, "commit": spec.commit}
     connection.execute(insert(points), place | facts.model_dump())
@@ -66,7 +70,13 @@ def history(
             return None
         result = connection.execute(_newest_points(of_branch=bool(branch)), values | {"most": limit + 1})
         names, rows = list(map(str, result.keys())), result.all()
-    found = [Point.model_validate(dict(zip(names, row, strict=True))) for row in reversed(rows[:limit])]
+        # The runs of a series are all on a data set, or none is.
+        on_data = rows and metrics.has_dataset(connection, rows[0].run_id)
+        measured = metrics.of_runs(connection, [row.run_id for row in rows if on_data])
+    found = [
+        Point.model_validate(dict(zip(names, row, strict=True), metrics=measured[row.run_id]))
+        for row in reversed(rows[:limit])
+    ]
     shifts = find_shifts(found)
     return History(
         **dict(Series.model_validate(own)),

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
+from normcheck.reports.metrics import amount, difference
 from normcheck.schema.results import Job, Run, RunResult
 from normcheck_api.dashboard import charts, wording
 from normcheck_api.dashboard.rendering import PageRoute, render, unless_unchanged
+from normcheck_api.history import by_name
 from normcheck_api.routes import TheService
 from normcheck_api.routes.jobs import load_job
 from normcheck_api.store import jobs, overview
@@ -74,6 +76,7 @@ def _runs_by_row(chosen: dict[str, Job]) -> dict[str, dict[str, Run]]:
 
 def _differences(base: Run | None, candidate: Run | None) -> Iterator[Difference]:
     pair = [run or RunResult() for run in (base, candidate)]
+    yield from _metrics(*pair)
     for what, key in _TIMES.items():
         before, after = (getattr(run.latency, key, None) for run in pair)
         ratio = after / before if before and after else None
@@ -89,3 +92,19 @@ def _differences(base: Run | None, candidate: Run | None) -> Iterator[Difference
         if before or after:
             changed = "changed" if before and after and before != after else ""
             yield Difference(what, before or wording.MISSING, after or wording.MISSING, changed)
+
+
+def _metrics(base: RunResult, candidate: RunResult) -> Iterator[Difference]:
+    """Set two runs' metrics side by side. Only on the same samples does their difference mean anything."""
+    uses = [run.dataset for run in (base, candidate)]
+    same_samples = len({use and use.key for use in uses}) == 1
+    if any(uses):
+        before, after = (f"{use.name}, {use.samples:,} samples" if use else wording.MISSING for use in uses)
+        yield Difference("data set", before, after, "changed" if all(uses) and not same_samples else "")
+    olds, news = by_name(base.metrics), by_name(candidate.metrics)
+    for name in olds | news:
+        old, new, change = olds.get(name), news.get(name), wording.MISSING
+        if old and new and same_samples:
+            change = ("+" if new.value > old.value else "") + difference(new, new.value - old.value)
+        before, after = (amount(one, one.value) if one else wording.MISSING for one in (old, new))
+        yield Difference(name, before, after, change.replace("-", "\N{MINUS SIGN}"))

@@ -1,4 +1,4 @@
-"""One model's latency and error over commits, with a line for each series."""
+"""One model's metrics, latency and error over commits, with a line for each series."""
 
 import math
 from collections import Counter
@@ -8,10 +8,13 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
+from normcheck.reports.metrics import amount
+from normcheck.schema.service import MetricSummary
 from normcheck_api.dashboard import wording
+from normcheck_api.dashboard.accuracy_charts import drawn, metric_axis
 from normcheck_api.dashboard.charts import SERIES_COLOURS, SERIES_SYMBOLS, ErrorScale, Json, figure, text, title
 from normcheck_api.dashboard.rendering import PageRoute, render, unless_unchanged
-from normcheck_api.history import History, Metric, Point, RunStamp
+from normcheck_api.history import History, Point, RunStamp, Shift, by_name
 from normcheck_api.routes import TheService
 from normcheck_api.store import matrix, overview, series
 
@@ -86,6 +89,7 @@ class Timeline:
 
     def __init__(self, histories: Mapping[str, History]) -> None:
         self._histories = histories
+        self.metrics = by_name(one for each in histories.values() for point in each.points for one in point.metrics)
         self._places: dict[str, int] = {}
         self._ticks: list[str] = []
         for point in sorted((p for each in histories.values() for p in each.points), key=lambda p: p.finished_at):
@@ -108,7 +112,7 @@ class Timeline:
             data.append(line | {"error_y": spread | thickness, "text": tips})
         wide = max(values) > 12 * min(values)
         y = {"type": "log", "dtick": "D2", "minorloglabels": "complete"} if wide else {"rangemode": "tozero"}
-        return self._figure(data, title("ms") | y, "latency")
+        return self._figure(data, title("ms") | y, self._shifts("latency"))
 
     def error(self) -> Json | None:
         values = [point.l2_rel for each in self._histories.values() for point in each.points]
@@ -119,7 +123,24 @@ class Timeline:
             line | {"text": [f"l2_rel {wording.figure(point.l2_rel)}" for point in points]}
             for points, line in self._lines(lambda point: scale.place(point.l2_rel))
         ]
-        return self._figure(data, scale.axis("l2_rel"), "error")
+        return self._figure(data, scale.axis("l2_rel"), self._shifts("error"))
+
+    def metric(self, metric: MetricSummary) -> Json:
+        def value(point: Point) -> float | None:
+            own = by_name(point.metrics).get(metric.name)
+            return own.value if own else None
+
+        def place(point: Point) -> float | None:
+            return None if (own := value(point)) is None else drawn(metric, own)
+
+        data = [
+            line | {"text": [f"{text(metric.name)} {amount(metric, value(point))}" for point in points]}
+            for points, line in self._lines(place)
+        ]
+        return self._figure(data, metric_axis(metric), self._shifts(metric.name))
+
+    def _shifts(self, name: str) -> list[Shift]:
+        return [shift for each in self._histories.values() for shift in each.shifts if shift.metric == name]
 
     def _place(self, stamp: RunStamp) -> int:
         return self._places[stamp.commit or stamp.job_id]
@@ -152,8 +173,7 @@ class Timeline:
                 },
             )
 
-    def _figure(self, data: list[Json], y: Json, metric: Metric) -> Json:
-        shifts = [shift for each in self._histories.values() for shift in each.shifts if shift.metric == metric]
+    def _figure(self, data: list[Json], y: Json, shifts: list[Shift]) -> Json:
         changed: dict[int, set[str]] = {}
         for shift in shifts:
             changed.setdefault(self._place(shift), set()).update(change.what for change in shift.changes)

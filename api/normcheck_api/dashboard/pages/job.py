@@ -9,17 +9,19 @@ from normcheck.reports.command import reproduce
 from normcheck.reports.wording import step_standing, whereabouts
 from normcheck.schema.fleet import Device
 from normcheck.schema.results import Job, OutputResult, Run, StepError
-from normcheck.schema.spec import FILE_FLAGS, FLAGS
+from normcheck.schema.spec import DATA, FILE_FLAGS, FLAGS
 from normcheck_api.dashboard import wording
 from normcheck_api.dashboard.rendering import PageRoute, render
 from normcheck_api.routes import TheCaller, TheService
 from normcheck_api.routes.jobs import load_job
+from normcheck_api.service import Service
 from normcheck_api.store import overview, workers
 from normcheck_api.store.jobs import QueueFullError
 
 router = APIRouter(route_class=PageRoute)
 # A script calls these, so their errors stay JSON.
 actions = APIRouter()
+_DATA_FILES = ("dataset", "classes", "preprocessor", "tokenizer")
 
 
 class Gauge(NamedTuple):
@@ -39,9 +41,13 @@ def submit_page(request: Request, service: TheService) -> Response:
         if worker.state in ("idle", "busy"):
             for device in worker.devices:
                 offered[device.target].append(device)
-    files = [flag for flag in FILE_FLAGS.values() if flag.page]
-    others = [flag for flag in FLAGS.values() if flag.page and flag not in files]
-    return render(request, "submit.html", offered=dict(sorted(offered.items())), files=files, others=others)
+    shown = [flag for flag in FLAGS.values() if flag.page]
+    of_data = [flag for flag in shown if flag.group == DATA or flag.key in _DATA_FILES or flag.place[0] == "image"]
+    sections = {
+        "A data set, for accuracy": of_data,
+        "Inputs, limits and labels": [flag for flag in shown if flag not in of_data],
+    }
+    return render(request, "submit.html", offered=dict(sorted(offered.items())), sections=sections, files=FILE_FLAGS)
 
 
 @router.get("/ui/jobs/{job_id}")
@@ -52,11 +58,15 @@ def job_page(job_id: str, request: Request, service: TheService) -> Response:
 
 @router.get("/ui/runs/{run_id}")
 def run_page(run_id: str, request: Request, service: TheService) -> Response:
+    return _render(request, *load_run(request, service, run_id), whole_job=False)
+
+
+def load_run(request: Request, service: Service, run_id: str) -> tuple[Job, Run]:
     named = overview.run_names(service.database, [run_id]).get(run_id)
     if named is None:
         raise HTTPException(404, f"there is no run {run_id!r}.")
     job = load_job(request, service, named.job_id)
-    return _render(request, job, next(run for run in job.runs if run.id == run_id), whole_job=False)
+    return job, next(run for run in job.runs if run.id == run_id)
 
 
 @actions.post("/ui/jobs/{job_id}/rerun", status_code=202)

@@ -9,6 +9,7 @@ from typing import Annotated, Literal, get_args
 from fastapi import APIRouter, Query, Request, Response
 from markupsafe import Markup
 
+from normcheck.reports.metrics import amount
 from normcheck.reports.wording import SEVERITY
 from normcheck.schema.codecs import split_label
 from normcheck.schema.results import State, Verdict, verdict_of
@@ -37,7 +38,7 @@ class Row:
     def cells(self, targets: list[str]) -> Markup:
         """Write the row's cells as HTML.
 
-        A template is too slow for thousands of cells. Only the target is a user's text.
+        A template is too slow for thousands of cells. Only the target and a metric's name are users' text.
         """
         return Markup("".join([_cell(each, self.shown.get(each), self.coming.get(each)) for each in targets]))
 
@@ -48,7 +49,11 @@ def _cell(target: str, cell: Cell | None, coming: Cell | None) -> str:
     content = '<span class="cell none">not run</span>'
     if cell:
         status, figures = wording.status(cell), "not measured"
-        if cell.p50_ms is not None or cell.l2_rel is not None:
+        if metric := cell.metric:
+            figures = (
+                f"{wording.milliseconds(cell.p50_ms)} · {html.escape(metric.name[:12])} {amount(metric, metric.value)}"
+            )
+        elif cell.p50_ms is not None or cell.l2_rel is not None:
             figures = f"{wording.milliseconds(cell.p50_ms)} · err {wording.figure(cell.l2_rel)}"
         aside = "<i>suspect</i>" if cell.suspect else f"<i>{coming.state}</i>" if coming and cell.outcome else ""
         icon = f'<svg class="icon i-{status}" aria-hidden="true"><use href="#i-{status}"/></svg>'
