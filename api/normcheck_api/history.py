@@ -125,8 +125,8 @@ def _inputs(spec: JobSpec, dataset: DataSetUse | None) -> object:
     Defaults are left out, so that a new option does not split the histories that exist.
     """
     if dataset:
-        # The samples decide the metrics, and the batch decides the latency.
-        return [dataset.key, dataset.batch_size, spec.shapes]
+        # The samples decide the metrics, and the timed batch decides the latency.
+        return [dataset.key, dataset.timed_batch_size, spec.shapes]
     if spec.dataset:  # the run ended before the data set was read
         return [spec.dataset.sha256, spec.shapes]
     making = {"zero_missing", "layouts", "image"} if spec.inputs else {"seed", "ranges"}
@@ -137,7 +137,11 @@ def _inputs(spec: JobSpec, dataset: DataSetUse | None) -> object:
 
 def _inputs_in_words(spec: JobSpec, dataset: DataSetUse | None) -> str:
     if dataset:
-        words = [f"{dataset.name} ({dataset.key[:8]})", f"{dataset.samples:,} samples", f"batch {dataset.batch_size}"]
+        words = [
+            f"{dataset.name} ({dataset.key[:8]})",
+            f"{dataset.samples:,} samples",
+            f"batch {dataset.timed_batch_size}",
+        ]
     elif spec.dataset:
         words = [f"{spec.dataset.filename}, not read"]
     elif spec.inputs:

@@ -52,7 +52,8 @@ def difference(metric: Scale, value: float | None, *, with_unit: bool = True) ->
     if value is None:
         return "-"
     value = (value * 100 if metric.bounded else value) or 0.0  # never -0
-    number = f"{value:.2f}" if value == 0 or 0.1 <= abs(value) < 1e6 else f"{value:.2g}"
+    least = 0.01 if metric.bounded else 0.1
+    number = f"{value:.2f}" if value == 0 or least <= abs(value) < 1e6 else f"{value:.2g}"
     return number + (unit(metric) if with_unit else "")
 
 

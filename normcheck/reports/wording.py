@@ -176,12 +176,13 @@ def details(run: Run) -> list[str]:
 
 def _on_the_data_set(run: Run) -> list[str]:
     """Give what a table of the metrics leaves out, and then the device check, which is a question of its own."""
-    open_questions = (metric.message for metric in run.metrics if not metric.passed)
-    lines = [message for message in dict.fromkeys(open_questions) if message not in (run.message or "")]
+    said = "" if is_good(run) else reason(run)
+    open_questions = (metric.message for metric in run.metrics if not metric.passed and metric.reference is not None)
+    lines = [message for message in dict.fromkeys(open_questions) if message not in said]
     if metric := most_telling(run.metrics):
         lines += metric_details(metric)
     if check := run.device_check:
-        lines.append(f"device check: {check.outcome}" + ("" if check.message == run.message else f". {check.message}"))
+        lines.append(f"device check: {check.outcome}" + ("" if check.message in said else f". {check.message}"))
     return lines
 
 

@@ -15,7 +15,7 @@ from normcheck.schema.targets import Target
 from normcheck_api.history import Facts, Series
 from normcheck_api.store import baselines, jobs, queue, series, workers
 from normcheck_api.store.database import Database
-from support import models
+from support import digits, models
 from support.running import cli
 
 CPU = Device(target="onnx:cpu", kind="cpu", available=True)
@@ -171,3 +171,33 @@ def test_a_branch_is_compared_with_the_model_on_main(embedded, tmp_path):
     job = json.loads(done.stdout)
     assert (done.returncode, job["runs"][0]["outcome"], job["spec"]["base"]["job"]) == (1, "slower", base["id"])
     assert job["runs"][0]["comparison"]["base_model"] == "light.onnx"
+
+
+def test_a_retrained_model_is_held_to_the_accuracy_of_the_one_on_main(embedded, tmp_path):
+    """The real digits, through the command line, the service and its worker."""
+    folder, service = digits.class_folders(tmp_path / "val"), {"NORMCHECK_URL": embedded.url}
+    flags = ["--name", "digits", "--target", "onnxruntime:cpu", "--time", 0, "--branch", "main", "--max-drop", 0.03]
+    pictures, labels = digits.held_out()
+
+    def submit(weights, *more):
+        model = digits.model(tmp_path / "digits.onnx", batch=None, tensors=weights)
+        done = cli("submit", model, "--dataset", folder, *flags, *more, "--json", "-", **service)
+        job, right = json.loads(done.stdout), digits.logits(pictures, weights).argmax(axis=1) == labels
+        [metric] = job["runs"][0]["metrics"]
+        assert metric["value"] == pytest.approx(right.mean())
+        return done.returncode, job, metric
+
+    code, first, old = submit(digits.weights())
+    assert code == 0
+    code, retrained, new = submit(digits.weights(seed=1), "--baseline", "main")
+    assert (code, retrained["spec"]["base"]["job"], new["reference"]) == (0, first["id"], old["value"])
+    code, worse, lost = submit(digits.weights(steps=8), "--baseline", "main")
+    assert (code, worse["spec"]["base"]["job"], lost["reference"]) == (1, retrained["id"], new["value"])
+    assert worse["runs"][0]["device_check"]["outcome"] == "pass"
+
+    assert len({job["spec"]["dataset"]["sha256"] for job in (first, retrained, worse)}) == 1
+    [own] = embedded.http.get("/series", params={"name": "digits"}).json()["series"]
+    points = embedded.http.get(f"/series/{own['id']}").json()["points"]
+    assert [point["metrics"][0]["value"] for point in points] == [one["value"] for one in (old, new, lost)]
+    page = embedded.http.get(f"/ui/jobs/{worse['id']}").text
+    assert page.count('<img src="data:image/') == len(lost["flipped"]) > 0

@@ -11,7 +11,7 @@ from normcheck_api.app import create_app
 from normcheck_api.pruning import prune
 from normcheck_api.service import Service
 from normcheck_api.settings import Settings
-from normcheck_api.store import jobs, metrics, series
+from normcheck_api.store import baselines, jobs, metrics, series
 from support.measured import DATASET, file, layers, measured, metric, picture, use
 from support.stored import result, store_job
 
@@ -65,7 +65,7 @@ def test_a_series_has_one_data_set_and_one_batch_and_shows_a_step(service, http)
     values = [0.975] * 4 + [0.96] * 4
     ids = [add(service, "stepped", measured(metric(x), p50=1), model=file("ab"[x < 0.97])).id for x in values]
     add(service, "stepped", measured(metric(0.5), dataset=use(key="other samples")))
-    add(service, "stepped", measured(metric(0.96), p50=9, dataset=use(batch_size=32)))
+    add(service, "stepped", measured(metric(0.96), p50=9, dataset=use(timed_batch_size=32)))
     add(service, "stepped", result("crash"))
     store_job(service.database, "stepped", {CUDA: result()})
     first, *others = (http.get(f"/series/{one.id}").json() for one in series.page(service.database, "stepped").series)
@@ -115,10 +115,15 @@ def test_a_data_set_stays_while_a_job_or_a_baseline_needs_it(service):
 
     files = {name: blob(name) for name in ("superseded", "current", "classes", "failed", "kept")}
     add(service, "kept", measured(metric(0.975)), dataset=files["superseded"], branch="main")
-    add(service, "kept", measured(metric(0.975)), dataset=files["current"], classes=files["classes"], branch="main")
+    head = {"model": blob("model"), "dataset": files["current"], "classes": files["classes"], "image": {"resize": 9}}
+    head = add(service, "kept", measured(metric(0.975)), **head, branch="main")
     add(service, "kept", measured(metric()), dataset=files["failed"], branch="main")
     add(service, "kept", measured(metric()), dataset=files["kept"], labels={"keep": "true"})
     with service.database.write() as connection:
         connection.execute(text("UPDATE blobs SET held_until = '2000-01-01 00:00:00'"))
     prune(service, 0, dry_run=False)
     assert [name for name, one in files.items() if service.blobs.has(one["sha256"])] == ["current", "classes", "kept"]
+    later = head.spec.model_copy(update={"baseline": "main", "classes": None})
+    feeding = baselines.resolve(service.database, later, service.blobs.has).base.feeding
+    assert (feeding.classes, feeding.image["resize"]) == (head.spec.classes, 9)
+    assert baselines.resolve(service.database, later, lambda sha256: sha256 != feeding.classes.sha256).base is None

@@ -290,7 +290,7 @@ def test_a_run_on_a_data_set_shows_its_drop_samples_and_layers_as_text_on_a_phon
 
 def test_accuracy_against_latency_marks_the_best_trade_offs(page, database):
     def variant(name, value, p50, batch=1):
-        found = measured(metric(value), p50=p50, dataset=use(key="choice", batch_size=batch))
+        found = measured(metric(value), p50=p50, dataset=use(key="choice", timed_batch_size=batch))
         models = {"model": file(name[0], f"{name}.onnx"), "reference_model": file("f")}
         return store_job(database, name, {CUDA: found}, dataset=DATASET, **models).runs[0].id
 

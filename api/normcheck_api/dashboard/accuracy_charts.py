@@ -1,6 +1,7 @@
 """The charts of a run on a data set: a drop against what is allowed, the layers that hurt, and a model's variants."""
 
 from collections.abc import Sequence
+from os.path import commonprefix
 from typing import NamedTuple
 
 from normcheck.reports.metrics import AnyMetric, amount, difference, interval, layer_figures, metric_standing, unit
@@ -78,14 +79,17 @@ def layers(diagnosis: Diagnosis) -> Json:
             for layer in shown
         ],
     }
-    y = {"tickvals": places, "ticktext": [text(_shortened(layer.node)) for layer in shown], "showgrid": False}
+    y = {"tickvals": places, "ticktext": _shortened([layer.node for layer in shown]), "showgrid": False}
     x = title("l2_rel at the outputs") | {"rangemode": "tozero", "exponentformat": "e"}
     return figure([trace], x, y | {"range": [max(len(shown), 4) - 0.5, -0.5]}, bargap=0.3)
 
 
-def _shortened(node: str) -> str:
-    """Keep the end of a long name. Exporters write a path, whose start all layers share."""
-    return node if len(node) <= _LONGEST_NODE else f"…{node[1 - _LONGEST_NODE :]}"
+def _shortened(nodes: Sequence[str]) -> list[str]:
+    """Label layers by their rank and a part of their names. Exporters write paths, whose start all layers share."""
+    shared = commonprefix(nodes).rfind("/") + 1 if len(nodes) > 1 else 0
+    names, half = (node[shared:] for node in nodes), _LONGEST_NODE // 2
+    short = (name if len(name) <= _LONGEST_NODE else f"{name[:half]}…{name[1 - half :]}" for name in names)
+    return [text(f"{rank}. {name}") for rank, name in enumerate(short, 1)]
 
 
 def trade_offs(choices: Sequence[Choice], targets: Sequence[str], latency_words: str) -> Json | None:
@@ -100,7 +104,16 @@ def trade_offs(choices: Sequence[Choice], targets: Sequence[str], latency_words:
 
     best = sorted((choice for choice in timed if choice.best), key=lambda choice: choice.ms or 0)
     ring = {"color": "--pass", "size": 22, "symbol": "circle-open", "line": {"width": 1.5}}
-    frontier = {"mode": "lines+markers", "marker": ring, "line": {"color": "--pass", "width": 1.5, "dash": "dot"}}
+    frontier = {
+        "mode": "lines+markers+text",
+        "marker": ring,
+        "line": {"color": "--pass", "width": 1.5, "dash": "dot"},
+        "text": [text(one.label, 28) for one in best],
+        "textposition": "top center",
+        "textfont": {"color": "--text"},
+        "cliponaxis": False,
+        "hoverinfo": "skip",
+    }
     styles = [targets.index(choice.variant.target) % len(SERIES_COLOURS) for choice in timed]
     marker = {
         "color": ["--fail" if one.failed else SERIES_COLOURS[n] for one, n in zip(timed, styles, strict=True)],
@@ -112,8 +125,8 @@ def trade_offs(choices: Sequence[Choice], targets: Sequence[str], latency_words:
         "mode": "markers+text",
         "marker": marker,
         # Among many, only the best can be named without overprinting.
-        "text": [text(one.label, 28) if one.best or len(timed) <= 12 else "" for one in timed],
-        "textposition": ["top center" if one.best else "bottom center" for one in timed],
+        "text": [text(one.label, 28) if len(timed) <= 12 and not one.best else "" for one in timed],
+        "textposition": "bottom center",
         "cliponaxis": False,
         "customdata": [one.variant.run_id for one in timed],
         "hovertext": [
@@ -128,5 +141,5 @@ def trade_offs(choices: Sequence[Choice], targets: Sequence[str], latency_words:
     wide = max(times) > 12 * min(times)
     x = {"type": "log", "dtick": "D2", "minorloglabels": "complete"} if wide else {"range": [0, max(times) * 1.2]}
     y = metric_axis(metric) | ({} if metric.higher_is_better else {"autorange": "reversed"})
-    data = [frontier | places(best) | {"hoverinfo": "skip"}, points | places(timed)]
+    data = [frontier | places(best), points | places(timed)]
     return figure(data, title(latency_words) | x, y)

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Row, Select, func, select
 
 from normcheck.errors import InputError
-from normcheck.schema.spec import Base, File, JobSpec
+from normcheck.schema.spec import Base, Feeding, File, JobSpec
 from normcheck_api.store.database import Database
 from normcheck_api.store.schema import jobs
 
@@ -28,19 +28,26 @@ def resolve(database: Database, spec: JobSpec, is_stored: Callable[[str], bool])
     with database.read() as connection:
         answers = (connection.execute(newest.where(one)).first() for one in _readings(spec.baseline, spec.model_name))
         job = next(filter(None, answers), None)
-    base = as_base(job, asked.target) if job else None
-    return spec.model_copy(update={"base": base if base and all(is_stored(f.sha256) for f in base.files()) else None})
+    base = _as_base(job, asked.target, with_feeding=bool(spec.dataset)) if job else None
+    return spec.model_copy(update={"base": base if base and all(is_stored(f.sha256) for f in _files(base)) else None})
 
 
-def as_base(job: Row[Any, Any], target: str | None = None) -> Base:
-    """Make a stored job's model the base of a comparison."""
-    return Base(**{key: job.spec[key] for key in ("model", "config", "external_data")}, target=target, job=job.id)
+def _as_base(job: Row[Any, Any], target: str | None, *, with_feeding: bool) -> Base:
+    """Make a stored job's model the base of a comparison. On a data set, it is fed as it was in its own job."""
+    fed = with_feeding and job.spec.get("dataset")
+    feeding = Feeding(**{key: job.spec[key] for key in Feeding.model_fields}) if fed else None
+    model = {key: job.spec[key] for key in ("model", "config", "external_data")}
+    return Base(**model, target=target, job=job.id, feeding=feeding)
+
+
+def _files(base: Base) -> list[File]:
+    return base.files() + (base.feeding.files() if base.feeding else [])
 
 
 def files_to_keep(job: Row[Any, Any]) -> list[File]:
-    """List a baseline's model, and the data set on which it passed, since the next job is likely to be held to that."""
-    data = (job.spec.get(key) for key in ("dataset", "classes", "preprocessor", "tokenizer"))
-    return [*as_base(job).files(), *map(File.model_validate, filter(None, data))]
+    """List a baseline's files, and the data set on which it passed, since the next job is likely to be held to that."""
+    dataset = [File.model_validate(job.spec["dataset"])] if job.spec.get("dataset") else []
+    return _files(_as_base(job, None, with_feeding=True)) + dataset
 
 
 def current() -> Select[Any]:

@@ -30,7 +30,7 @@ class Variant(NamedTuple):
     hardware: str | None
     outcome: Outcome
     p50_ms: float | None
-    batch_size: int
+    timed_batch_size: int
     metric: MetricSummary
 
 
@@ -99,7 +99,9 @@ def variants(database: Database, spec: JobSpec, key: str, name: str, *, labelled
     newest = select(ranked.c.number).where(ranked.c.place == 1).order_by(ranked.c.number.desc()).limit(most)
     of_job = (jobs.c.name, jobs.c.spec[("model", "filename")].as_string(), own.model, jobs.c.commit)
     query = (
-        select(runs.c.id, *of_job, runs.c.target, series.c.hardware, runs.c.outcome, runs.c.p50_ms, own.batch_size)
+        select(
+            runs.c.id, *of_job, runs.c.target, series.c.hardware, runs.c.outcome, runs.c.p50_ms, own.timed_batch_size
+        )
         .select_from(dataset_runs.join(runs).join(jobs).outerjoin(points).outerjoin(series))
         .order_by(runs.c.number.desc())
     )

@@ -187,7 +187,7 @@ dataset_runs = Table(
     Column("run_id", ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
     *(Column(name, Text, nullable=False) for name in ("name", "key", "model")),
     *(Column(name, Text) for name in ("original", "base")),
-    *(Column(name, BigInteger, nullable=False) for name in ("samples", "unreadable_count", "batch_size")),
+    *(Column(name, BigInteger, nullable=False) for name in ("samples", "unreadable_count", "timed_batch_size")),
     Column("samples_per_second", Double),
     Index(None, "key"),
 )

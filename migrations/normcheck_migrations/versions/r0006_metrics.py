@@ -26,7 +26,10 @@ def upgrade() -> None:
         "dataset_runs",
         *(sa.Column(name, sa.Text, nullable=False) for name in ("run_id", "name", "key", "model")),
         *(sa.Column(name, sa.Text) for name in ("original", "base")),
-        *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("samples", "unreadable_count", "batch_size")),
+        *(
+            sa.Column(name, sa.BigInteger, nullable=False)
+            for name in ("samples", "unreadable_count", "timed_batch_size")
+        ),
         sa.Column("samples_per_second", sa.Double),
         sa.PrimaryKeyConstraint("run_id", name="dataset_runs_pkey"),
         sa.ForeignKeyConstraint(["run_id"], ["runs.id"], name="dataset_runs_run_id_fkey", ondelete="CASCADE"),

@@ -194,5 +194,6 @@ class Timeline:
             y,
             shapes=[line | style | {"x0": place, "x1": place} for place in changed],
             annotations=notes,
-            margin={"l": 66, "r": 30, "t": 24, "b": 8},  # the same in both charts, so that commits line up
+            # The same in all charts, so that commits line up.
+            margin={"l": 84 if self.metrics else 66, "r": 30, "t": 24, "b": 8},
         )

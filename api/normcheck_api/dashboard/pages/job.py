@@ -105,7 +105,8 @@ def _steps(job: Job, run: Run) -> list[tuple[StepError, str]]:
     diagnosis = run.diagnosis
     if diagnosis and diagnosis.steps:
         return [(step, step_standing(diagnosis, step)) for step in diagnosis.steps]
-    names = [*reversed(job.spec.chain_names()), run.target] if job.spec.reference_model else []
+    # A metric names its own reference.
+    names = [*reversed(job.spec.chain_names()), run.target] if job.spec.reference_model and not run.metrics else []
     at_fault = diagnosis and diagnosis.step
     return [
         (StepError(name=name), "at fault" if name == at_fault else "" if number else "the truth")

@@ -28,7 +28,7 @@ def variants_page(run_id: str, request: Request, service: TheService, metric: st
         service.database, job.spec, run.dataset.key, own.name, labelled=own.labelled, most=_MOST_VARIANTS + 1
     )
     shown = found[:_MOST_VARIANTS]
-    per_sample = len({variant.batch_size for variant in shown}) > 1
+    per_sample = len({variant.timed_batch_size for variant in shown}) > 1
     choices, targets = _choices(shown, per_sample=per_sample), sorted({variant.target for variant in shown})
     return render(
         request,
@@ -52,7 +52,7 @@ def _choices(variants: Sequence[Variant], *, per_sample: bool) -> list[Choice]:
         Choice(
             variant,
             _label(variant, variants),
-            variant.p50_ms and variant.p50_ms / (max(variant.batch_size, 1) if per_sample else 1),
+            variant.p50_ms and variant.p50_ms / (max(variant.timed_batch_size, 1) if per_sample else 1),
             failed=verdict_of([variant.outcome]) == "fail",
         )
         for variant in variants
