@@ -1,7 +1,7 @@
 """The charts of a run on a data set: a drop against what is allowed, the layers that hurt, and a model's variants."""
 
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from typing import NamedTuple
 
 from normcheck.reports.metrics import AnyMetric, amount, difference, interval, layer_figures, metric_standing, unit
@@ -86,8 +86,9 @@ def layers(diagnosis: Diagnosis) -> Json:
 
 def _shortened(nodes: Sequence[str]) -> list[str]:
     """Label layers by their rank and a part of their names. Exporters write paths, whose start all layers share."""
-    shared = commonprefix(nodes).rfind("/") + 1 if len(nodes) > 1 else 0
-    names, half = (node[shared:] for node in nodes), _LONGEST_NODE // 2
+    folders = zip(*(node.split("/")[:-1] for node in nodes), strict=False)
+    shared = len(list(takewhile(lambda alike: len(set(alike)) == 1, folders)))
+    names, half = (node.split("/", shared)[-1] for node in nodes), _LONGEST_NODE // 2
     short = (name if len(name) <= _LONGEST_NODE else f"{name[:half]}…{name[1 - half :]}" for name in names)
     return [text(f"{rank}. {name}") for rank, name in enumerate(short, 1)]
 
