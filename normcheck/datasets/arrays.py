@@ -93,10 +93,11 @@ class Arrays(Source):
 
         found = {}
         with self.files.open(self._member, seekable=True) as file, open_zip(self.name, file) as archive:
+            # Reaching a late sample means unpacking all before it.
+            unpacked = sum(info.file_size for info in archive.infolist())
+            self.files.unpack(self.name, unpacked, self.files.size(self._member))
             for info in (info for info in archive.infolist() if info.filename.endswith(".npy")):
-                # Reaching a late sample means unpacking all before it. Honest data is seldom packed a hundredfold.
-                key, beyond = info.filename.removesuffix(".npy"), info.file_size - 100 * info.compress_size
-                self.files.hold(f"the number of bytes that {key!r} unpacks to, beyond 100 for one", beyond)
+                key = info.filename.removesuffix(".npy")
                 with archive.open(info) as content:
                     found[key] = self._header(key, content, info.file_size, partial(member, info.filename))
         return found

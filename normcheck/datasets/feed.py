@@ -74,7 +74,9 @@ class ModelFeed:
         if rows * sample_bytes > _MOST_BATCH_BYTES:
             raise InputError(f"a batch of {rows:,} samples takes {rows * sample_bytes >> 20:,} MiB. Lower --batch.")
         pixels = math.prod(self._pictures.first_size) if self._pictures else 0
-        step = min(_LARGEST_CHUNK, max(1, _CHUNK_BYTES // max(sample_bytes, pixels)))
+        # Pictures that keep their own sizes may be far larger than the first.
+        is_open = self._pictures and not (self._pictures.steps.size or self._pictures.steps.crop)
+        step = min(_LARGEST_CHUNK // (16 if is_open else 1), max(1, _CHUNK_BYTES // max(sample_bytes, pixels)))
         self._step = step - step % self.batch_size or step
         self._threads = min(os.cpu_count() or 1, _MOST_THREADS) if pixels >= _PIXELS_FOR_THREADS else 1
 

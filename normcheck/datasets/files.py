@@ -72,7 +72,7 @@ class Files(ABC):
     advice = "Paths start at its folder."
 
     def __init__(self, hold: Hold | None) -> None:
-        self._hold = hold
+        self._hold, self._swollen = hold, 0
 
     def hold(self, what: str, amount: int) -> None:
         try:
@@ -80,6 +80,12 @@ class Files(ABC):
                 self._hold(what, amount)
         except InputError as error:
             raise OverLimitError(str(error)) from None
+
+    def unpack(self, name: str, size: int, packed: int) -> None:
+        """Hold the sum of what is packed more than a hundredfold. Honest data seldom is, so it may be of any size."""
+        if size > 100 * packed:
+            self._swollen += size - 100 * packed
+            self.hold(f"the size that {name} unpacks to, beyond 100 times its own", self._swollen)
 
     @abstractmethod
     def names(self) -> list[str]:
@@ -186,6 +192,7 @@ class Archive(Files):
         self._path = path
         with reading(filename):
             self._zip = open_zip(filename, Window(path))
+        self.unpack(filename, sum(info.file_size for info in self._zip.infolist()), path.stat().st_size)
         members = [(_name_in_zip(info), info) for info in self._zip.infolist()]
         tops = {"".join(name.partition("/")[:2]) for name, _ in members if name}
         tops = {top for top in tops if not _is_hidden(top)}

@@ -137,10 +137,7 @@ class Matching:
         is_converted = self._has_steps or (slot.quantised and slot.dtype != "uint8")
         if (self._has_flags and self._is_sole) or (is_converted and array.dtype == "uint8" and array.ndim in (2, 3)):
             return PictureFiller(data, slot, keys, array, self._spec, self._config, self._model)
-        layouts = self._spec.layouts
-        return ArrayFiller(
-            slot, keys, array.shape, next((layouts[n] for n in (*slot.names, "*") if n in layouts), None)
-        )
+        return ArrayFiller(slot, keys, array.shape)
 
     def _first(self, key: str, check: Callable[[Any], object]) -> Any:
         """The first cell of a column that passes a check."""

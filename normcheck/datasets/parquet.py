@@ -50,8 +50,7 @@ class Parquet(Table):
             # Runs of one value take no room in the file, so the values are counted too.
             size = max(chunk.total_uncompressed_size, chunk.num_values)
             self.files.hold(f"the number of elements in a row of {self.name}", chunk.num_values // group.num_rows)
-            beyond = size - 100 * chunk.total_compressed_size
-            self.files.hold(f"the number of bytes that {key!r} unpacks to, beyond 100 for one", beyond)
+            self.files.unpack(self.name, size, chunk.total_compressed_size)
             self._row_bytes[key] = max(self._row_bytes.get(key, 1), size // group.num_rows)
 
     def _column(self, field: Any) -> Column:

@@ -6,7 +6,7 @@ from typing import IO
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from normcheck.datasets.files import Files, suffix_of
+from normcheck.datasets.files import MOST_BYTES, Files, suffix_of
 from normcheck.errors import InputError
 from normcheck.tensors.image import DECODERS, decoding
 
@@ -38,6 +38,8 @@ def has_picture_suffix(name: str) -> bool:
 
 def starts_as_picture(files: Files, name: str) -> bool:
     try:
+        if files.size(name) > MOST_BYTES:  # some decoders read all of a file at once
+            return False
         with files.open(name) as file, _opened(file):
             return True
     except Exception:  # decoders fail on other bytes in every way there is
@@ -54,6 +56,7 @@ def open_picture(files: Files, cell: bytes | str, stated: tuple[int, int] | None
             raise InputError(f"its file cannot be read: {error.strerror or error}.") from None
         picture = _opened(io.BytesIO(content))
         files.hold("the number of pixels in a picture", pixels := picture.width * picture.height)
+        files.unpack("a picture", pixels, len(content))
         if pixels > MOST_PIXELS:
             raise ValueError(f"it has {pixels:,} pixels")
         picture.load()  # a PNG may have its orientation behind its pixels

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from normcheck.datasets.coco import Coco
 from normcheck.datasets.files import OverLimitError
 from normcheck.datasets.pictures import MOST_PIXELS, open_picture
 from normcheck.datasets.samples import Samples
@@ -39,9 +40,7 @@ class PictureFiller(Filler):
     ) -> None:
         """`first` is the first cell that can be read."""
         self.slots, self.columns, self._slot, self._data, column = [slot], columns, slot, data, columns[0]
-        self._stated_layout = next(
-            (spec.layouts[key] for key in (column, *slot.names, "*") if key in spec.layouts), None
-        )
+        self._stated_layout = slot.stated_layout
         self._flat_size: Size | None = None
         is_flat = not isinstance(first, bytes | str) and array_of(first, column).ndim == 1
         self.first_size = (0, 0) if is_flat else self._opened(first, column).size
@@ -49,7 +48,7 @@ class PictureFiller(Filler):
         self._flat_size = size
         if spec.image.size and size and spec.image.size != size:
             raise InputError(f"--image-size is not the size of input {slot.name!r}, {slot.info}. Leave it out.")
-        self.steps = config.fitted(spec.image, size, may_crop=data.label_kind != "boxes")
+        self.steps = config.fitted(spec.image, size, may_crop=not isinstance(data.source, Coco))
         self.said = f"{'grey' if self._channels == 1 else 'colour'} pictures, {self.steps}"
         self._levels = levels(self.steps, self._channels)
         self.peak = float(np.mean(np.abs(self._levels[:, 255] - self._levels[:, 0])))
@@ -123,16 +122,9 @@ class PictureFiller(Filler):
                 picture = self._opened(cell, column, stated)
                 # COCO's boxes are in the size that it states, even if the pictures have been shrunk since.
                 file_sizes[at] = stated or picture.size
-                resized = self.steps.resized(picture.size)
-                fed_sizes[at] = self.steps.crop or resized
-                largest = max(math.prod(resized), math.prod(self.steps.crop or ()))
-                source.files.hold("the number of elements in a batch", elements := elements + largest * self._channels)
-                if largest > MOST_PIXELS:
-                    raise InputError(
-                        f"it is {picture.width}x{picture.height}, which would be resized to {largest:,} pixels."
-                    )
-                with decoding():
-                    pixels[at] = np.asarray(shaped(with_channels(picture, self._channels), self.steps))
+                pixels[at] = array = self._shaped(picture, self._channels, self.steps)
+                fed_sizes[at] = array.shape[1], array.shape[0]
+                source.files.hold("the number of elements in a batch", elements := elements + array.size)
             except OverLimitError:
                 raise
             except InputError as error:
@@ -142,6 +134,16 @@ class PictureFiller(Filler):
             into.inputs[self._slot.name] = self._values(np.array(pixels), self._table)
         else:
             into.inputs[self._slot.name] = [p if p is None else self._values(p[None], self._table)[0] for p in pixels]
+
+    def _shaped(self, picture: Image.Image, channels: int, steps: Preprocessing) -> Array:
+        if (size := steps.resized(picture.size)) != picture.size or steps.crop:
+            # A long, thin picture grows without bound as its shorter side does.
+            largest = max(math.prod(size), math.prod(steps.crop or ()))
+            self._data.source.files.hold("the number of elements in a resized picture", largest * channels)
+            if largest > MOST_PIXELS:
+                raise InputError(f"it is {picture.width}x{picture.height}, and would grow to {largest:,} pixels.")
+        with decoding():
+            return np.asarray(shaped(with_channels(picture, channels), steps))
 
     def _values(self, pixels: Array, table: Array) -> Array:
         count, height, width = pixels.shape[:3]
@@ -174,18 +176,9 @@ class PictureFiller(Filler):
         """A label that is a picture, prepared as the input is. One that is larger stays larger by the same factor."""
         picture = self._opened(cell, column)
         x, y = (own / its for own, its in zip(picture.size, file_size, strict=True))
-        size, crop = (
-            one and (round(one[0] * x), round(one[1] * y)) for one in (self.steps.resized(file_size), self.steps.crop)
-        )
-        self._data.source.files.hold(
-            "the number of pixels in a label", largest := max(math.prod(size or ()), math.prod(crop or ()))
-        )
-        if largest > MOST_PIXELS:
-            raise InputError(f"it would be resized to {largest:,} pixels.")
-        with decoding():
-            pixels = np.asarray(
-                shaped(with_channels(picture, self._label_channels), replace(self.steps, size=size, crop=crop))
-            )
+        (width, height), crop = self.steps.resized(file_size), self.steps.crop
+        size, crop = (round(width * x), round(height * y)), crop and (round(crop[0] * x), round(crop[1] * y))
+        pixels = self._shaped(picture, self._label_channels, replace(self.steps, size=size, crop=crop))
         table = self._levels if len(self._levels) == self._label_channels else self._levels[[0] * self._label_channels]
         clean: Array = self._values(pixels[None], table.astype(np.float32))[0]
         return clean
@@ -218,10 +211,4 @@ def read_mask(data: Samples, cell: Any, column: str) -> Array:
         mask = mask.squeeze(0 if len(mask) == 1 else -1) if mask.ndim == 3 and 1 in mask.shape[::2] else mask
     if mask.ndim != 2 or (mask.dtype.kind == "f" and (mask % 1 != 0).any()):
         raise InputError(f"it is {mask.dtype}{list(mask.shape)}, and no whole number for each pixel.")
-    return (
-        np.where(mask, 1, 0).astype(np.uint8)
-        if mask.dtype == bool
-        else mask.astype(np.int32)
-        if mask.dtype.kind == "f"
-        else mask
-    )
+    return mask.astype(np.int32) if mask.dtype.kind in "bf" else mask

@@ -18,6 +18,7 @@ from normcheck.schema.spec import JobSpec
 from normcheck.signature import Array, Dimension, TensorInfo
 from normcheck.tensors.image import layout_of
 from normcheck.tensors.preprocessing import Size
+from normcheck.tensors.sets import EVERY_TENSOR
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Slot:
     names: tuple[str, ...]
     # How it would hold pictures: NCHW or NHWC.
     layout: str
+    # How `--layout` says that arrays hold them.
+    stated_layout: str | None
     # The scale and the zero point of an input whose integers stand for real values.
     quantised: tuple[float, int] | None = None
 
@@ -42,7 +45,7 @@ class Slot:
 
     def cast(self, values: Array) -> Array:
         """The values in the input's type. Those that would change by more than rounding are refused."""
-        if values.dtype.kind == "f" and self.quantised:
+        if self.quantised and values.dtype != self.dtype:
             scale, zero = self.quantised
             limits = np.iinfo(self.dtype)
             return np.clip(np.round(values / scale) + zero, limits.min, limits.max).astype(self.dtype)
@@ -79,7 +82,8 @@ def slots_of(model: ModelInfo, spec: JobSpec, usual_layout: str, aliases: Mappin
         sizes = (size if isinstance(size, int) else given.get(axis) or size for axis, size in enumerate(shape or ()))
         sized = replace(info, shape=None if shape is None else tuple(sizes))
         layout = layout_of(sized, layout_by_channels(sized.shape or ()) or usual_layout)
-        slots.append(Slot(sized, names, layout, model.quantised.get(info.name)))
+        stated = next((spec.layouts[name] for name in (*names, EVERY_TENSOR) if name in spec.layouts), None)
+        slots.append(Slot(sized, names, layout, stated, model.quantised.get(info.name)))
     return slots
 
 
@@ -138,10 +142,10 @@ def array_of(cell: Any, column: str) -> Array:
 class ArrayFiller(Filler):
     """An input from one column, or from several that each hold one number of it."""
 
-    def __init__(self, slot: Slot, columns: Sequence[str], first: tuple[int, ...], layout: str | None) -> None:
-        """`first` is the shape of the first sample, and `layout` what `--layout` says of it."""
+    def __init__(self, slot: Slot, columns: Sequence[str], first: tuple[int, ...]) -> None:
+        """`first` is the shape of the first sample."""
         self.slots, self.columns = [slot], columns
-        self._slot, self._layouts, shape = slot, (layout, slot.layout), slot.info.shape
+        self._slot, self._layouts, shape = slot, (slot.stated_layout, slot.layout), slot.info.shape
         self.batched = shape is None or (bool(shape) and _fit(first, shape[1:], self._layouts) is not None)
         if len(columns) > 1:
             self.said = f"the columns {quoted(columns)}, in that order"

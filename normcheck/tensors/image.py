@@ -1,6 +1,6 @@
 """A picture as a model's input."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -67,6 +67,8 @@ def with_channels(picture: Image.Image, channels: int) -> Image.Image:
     if picture.mode.startswith(("I", "F")):
         raise ValueError("it has more than 8 bits a channel; save the tensor as .npy")
     picture.load()
+    if channels < 4:  # it is dropped in any case, and Pillow would warn of that
+        picture.info.pop("transparency", None)
     return picture if picture.mode == MODES[channels] else picture.convert(MODES[channels])
 
 
@@ -98,15 +100,18 @@ def levels(steps: Preprocessing, channels: int) -> Array:
     return table
 
 
-def mapped(pixels: Sequence[Array] | Array, table: Array, order: str, layout: str) -> Array:
+def mapped(pixels: Array, table: Array, order: str, layout: str) -> Array:
     """Look up pictures of one size, each [H, W, C], in a table of `levels`, and lay them out as NCHW or NHWC."""
-    source = np.asarray(pixels)
-    count, height, width, channels = source.shape
+    count, height, width, channels = pixels.shape
     is_planar = layout.endswith("CHW")
-    values = np.empty((count, channels, height, width) if is_planar else source.shape, table.dtype)
-    for channel, taken in enumerate((2, 1, 0, 3)[:channels] if order == "bgr" and channels > 1 else range(channels)):
-        plane = values[:, channel] if is_planar else values[..., channel]
-        np.take(table[channel], source[..., taken], out=plane, mode="clip")
+    values = np.empty((count, channels, height, width) if is_planar else pixels.shape, table.dtype)
+    sources = (2, 1, 0, 3)[:channels] if order == "bgr" and channels > 1 else range(channels)
+    # A lookup widens each level to eight bytes, and is three times as quick if those stay in the processor's cache.
+    step = max(1, 2**15 // (height * width))
+    for some in (slice(start, start + step) for start in range(0, count, step)):
+        for channel, taken in enumerate(sources):
+            plane = values[some, channel] if is_planar else values[some, ..., channel]
+            np.take(table[channel], pixels[some, ..., taken], out=plane, mode="clip")
     return values
 
 
