@@ -2,6 +2,9 @@
 
 A pair is two fresh processes. Once both are ready to time, they take turns of a fifth of a second, the other being
 stopped, so that they meet the same machine. The few calls that span a stop do not move a median.
+
+benchmark_app fills the inputs once. On ResNet-18, the copy and the Python binding take 1.3%. The rest of the difference
+is likely the refilled input and the parent's check of memory and time.
 """
 
 import argparse

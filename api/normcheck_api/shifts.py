@@ -1,4 +1,8 @@
-"""Find where a series moved to a new level and stayed there, and say what changed at that run."""
+"""Find where a series moved to a new level and stayed there, and say what changed at that run.
+
+With few runs, the noise is taken to be near 16%, the spread between processes on a shared machine. Each level is held
+against the last marked one, so slow creep adds up.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,9 @@
-"""Four faults that converters really make, each put into a model at one node that a seed chooses."""
+"""Four faults that converters really make, each put into a model at one node that a seed chooses.
+
+They are a dropped bias, a wrong pad, swapped axes and a wrong scale, each checked against the unedited file on one
+target. One counts if it moves the answer on real inputs by 1% at f32, or else by 5%, beyond three times the file's own
+error.
+"""
 
 import math
 import random

@@ -1,4 +1,13 @@
-"""Explain where a wrong model departs from a right one, or a target from a trusted runtime, by their inner tensors."""
+"""Explain where a wrong model departs from a right one, or a target from a trusted runtime, by their inner tensors.
+
+1. Swapped inputs and outputs are tried first.
+2. Both sides' inner tensors go to disk. They are paired by their values, in any order of up to five axes. Those that
+   are far off are paired by name, by the exporter's module and line, or by their place behind tensors that agree.
+3. The fault lies before the first pair that differs while its inputs agree. Its module and line come from the
+   original's layer there, or else from the export's metadata.
+4. The same values are tried at other sizes: the job's, the export's, and those that nearby constants hold. If the model
+   is right at one only, the constant is named that holds that size, its last index or its square root.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

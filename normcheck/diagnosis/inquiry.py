@@ -1,4 +1,13 @@
-"""The search by probes for the nodes at fault in an ONNX graph, and its reproducer."""
+"""The search by probes for the nodes at fault in an ONNX graph, and its reproducer.
+
+1. The untouched model runs twice more in a fresh process, to see that the failure repeats.
+2. A trusted runtime computes every inner tensor. It is the live reference, checked against ONNX's evaluator, or one
+   that reproduces the stored outputs. A vote among runtimes would not do, because some share their faults.
+3. As a control, the target must copy a tensor correctly; otherwise no node is blamed.
+4. The graph is halved towards the greater damage. When neither half fails alone, nodes are trimmed by binary search. A
+   part stays whole, so the fusions inside it stay.
+5. The nodes are tried at f32 and with the optimiser off, to name the cause.
+"""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress

@@ -1,4 +1,9 @@
-"""Timing one pair: a fresh process for the base and one for the candidate, which take turns."""
+"""Timing one pair: a fresh process for the base and one for the candidate, which take turns.
+
+Each goes first equally often, and in random order. The idle one is stopped with SIGSTOP, because runtimes' threads spin
+while they wait. A block's value is its median call, without its first unless that alone takes 100 ms. The pair's ratio
+is the median over the rounds, so a burst of load on one block does not count.
+"""
 
 import random
 from collections.abc import Callable, Iterator

@@ -2,6 +2,9 @@
 
 The graph says what should be valid, and only a run shows what is. Inputs on which the reference raises, or gives an
 empty or non-finite answer, are drawn again. Samples at other sizes and on other branches are added if it takes them.
+
+Other values are also tried if an answer is above 1e7, all below 0.001 as when a detector sees nothing, or probabilities
+that are all nearly certain.
 """
 
 import json

@@ -1,4 +1,14 @@
-"""The values that are valid for an input, from the steps that use it."""
+"""The values that are valid for an input, from the steps that use it.
+
+- An index into a weight or another input gets any place in it; for a scatter, each place once.
+- A mask gets ones and then some zeros, or the inverse if its name has `padding`.
+- Lengths of sequences get the full length, and then shorter ones.
+- A shape, scales, pads, axes, a count or a threshold gets values that its operator takes, and that give the declared
+  output.
+- What reaches Log, Sqrt, Pow, Acos or a divisor gets values in that function's domain.
+- What an encoder looks up gets the strings or numbers that it lists, and what feeds trees gets values around each
+  feature's thresholds.
+"""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,9 @@
-"""The rounding floor: how far a model's outputs move when every tensor in it is rounded once."""
+"""The rounding floor: how far a model's outputs move when every tensor in it is rounded once.
+
+It is never less than one rounding of the output, or of 1 if that is all zeros. Slices that are 30 times smaller than
+the output's largest get a floor of their own. So do masks, such as -1e9 or a repeated 1e9: each is held to the simple
+rule's `l2_rel` of its own size.
+"""
 
 import math
 from collections.abc import Iterator

@@ -1,4 +1,17 @@
-"""The canary: a model whose answer is known, when a worker runs it on its device, and what counts as a failure."""
+"""The canary: a model whose answer is known, when a worker runs it on its device, and what counts as a failure.
+
+It is a 64 by 64 product of small whole numbers, on two sets of inputs in a fresh process, and is not stored as a job.
+It runs:
+- at start and after a drain, before the first run, on the device's first runtime. The others follow once the worker has
+  been idle for 10 s, and a software device waits for that moment or for its first run;
+- at the service's interval, between runs, on all runtimes;
+- after a crash or a timeout, before that result is reported, on the runtimes used since the last good canary;
+- on the same after a mismatch, a refusal, a fallback or an absent device, at most once a minute.
+
+The device is quarantined if it gives a wrong answer on any runtime; if it crashes, hangs for 120 s or finds no device
+twice in a row; or if every runtime refuses it, or one that has run it before. If it cannot be set up, as on a full
+disk, nothing changes and `passed` is null.
+"""
 
 import threading
 import time

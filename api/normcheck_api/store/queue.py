@@ -1,4 +1,16 @@
-"""Every change of a run's state. Each is guarded by the state and attempt that it starts from."""
+"""Every change of a run's state. Each is guarded by the state and attempt that it starts from.
+
+1. A job and its runs are committed, and then each queue that can serve a run gets an empty task. Workers with the same
+   kind of device and capabilities share a queue. If Redis does not answer within a second, the job is accepted all the
+   same.
+2. A woken worker claims the next run that it can do, with FOR UPDATE SKIP LOCKED. That starts a lease and raises the
+   attempt number, which heartbeat and finish must name. The next heartbeat reports a cancel.
+3. One transaction stores the result, its point in the history and its cell of the matrix, and ends the job if that was
+   its last run.
+4. Every second, the reconciler requeues runs whose lease has ended, and ends those that no worker offered in time.
+
+All times come from the database's clock.
+"""
 
 import logging
 from collections.abc import Sequence

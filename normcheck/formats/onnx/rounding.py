@@ -1,6 +1,12 @@
 """Rewrite a model so that it computes in float32, and makes the errors that a correct device may make.
 
 More inputs choose the errors' pattern and size: see `simulation.py`.
+
+At f32, three things count as more than one rounding, and only at their own nodes:
+- A sum of K terms as sqrt(1 + K/2048), and a reduction as sqrt(1 + K/8), at most 50. A Fourier transform as 50.
+- Erf, Sigmoid and the like get an absolute error.
+- A convolution that suits Winograd's algorithm as the device's `winograd`: 512 on MNN and 16 on OpenCV's CPU, as
+  measured, and a guess of 64 on CUDA, TensorRT and OpenVINO's GPU.
 """
 
 from collections.abc import Callable, Mapping
