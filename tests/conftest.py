@@ -32,6 +32,10 @@ def pytest_configure(config):
     # Parallel test processes inherit the first one's.
     os.environ.setdefault("NORMCHECK_TEST_COMMON_DIR", str(scratch))
     os.environ.update(NORMCHECK_CACHE_DIR=str(scratch / "cache"), FAULTY_PID_DIR=str(scratch / "pids"))
+    # ONNX's cases take long to write, so all processes use the same ones.
+    (cases := Path(os.environ["NORMCHECK_TEST_COMMON_DIR"], "conformance")).mkdir(exist_ok=True)
+    (scratch / "cache").mkdir()
+    (scratch / "cache/conformance").symlink_to(cases)
 
 
 def pytest_collection_modifyitems(items):

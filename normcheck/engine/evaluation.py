@@ -87,7 +87,7 @@ class Evaluation:
         self._plan, self._dataset, self._supervision = plan, dataset, supervision.within(plan.spec)
         self._names = choose_metrics(plan.spec.metrics, dataset.label_kind, plan.model.outputs.values())
         self._labelled = [uses_labels(name, dataset.label_kind) for name in self._names]
-        # Many detectors give the boxes of a whole batch in one list.
+        # Many detectors give the boxes of a whole batch in one list, with labels or without.
         self._spec = one_by_one(plan.spec, plan.model) if "map" in self._names else plan.spec
         self._feed = feed_for(dataset, self._spec, plan.locate, plan.model)
         self._unreadable: dict[int, str] = {}

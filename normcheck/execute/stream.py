@@ -5,6 +5,8 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from itertools import chain, islice
 
+import numpy as np
+
 from normcheck.datasets.base import Batch, Feed, Item
 from normcheck.errors import InputError
 from normcheck.metrics import Answer
@@ -36,7 +38,7 @@ def answers(
             calls = min(2 * calls, _MOST_CALLS) if is_short else max(calls // 2, 1)
             for batch, tensors in zip(some, outputs, strict=True):
                 done += len(batch.items)
-                yield from _apart(batch, tensors)
+                yield from _apart(batch, _as_amounts(tensors, model))
 
 
 def _readable(feed: Feed, unreadable: dict[int, str]) -> Generator[Batch]:
@@ -49,6 +51,12 @@ def _readable(feed: Feed, unreadable: dict[int, str]) -> Generator[Batch]:
 def _so_far(done: int, total: int, seconds: float) -> str:
     left = f", about {(total - done) * seconds / done:,.0f} s left" if done and seconds > 2 else ""
     return f"{done:,} of {total:,} samples{left}"
+
+
+def _as_amounts(outputs: Tensors, model: Model) -> Tensors:
+    """Quantised outputs as the numbers that they stand for, which is how their original gives them."""
+    quantised = ((name, *how) for name, how in model.info.quantised.items() if name in outputs)
+    return outputs | {name: (outputs[name].astype(np.float32) - zero) * scale for name, scale, zero in quantised}
 
 
 def _apart(batch: Batch, outputs: Tensors) -> Iterator[Answer]:

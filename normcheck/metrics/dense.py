@@ -101,7 +101,7 @@ class Psnr(MeanMetric):
         ]
         labels = [label for _, label in pairs] or [answer.outputs[name] for answer in answers]
         low, high = min(float(x.min()) for x in labels), max(float(x.max()) for x in labels)
-        peak = (2 if low < -0.5 else 1) if high <= 2 else max(255, high)
+        peak = answers[0].item.peak or ((2 if low < -0.5 else 1) if high <= 2 else max(255, high))
         ways = [(1, 0), (1 / 255, 0), (2 / 255, -1)] if peak == 255 else [(1, 0)]
         scale, offset = min(ways, key=lambda way: sum(_mse(got, x * way[0] + way[1]) for got, x in pairs))
         return {"output": name, "peak": peak * scale, "scale": scale, "offset": offset}

@@ -1,9 +1,8 @@
-"""Every example here and, if it can be submitted, through the service."""
+"""Each example's script, here and, if it can be submitted, through the service. tests/docs runs those of the guide."""
 
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -25,8 +24,6 @@ def service(tmp_path_factory):
 
 @pytest.mark.parametrize(("script", "command"), CASES, ids=[f"{one.parent.name}-{command}" for one, command in CASES])
 def test_example(script, command, request, tmp_path):
-    if script.parent.name == "pytorch-export" and not all(map(find_spec, ("torch", "onnxscript"))):
-        pytest.skip("it needs torch and onnxscript")
     environment = {
         "NORMCHECK_COMMAND": command,
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",

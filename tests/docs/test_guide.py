@@ -82,6 +82,13 @@ def test_the_page_on_exports_runs_and_prints_what_it_shows(tmp_path):
     assert [line for line in shown if line not in output] == []
 
 
+def test_the_page_on_quantised_models_runs_and_names_the_layer_that_it_shows(tmp_path):
+    page = (ROOT / "docs/quantised.md").read_text()
+    code, output = follow([line for lines in commands_by_section(page).values() for line in lines], tmp_path)
+    assert code == 0, output
+    assert re.search(r"nodes_to_exclude=\[.*?\]", page)[0] in output
+
+
 @pytest.mark.parametrize("command", ["false", "true   # exits with 1", "(exit 3)   # exits with 1"])
 def test_another_exit_code_is_noticed(command, tmp_path):
     assert follow([command, "true"], tmp_path)[0] == 1

@@ -20,6 +20,7 @@ _PLUGINS = Path(__file__).parents[1] / "plugins"
 # A service that has every runtime, a browser and software GPUs to probe and check takes far more work to start.
 CPU_ONLY = {"NORMCHECK_ORT_WEB": "", "VK_ICD_FILENAMES": os.devnull, "OCL_ICD_VENDORS": os.devnull}
 CPU_ONLY["PYTHONPATH"] = os.pathsep.join(str(_PLUGINS / name) for name in ("", "few_runtimes"))
+_WITHOUT_TORCH = {"PYTHONPATH": os.pathsep.join(str(_PLUGINS / name) for name in ("", "no_torch"))}
 
 
 def free_port():
@@ -70,7 +71,7 @@ class Lab(ExitStack):
     def __init__(self, folder, *, every_device=False, **settings):
         super().__init__()
         self.folder, self.port = folder, free_port()
-        self._devices = {} if every_device else CPU_ONLY
+        self._devices = _WITHOUT_TORCH if every_device else CPU_ONLY
         self.url = f"http://127.0.0.1:{self.port}"
         self.settings = {f"NORMCHECK_{key.upper()}": str(value) for key, value in settings.items()}
         self.http = self.enter_context(httpx.Client(base_url=self.url, timeout=120, trust_env=False))
