@@ -117,9 +117,10 @@ class Evaluation:
     def _tally(self, stream: Iterator[Answer], readings: Readings, opinions: Sequence[_Opinion]) -> list[Tally]:
         classes, metrics = self._dataset.classes, list(zip(self._names, readings, self._labelled, strict=True))
         readers = [load_metric(name)(classes, reading) for name, reading, _ in metrics]
+        rivals: list[str | None] = [str(one.rival) for one in opinions]
         tallies = [
             [Tally(name, classes, reading, against, labelled=labelled) for name, reading, labelled in metrics]
-            for against in [str(one.rival) for one in opinions] or [None]
+            for against in rivals or [None]
         ]
         for answer in stream:
             index = answer.item.index

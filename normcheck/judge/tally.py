@@ -102,7 +102,7 @@ class Tally:
         result.interval, result.passed = drop.interval, verdict(drop, result.max_drop)
         if isinstance(drop, CountedDrop):
             result.lost, result.gained = drop.lost, drop.gained
-        result.classes = _worst_classes(ours, theirs)
+        result.classes = _worst_classes(ours, theirs, self._sign)
         doubt = self._doubt(reference, result.max_drop) if result.passed is not False else None
         if doubt:
             result.passed = None
@@ -141,14 +141,14 @@ def outcome_of(result: MetricResult) -> Outcome:
     return "inconclusive" if result.passed is None else "pass" if result.passed else "mismatch"
 
 
-def _worst_classes(ours: Metric, theirs: Metric) -> list[ClassDrop]:
+def _worst_classes(ours: Metric, theirs: Metric, sign: int) -> list[ClassDrop]:
     after = ours.by_class()
     drops = [
         ClassDrop(name=ours.class_name(number), samples=samples, value=after[number].value, reference=value)
         for number, (samples, value) in sorted(theirs.by_class().items())
-        if number in after and after[number].value < value
+        if number in after and sign * (value - after[number].value) > 0
     ]
-    return sorted(drops, key=lambda one: (one.value - one.reference, -one.samples))[:_MOST_CLASSES]
+    return sorted(drops, key=lambda one: (-abs(one.value - one.reference), -one.samples))[:_MOST_CLASSES]
 
 
 def _spelt(value: float, result: MetricResult) -> str:

@@ -116,7 +116,8 @@ def _by_shape(outputs: Tensors) -> Iterator[Form]:
                     is_detr = is_raw and np.mean(y.argmax(-1) == y.shape[-1] - 1) > 0.5
                     squash: Literal["none", "sigmoid"] = "sigmoid" if is_raw else "none"
                     yield Form((name, 0), "table", (other, 0), squash="softmax" if is_detr else squash)
-                    yield from () if is_raw else [Form((name, 0), "grid", (other, 0))]
+                    if not is_raw:
+                        yield Form((name, 0), "grid", (other, 0))
             yield from (Form((name, 0), "rows", (one, 0), None, count) for one in beside)
         if width == 5:
             yield from (Form((name, 0), "rows", (name, 4), (other, 0), count) for other in beside)

@@ -1,5 +1,6 @@
 """The metrics of a classifier: top-1, top-5, and agreement with the reference."""
 
+import zlib
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -10,7 +11,7 @@ from normcheck.errors import InputError
 from normcheck.metrics.base import Answer, ClassScore, MeanMetric, none_fits
 from normcheck.signature import Array
 
-# The answer of scores that hold NaN, or of a name that is no class. It equals no label.
+# The answer of scores that hold NaN. It equals no label.
 _NO_ANSWER = -1
 
 
@@ -47,7 +48,8 @@ class Top1(MeanMetric):
     def predict(self, answer: Answer) -> Array:
         values, form = answer.outputs[self.reading["output"]].reshape(-1), self.reading["form"]
         if values.dtype.kind == "U":
-            return np.array([self._numbers.setdefault(values[0], len(self._numbers))])
+            # A name that the data set lacks gets a number that is the same on both sides.
+            return np.array([self._numbers.get(values[0], 2**32 + zlib.crc32(values[0].encode()))])
         if form == "class":
             return values[:1].astype(np.int64)
         count, label = 2 if form == "binary" else values.size, answer.item.label
@@ -60,8 +62,8 @@ class Top1(MeanMetric):
         if np.isnan(values).any():
             return np.array([_NO_ANSWER])
         if form == "binary":
-            return (values[:1] > self.reading["threshold"]).astype(np.int64)
-        return np.argsort(-values, kind="stable")[: self.k] if self.k > 1 else values.argmax(keepdims=True)
+            return np.array([values[0] > self.reading["threshold"]], np.int64)
+        return np.argsort(-values, kind="stable")[: self.k] if self.k > 1 else np.array([values.argmax()])
 
     def as_label(self, prediction: Array) -> Array:
         return np.asarray(prediction[0])

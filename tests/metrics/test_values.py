@@ -50,6 +50,12 @@ def test_a_classifier_is_read_in_each_of_its_forms():
         assert measured("top1", one_score, is_zero).result() == theirs.accuracy_score(is_zero, logit > 0)
 
 
+def test_names_that_are_no_classes_are_told_apart_alike_on_both_sides():
+    one, other = (load_metric("agreement")((), {"output": "y", "form": "class"}) for _ in range(2))
+    cat, dog = (Answer({"y": np.array(name)}, Item(0)) for name in ("cat", "dog"))
+    assert one.predict(cat) != other.predict(dog) == one.predict(dog)
+
+
 def test_nan_is_no_answer():
     assert measured("top1", np.full((4, 3), np.nan), [0] * 4).result() == 0
     assert measured("cosine", np.full((4, 3), np.nan), np.ones((4, 3))).result() == 0

@@ -106,7 +106,7 @@ def consistent(typed):
     """Add what an option needs, and drop what another rules out."""
     if "base_config" in typed:
         typed = typed | {"base_model": "other.onnx"}
-    of_data = {"dataset", "metric", "max_drop", "limit", "batch", "classes", "tokenizer"}
+    of_data = {"dataset", "metric", "max_drop", "limit", "batch", "classes", "tokenizer", "preprocessor"}
     dropped = {"baseline"} if "base_model" in typed else set()
     if typed.keys() & {"inputs", "expected"}:
         dropped |= of_data
