@@ -7,6 +7,7 @@ python benchmarks/verdicts.py planted           one fault at a random node of a 
 python benchmarks/verdicts.py memory            a diagnosis's peak memory over a plain run's
 python benchmarks/verdicts.py exports           faithful exports of trained PyTorch models
 python benchmarks/verdicts.py bugs              export bugs, with the step and the module that are named
+python benchmarks/verdicts.py layers            an outlier channel or a bad range in one layer, and that layer's rank
 """
 
 import argparse
@@ -109,7 +110,7 @@ def _float_nodes(path: Path) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["table", "survey", "faults", "planted", "memory", "exports", "bugs"])
+    parser.add_argument("part", choices=["table", "survey", "faults", "planted", "memory", "exports", "bugs", "layers"])
     parser.add_argument("folder", nargs="?", type=Path)
     parser.add_argument("--model", action="append", default=[], choices=[*MODELS, "tuning", "held out", "none"])
     parser.add_argument("--precision", action="append", default=[], choices=PRECISIONS)
@@ -127,6 +128,7 @@ if __name__ == "__main__":
             "faults": lambda: faults(given.folder or Path()),
             "planted": lambda: planted(given.trials, given.seed),
             "memory": memory,
+            "layers": lambda: import_module("hurt_layers").hurt_layers(given.trials, given.seed),
             # These two need torch and onnxscript, and the first also transformers.
             "exports": lambda: import_module("exports.faithful").faithful(),
             "bugs": lambda: import_module("exports.bugs").bugs(),

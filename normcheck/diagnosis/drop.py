@@ -20,6 +20,7 @@ from normcheck.formats.onnx.rounded_layers import RoundedLayers, UnmixableError
 from normcheck.formats.origins import module_of
 from normcheck.plan import Plan
 from normcheck.plan.model import Model
+from normcheck.plan.samples import Sample
 from normcheck.sandbox.supervision import ReusedChildren, RunError, Supervision
 from normcheck.schema.results import Diagnosis, LayerError, MetricResult, Remedy
 from normcheck.schema.targets import Target
@@ -31,6 +32,8 @@ _FEWEST_SAMPLES = 16
 _MOST_LISTED = 200
 # Weights in 16 bits give no layer a larger error.
 _MOST_IN_16_BITS = 2e-2
+# A tensor of a quantised model that is off by less shows no fault.
+_QUANTISED_NOISE = 0.1
 
 
 class _Scorer(Protocol):
@@ -88,7 +91,7 @@ def explain_mismatch(
     subject = Subject(replace(wrong, target=incident.target) if wrong.is_candidate else wrong, right, coarseness)
     ranked = Diagnosis(cause="unknown", message="")
     case = _Case(ranked, subject, budget, _ByError(incident, budget))
-    inputs = [incident.sample.inputs, *(one.inputs for one in incident.plan.samples if one is not incident.sample)]
+    inputs = [incident.sample.inputs, *(one.inputs for one in _other_samples(incident))]
     failure = None
     # A quantised model fails by its rounding as a rule, and one in 16 bits by a fault. Where the ranking cannot be
     # made, the search for a fault gives its own account.
@@ -111,11 +114,17 @@ def explain_mismatch(
         raise failure
 
 
+def _other_samples(incident: Incident) -> list[Sample]:
+    """The job's own input sets. Derived ones may lie far outside what the model was calibrated for."""
+    return [one for one in incident.plan.samples if one.label != incident.sample.label and not one.derived]
+
+
 def _merge(diagnosis: Diagnosis, ranked: Diagnosis) -> None:
     """Add a ranking to a diagnosis. A node at which an error leaps, or a value overflows, stays the one to blame."""
     diagnosis.layers, diagnosis.remedy = ranked.layers, ranked.remedy
     # Trials show that rounding is the cause, which a comparison of inner tensors cannot.
-    if diagnosis.cause == "node" and not ranked.probes:
+    is_slight = diagnosis.tensor and (diagnosis.tensor.l2_rel or 1) < min(ranked.layers[0].l2_rel / 2, _QUANTISED_NOISE)
+    if diagnosis.cause == "node" and not (ranked.probes or is_slight):
         return
     if diagnosis.cause == "precision" and diagnosis.nodes and ranked.probes:
         diagnosis.message += f" {ranked.message}"
@@ -279,7 +288,8 @@ class _ByError:
     def __init__(self, incident: Incident, budget: Budget) -> None:
         pairs = zip(incident.plan.samples, incident.rule.expectation.samples, strict=True)
         self._budget, self._own = budget, incident.plan.model
-        self._sets = [replace(incident, sample=s, expected=e) for s, e in pairs if s.label in incident.failed]
+        labels = incident.failed.intersection(one.label for one in _other_samples(incident))
+        self._sets = [incident, *(replace(incident, sample=s, expected=e) for s, e in pairs if s.label in labels)]
         self.samples = len(self._sets)
 
     def begin(self, model: Model | None, target: Target, affordable: int) -> Score:

@@ -10,6 +10,7 @@ import numpy as np
 
 from normcheck.diagnosis.budget import Budget
 from normcheck.diagnosis.counterparts import Counterparts
+from normcheck.diagnosis.incident import distance
 from normcheck.diagnosis.recording import Recording, record
 from normcheck.diagnosis.subject import Subject
 from normcheck.plan.model import Model
@@ -19,6 +20,7 @@ from normcheck.schema.results import LayerError
 from normcheck.signature import Array, Tensors
 
 _HAS_WEIGHTS = re.compile(r"(?i)conv(?!ert)|matmul|gemm|fully|lstm|gru")
+_CLAMP = re.compile(r"(?i)^(relu6?|clip|clamp)")
 _QUANTISER = re.compile(r"(?i)quantize(linear)?$|^(cast|convert|fakeconvert)$")
 
 
@@ -36,33 +38,59 @@ def rank_by_growth(subject: Subject, inputs: Tensors, budget: Budget) -> list[La
                 snr_db=round(-10 * math.log10(square), 2) if square else None,
                 clipped=values.clipped(layer.outputs[0]),
             )
-            for layer, square in _growth(ours, paired).items()
+            for layer, square in _growth(ours, theirs, paired).items()
         ]
     return sorted(found, key=lambda layer: -layer.l2_rel)
 
 
-def _growth(ours: Recording, paired: Counterparts) -> dict[Layer, float]:
+def _growth(ours: Recording, theirs: Recording, paired: Counterparts) -> dict[Layer, float]:
     """The squared error that each layer adds. An activation or a quantiser counts for the layer before it."""
     errors: dict[str, float] = defaultdict(float)
     owners: dict[str, Layer] = {}
-    counterparts = {name: pair.theirs for name, pair in paired.pairs.items() if name in ours.inputs}
-    added: dict[Layer, float] = defaultdict(float)
+    counterparts = {name: pair.theirs for name, pair in paired.pairs.items()}
+    clamped = {one.inputs[0]: one.outputs[0] for one in theirs.layers if one.outputs and _CLAMP.search(one.operator)}
+    # The error of what each layer reads, and of the last tensor that counts for it.
+    before: dict[Layer, float] = {}
+    after: dict[Layer, float] = {}
     for layer in (layer for layer in ours.layers if layer.outputs):
         sources = [name for name in layer.inputs if name in owners]
         is_own = len(sources) != 1 or _HAS_WEIGHTS.search(layer.operator)
         owner, result = layer if is_own else owners[sources[0]], layer.outputs[0]
-        error = inherited = max((errors[name] for name in sources), default=0)
-        if _QUANTISER.search(layer.operator) and layer.inputs[0] in counterparts:
-            counterparts[result] = counterparts[layer.inputs[0]]
-        elif result in paired.pairs:
-            counterparts[result] = paired.pairs[result].theirs
-        if result in counterparts and result in ours.values and ours.values[result].dtype.kind == "f":
+        error = max((errors[name] for name in sources), default=0)
+        before.setdefault(owner, error)
+        others = [counterparts.get(result)]
+        # A quantiser's result stands for what its input does, or for the Relu whose place it takes.
+        if _QUANTISER.search(layer.operator) and (same := counterparts.get(layer.inputs[0])):
+            others += [counterparts.setdefault(result, same), same, clamped.get(same)]
+        if any(others) and result in ours.values and ours.values[result].dtype.kind == "f":
+            found, counterparts[result] = min((paired.error(result, other), other) for other in {*others} if other)
+            found = max(found, _evened(ours.values[result], theirs.values.get(counterparts[result]), found))
             # An error that is not finite is as wrong as a value can be.
-            error = min(paired.error(result, counterparts[result]), max(inherited, 1))
-            added[owner] += max(error**2 - inherited**2, 0)
+            error = after[owner] = min(found, max(error, 1))
         owners |= dict.fromkeys(layer.outputs, owner)
         errors |= dict.fromkeys(layer.outputs, error)
-    return added
+    return {layer: max(error**2 - before[layer] ** 2, 0) for layer, error in after.items()}
+
+
+def _evened(got: Array, right: Array | None, plain: float) -> float:
+    """The l2_rel with no channel weighing more than the median one. `plain` is that of the tensors as they are.
+
+    An outlier channel hides what its range does to the others, which would then be put down to the next layer.
+    """
+    if right is None or got.ndim < 2 or got.ndim != right.ndim or not 0 < plain < math.inf:
+        return 0
+    found = [0.0]
+    for turned in (got, np.moveaxis(got, -1, 1), np.moveaxis(got, 1, -1)):
+        # Only the layout that the pairing took has that error.
+        if turned.shape != right.shape or not math.isclose(distance({"": turned}, {"": right}), plain, rel_tol=0.01):
+            continue
+        for axis in {1, right.ndim - 1}:
+            ours, theirs = (np.moveaxis(x, axis, 0).reshape(x.shape[axis], -1).astype(float) for x in (turned, right))
+            sizes, off = np.linalg.norm(theirs, axis=1), np.linalg.norm(ours - theirs, axis=1)
+            if np.isfinite(off).all() and sizes.any():
+                weights = 1 / np.maximum(sizes, np.median(sizes[sizes > 0]))
+                found.append(float(np.linalg.norm(off * weights) / np.linalg.norm(sizes * weights)))
+    return max(found)
 
 
 class _Dequantised(Mapping[str, Array]):

@@ -25,12 +25,15 @@ from normcheck.signature import TensorInfo, Tensors
 
 # Of the time that is left: for each step that runs a model on a few batches, for a trial of every layer, and for a
 # closer look at the worst. The rest is for the remedy.
-_GLANCE, _SCREENING, _CLOSER = 0.02, 0.25, 0.2
+_GLANCE, _SCREENING, _CLOSER = 0.02, 0.15, 0.1
+# A model that is slow even on one sample may use more, but not the last share of that time.
+_KEPT = 0.4
 _MOST_GLANCED, _LOOKED_AT = 16, 6
 # Rounding explains an error if it gives this share of it, and leaves less than this share when it is off.
 _EXPLAINED = 0.5
 # A device also sums in 16 bits, which a processor's simulation of it does not.
 _EXPLAINED_IN_16_BITS = 0.1
+_REQUANTISED = ("Conv", "ConvTranspose", "Gemm")
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class Source:
 
     error: float
     names: tuple[str, ...]
+    # Some of them, which may be enough.
+    fewer: tuple[str, ...] = ()
 
 
 @dataclass
@@ -93,8 +98,8 @@ class Ranker:
                 return call(inputs | switches(layers.only(choice)))
 
             self._check_that_rounding_explains(run, batches[: len(answers)], answers, rights)
-            trials = _Trials(lambda choice, inputs: {n: x for n, x in run(choice, inputs).items() if n in watched})
-            trials.prepare(feeds, self._budget.seconds_left() * max(_SCREENING, _CLOSER) / (2 * _LOOKED_AT))
+            trials = _Trials(lambda choice, inputs: _unpadded(run(choice, inputs), watched, inputs))
+            trials.prepare(feeds, self._budget.seconds_left() * _CLOSER / _LOOKED_AT)
             self._try_each(trials, readings)
 
     def _answers(self, side: Side, batches: Sequence[Tensors]) -> tuple[list[Tensors], float]:
@@ -186,13 +191,14 @@ class Ranker:
             count = trials.affordable(left * _SCREENING / max(len(layers), 1))
             for layer in sorted(layers, key=lambda one: _snr(readings.get(one.name), exact=math.inf) or -math.inf):
                 errors[layer.name] = trials.error(layer.alone, count)
-                if budget.seconds_left() < left * (1 - 2 * _SCREENING):
+                if budget.seconds_left() < left * _KEPT:
                     break
             tried = [layer for layer in layers if layer.name in errors]
             worst = sorted(tried, key=lambda layer: -errors[layer.name])[:_LOOKED_AT]
             runs = sum(1 + len(layer.quantisers) for layer in worst)
             count = max(count, trials.affordable(budget.seconds_left() * _CLOSER / max(runs, 1)))
             errors |= {layer.name: trials.error(layer.alone, count) for layer in worst}
+            self._trace_outliers(worst, errors, lambda choice: trials.error(choice, count))
             for layer in worst:
                 alone = {name: Choice(quantisers=frozenset([name])) for name in layer.quantisers}
                 shares[layer.name] = {name: trials.error(choice, count) for name, choice in alone.items()}
@@ -205,6 +211,23 @@ class Ranker:
             found.untried, found.trials = len(layers) - len(errors), trials.count
             found.layers = [self._described(one, errors[one.name], readings.get(one.name)) for one in ranked]
             found.sources = [s for one in ranked for s in self._sources(one, errors[one.name], shares.get(one.name))]
+
+    def _trace_outliers(
+        self, worst: Sequence[RoundedLayer], errors: dict[str, float], error: Callable[[Choice], float]
+    ) -> None:
+        """Blame the layer that makes an outlier for the later ranges that it stretches, as that of a sum.
+
+        Both layers then destroy the same values, so together they do little more harm than one does alone.
+        """
+        for layer in reversed([one for one in self._layers.layers if one in worst]):
+            feeders = (one for one in self._layers.feeders(layer) if one in worst)
+            feeder = max(feeders, key=lambda one: errors[one.name], default=None)
+            if feeder and errors[feeder.name] > errors[layer.name] / 2:
+                less, more = sorted((errors[feeder.name], errors[layer.name]))
+                both = Choice(*(ours | theirs for ours, theirs in zip(feeder.alone, layer.alone, strict=True)))
+                if error(both) ** 2 < more**2 + less**2 / 2:
+                    self._layers.hand_over(layer, feeder)
+                    errors |= {one.name: error(one.alone) for one in (layer, feeder)}
 
     def _described(self, layer: RoundedLayer, error: float, reading: Reading | None) -> LayerError:
         checks = (self._layers.checks.get(name) for name in layer.blocks)
@@ -223,7 +246,12 @@ class Ranker:
             return [Source(error, names([*layer.blocks, *(b for q in layer.quantisers for b in layers.askers(q))]))]
         rest = math.sqrt(max(error**2 - sum(share**2 for share in shares.values()), 0))
         found = [Source(min(share, error), names(layers.askers(name))) for name, share in shares.items()]
-        return [Source(rest, names(layer.blocks)), *found]
+        own, last = names(layer.blocks), layer.blocks[-1]
+        # As it loads a model, ONNX Runtime quantises the float weights of these if they lie between two quantisers.
+        is_requantised = self._budget.suspect.runtime == "onnxruntime" and layer.operator in _REQUANTISED
+        if is_requantised and last in shares and layers.shares_quantisers:
+            return [Source(rest, names([*layer.blocks, *layers.askers(last)]), own), *found]
+        return [Source(rest, own), *found]
 
 
 class _Trials:
@@ -257,6 +285,16 @@ class _Trials:
                 self._answers[choice, place] = error_between([self._run(choice, inputs)], [self._rights[place]])
         squares = [self._answers[choice, place] ** 2 for place in range(count)]
         return math.sqrt(np.average(squares, weights=[rows_in(one) for one in self._feeds[:count]]))
+
+
+def _unpadded(outputs: Tensors, names: set[str], inputs: Tensors) -> Tensors:
+    """The named outputs, without their rows for the padding of a text. No metric reads those."""
+    mask = inputs.get("attention_mask")
+    return {
+        name: value[mask != 0] if mask is not None and value.ndim == 3 and value.shape[:2] == mask.shape else value
+        for name, value in outputs.items()
+        if name in names
+    }
 
 
 def _shapes(inputs: Tensors) -> list[tuple[int, ...]]:

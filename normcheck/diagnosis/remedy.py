@@ -27,15 +27,19 @@ class Attempt(NamedTuple):
 
 def attempts(sources: Sequence[Source]) -> list[Attempt]:
     """Ever longer lists of nodes. Each removes the largest error that the one before has left."""
-    total, names, found = sum(source.error**2 for source in sources), list[str](), list[Attempt]()
-    for source in sorted(sources, key=lambda source: -source.error):
-        more = [name for name in source.names if name not in names]
-        if not source.error or (found and len(names) + len(more) > _MOST_NAMES):
+    total, found = sum(source.error**2 for source in sources), [Attempt([], 1)]
+    everything = {name for source in sources for name in source.names}
+    for source in sorted((source for source in sources if source.error), key=lambda source: -source.error):
+        before = found[-1]
+        fewer, names = (list(dict.fromkeys((*before.names, *more))) for more in (source.fewer, source.names))
+        # To round nothing at all is no advice, unless nothing less helps.
+        if (before.names and len(names) > _MOST_NAMES) or (everything == {*names} and before.left < 1 - _NEARLY):
             break
-        if more:
-            names = [*names, *more]
+        if len(before.names) < len(fewer) < len(names):
+            found.append(Attempt(fewer, before.left))
+        if len(before.names) < len(names):
             found.append(Attempt(names, sum(one.error**2 for one in sources if not {*one.names} <= {*names}) / total))
-    return found
+    return found[1:]
 
 
 def find_remedy(

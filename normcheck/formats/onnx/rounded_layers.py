@@ -111,6 +111,19 @@ class RoundedLayers:
         source = self._followed(block)
         return [*self.askers(source), *found] if source in self._quantised else found
 
+    def feeders(self, layer: RoundedLayer) -> list[RoundedLayer]:
+        """The layers whose quantised results a layer with no weights combines. It inherits their outliers."""
+        part = self.blocks.all[layer.blocks[0]].ours
+        read = set() if has_quantised_weights(part) else {tap.block for tap in part.taps.values()}
+        return [other for other in self.layers if other is not layer and not read.isdisjoint(other.quantisers)]
+
+    def hand_over(self, layer: RoundedLayer, feeder: RoundedLayer) -> None:
+        """Blame another layer for the quantisers behind this one."""
+        place = self.blocks.ours.places.get
+        behind = [name for name in layer.quantisers if place(name, -1) >= place(layer.blocks[0], 0)]
+        feeder.quantisers += behind
+        layer.quantisers = [name for name in layer.quantisers if name not in behind]
+
     def result_of(self, layer: RoundedLayer) -> str:
         """The block that gives a layer's result. What a Relu then drops is no part of that."""
         return self.clamp_behind(layer.blocks[-1]) or layer.blocks[-1]
