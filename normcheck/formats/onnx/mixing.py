@@ -37,7 +37,7 @@ class _Value(NamedTuple):
 
 def write_mix(layers: RoundedLayers, choice: Choice, path: Path) -> None:
     """Write one mix as a plain model with our signature. Not every runtime reads external data, so it has none."""
-    writer = _Writer(layers)
+    writer = _Writer(layers, holds=False)
     for name in layers.blocks.all:
         writer.add(name, choice)
     writer.save(path, writer.outputs(), with_data=True)
@@ -80,10 +80,10 @@ def write_gauged(layers: RoundedLayers, path: Path) -> tuple[str, Callable[[Arra
 
 
 class _Writer:
-    """Copies blocks into one graph, under fresh names."""
+    """Copies blocks into one graph, under fresh names. With `holds`, every runtime stores an f16 tensor as one."""
 
-    def __init__(self, layers: RoundedLayers) -> None:
-        self._layers, self._blocks = layers, layers.blocks.all
+    def __init__(self, layers: RoundedLayers, *, holds: bool = True) -> None:
+        self._layers, self._blocks, self._holds = layers, layers.blocks.all, holds
         self.nodes: list[NodeProto] = []
         # For each, the field of a `Choice` that holds it, and its block.
         self.switches: list[tuple[int, str]] = []
@@ -118,7 +118,7 @@ class _Writer:
         branches = {}
         for key, part in (("then_branch", on), ("else_branch", off)):
             nodes: list[NodeProto] = []
-            result = self._held(self._copy(part, nodes), dtype, nodes)
+            result = self._as(self._copy(part, nodes), dtype, nodes)
             result = result if nodes else self._node("Identity", [result], nodes)
             branches[key] = helper.make_graph(nodes, key, [], [helper.make_empty_tensor_value_info(result)])
         return _Value(self._node("If", [condition], **branches), dtype)
@@ -155,7 +155,7 @@ class _Writer:
 
     def _wide(self, value: _Value) -> str:
         """In float64, since the square of a mask's value is beyond float32."""
-        return self._node("Cast", [self._held(value, "float32", self.nodes)], to=TensorProto.DOUBLE)
+        return self._node("Cast", [self._as(value, "float32", self.nodes)], to=TensorProto.DOUBLE)
 
     def outputs(self, inner: Sequence[str] = ()) -> list[ValueInfoProto]:
         ours = self._layers.blocks.ours
@@ -220,16 +220,10 @@ class _Writer:
     def _as(self, value: _Value, dtype: str | None, nodes: list[NodeProto]) -> str:
         if value.dtype == dtype or value.dtype not in _FLOATS or dtype not in _FLOATS:
             return value.name
-        return self._node("Cast", [value.name], nodes, to=_FLOATS[dtype])
-
-    def _held(self, value: _Value, dtype: str | None, nodes: list[NodeProto]) -> str:
-        """The value in another type, once it has really been stored in its own.
-
-        ONNX Runtime computes f16 in f32 on the CPU, and passes that on unrounded if a cast follows directly.
-        """
-        if value.dtype == "float16" != dtype:
-            value = value._replace(name=self._node("Identity", [value.name], nodes))
-        return self._as(value, dtype, nodes)
+        # On the CPU, ONNX Runtime computes f16 in f32, and drops a cast that lies next to such a node.
+        name = self._node("Identity", [value.name], nodes) if self._holds and value.dtype == "float16" else value.name
+        name = self._node("Cast", [name], nodes, to=_FLOATS[dtype])
+        return self._node("Identity", [name], nodes) if self._holds and dtype == "float16" else name
 
     def _node(
         self, operator: str, inputs: list[str], nodes: list[NodeProto] | None = None, **attributes: object

@@ -1,0 +1,123 @@
+"""Mixes of a quantised model and its original, held against what ONNX Runtime's own quantisers write."""
+
+from functools import partial
+
+import numpy as np
+import onnx
+import pytest
+from onnxruntime.quantization import QuantFormat, QuantType
+
+from normcheck.formats.onnx.mixing import write_gauged, write_mix, write_switched
+from normcheck.formats.onnx.proto import outline
+from normcheck.formats.onnx.rounded_layers import Choice, UnmixableError, layers_between
+from support import quantising
+from support.quantising import outputs, static
+
+FORMS = {
+    "QDQ": static,
+    "with its batch norm": partial(static, fold=False),
+    "per channel": partial(static, per_channel=True, activation_type=QuantType.QUInt8),
+    "with its Relu": partial(static, extra_options={"ActivationSymmetric": True}),
+    "16-bit": partial(static, activation_type=QuantType.QUInt16),
+    "only Conv": partial(static, op_types_to_quantize=["Conv"]),
+    "a pair for each reader": partial(static, extra_options={"DedicatedQDQPair": True, "AddQDQPairToWeight": True}),
+    "forced": partial(static, extra_options={"ForceQuantizeNoInputCheck": True}),
+    "QOperator": quantising.operators,
+    "dynamic": quantising.dynamic,
+    "MatMulNBits": quantising.four_bits,
+    "4-bit QDQ": partial(quantising.four_bits, quant_format=QuantFormat.QDQ),
+    "f16": quantising.half,
+}
+
+
+def layers_of(model, original):
+    return layers_between(*(outline(path, path.name) for path in (model, original)), model.parent, {"x": "x", "y": "y"})
+
+
+def apart(got, right):
+    return np.linalg.norm(got - right) / np.linalg.norm(right)
+
+
+def alone(layers, folder):
+    """Each layer's error at the output, and its reading."""
+    switches = write_switched(layers, path := folder / "switched.onnx", [])
+    right = outputs(path, **switches(Choice()))
+    errors = {layer.name: apart(outputs(path, **switches(layer.alone)), right) for layer in layers.layers}
+    _, read = write_gauged(layers, path)
+    return errors, dict(zip(errors, read(outputs(path)), strict=True))
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_mix_is_what_the_quantiser_writes_when_it_excludes_those_nodes(form, tmp_path):
+    original = quantising.net(tmp_path / "float.onnx", quantising.with_outlier())
+    layers = layers_of(FORMS[form](original, tmp_path / "small.onnx"), original)
+    names, right = [layer.name for layer in layers.layers], outputs(original)
+    assert not layers.changed
+    for excluded in ([], names[-1:], [name for name in names if name in ("conv2", "conv3")]):
+        write_mix(layers, layers.excluding(excluded), tmp_path / "mix.onnx")
+        real = outputs(FORMS[form](original, tmp_path / "real.onnx", excluded))
+        assert apart(outputs(tmp_path / "mix.onnx"), real) <= apart(real, right) / 10 + 1e-6
+
+
+@pytest.mark.parametrize(
+    ("tensor", "layer", "factor"),
+    [("x", "conv1", 0.1), ("b1", "conv2", 0.1), ("c0", "conv3", 60), ("c2", "skip", 60), ("d2", "dense", 0.02)],
+)
+def test_a_bad_range_is_blamed_on_the_layer_that_makes_the_tensor(tensor, layer, factor, tmp_path):
+    original = quantising.net(tmp_path / "float.onnx")
+    bounds = {"rmin": np.float32(-4 * factor * (tensor not in ("b1", "c2"))), "rmax": np.float32(4 * factor)}
+    overrides = {tensor: [{key: np.array(bound) for key, bound in bounds.items()}]}
+    model = static(original, tmp_path / "small.onnx", extra_options={"TensorQuantOverrides": overrides})
+    errors, readings = alone(layers_of(model, original), tmp_path)
+    assert errors.pop(layer) > 3 * max(errors.values())
+    assert [name for name, reading in readings.items() if reading.clipped > 0.01] == [layer] * (factor < 1)
+    assert min(readings, key=lambda name: readings[name].signal / readings[name].noise) == layer
+    if tensor == "x":
+        assert readings[layer].clipped == pytest.approx(np.mean(np.abs(quantising.SAMPLES) > 0.4), abs=0.005)
+
+
+def test_the_share_of_weights_that_a_range_clips(tmp_path):
+    original, limit = quantising.net(tmp_path / "float.onnx"), np.array(0.1, np.float32)
+    options = {"TensorQuantOverrides": {"w3": [{"rmin": -limit, "rmax": limit}]}}
+    layers = layers_of(static(original, tmp_path / "small.onnx", reduce_range=False, extra_options=options), original)
+    clipped = {layers.names[block][0]: check.clipped for block, check in layers.checks.items() if check.clipped}
+    assert clipped == {"conv3": pytest.approx(np.mean(np.abs(quantising.weights()["w3"]) > limit), abs=0.02)}
+
+
+@pytest.mark.parametrize(
+    ("form", "weight", "change", "layer"),
+    [
+        ("QDQ", "w1", None, "conv1"),
+        ("QDQ", "b2", None, "conv2"),
+        ("QDQ", None, ("<pads=[1,1,1,1]>(b1", "<pads=[0,0,2,2]>(b1"), "conv3"),
+        ("QOperator", "w5", None, "head"),
+        ("dynamic", "w4", None, "dense"),
+        ("MatMulNBits", "w4", None, "dense"),
+        ("4-bit QDQ", "w4", None, "dense"),
+        ("f16", "b3", None, "conv3"),
+        ("f16", None, ("Tanh", "Softsign"), "tanh"),
+    ],
+)
+def test_a_layer_that_differs_by_more_than_rounding_is_not_ranked(form, weight, change, layer, tmp_path):
+    weights = quantising.weights() | ({weight: quantising.weights(1)[weight]} if weight else {})
+    model = FORMS[form](quantising.net(tmp_path / "other.onnx", weights, change or ("", "")), tmp_path / "small.onnx")
+    layers = layers_of(model, quantising.net(tmp_path / "float.onnx"))
+    assert [layers.names[block] for block in layers.changed] == [[layer]]
+    assert layer not in [one.name for one in layers.layers]
+
+
+def test_nodes_pair_by_their_own_names_where_tensors_have_others(tmp_path):
+    original = quantising.net(tmp_path / "float.onnx", quantising.with_outlier())
+    model = onnx.load(path := static(original, tmp_path / "small.onnx"))
+    inner = {name for node in model.graph.node for name in node.output} - {"y"}
+    for node in model.graph.node:
+        for side in (node.input, node.output):
+            side[:] = [f"t/{name}/t" if name in inner else name for name in side]
+    onnx.save(model, path)
+    errors, _ = alone(layers_of(path, original), tmp_path)
+    assert max(errors, key=errors.get) == "conv2"
+    for node in model.graph.node:
+        node.name = ""
+    onnx.save(model, path)
+    with pytest.raises(UnmixableError):
+        layers_of(path, original)
