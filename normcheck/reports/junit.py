@@ -63,8 +63,8 @@ def _apart_from_metrics(run: Run) -> Run:
     if check is None or is_good(run):
         return run
     checked = run.model_copy(update={"outcome": check.outcome, "message": check.message})
-    blamed = {"mismatch": "fail", "inconclusive": "inconclusive"}.get(run.outcome or "")
-    return checked if blamed in map(metric_standing, run.metrics) else run
+    is_shown = run.outcome in ("mismatch", "inconclusive") and standing(run) in map(metric_standing, run.metrics)
+    return checked if is_shown else run
 
 
 def _metric_case(job: Job, run: Run, metric: MetricResult, name: str, repeat: str) -> TestCase:
@@ -74,7 +74,7 @@ def _metric_case(job: Job, run: Run, metric: MetricResult, name: str, repeat: st
         case.result = [Skipped(message)]
     elif result != "pass":
         problem = Failure(message, "mismatch") if result == "fail" else Error(message, result)
-        layers = layer_lines(run, run.diagnosis) if run.diagnosis else []
+        layers = [run.diagnosis.message, *layer_lines(run, run.diagnosis)] if run.diagnosis else []
         problem.text = _text([metric_line(metric), *metric_details(metric), *layers, *job_notes(job), repeat])
         case.result = [problem]
     case.system_out = _text([metric_line(metric)])

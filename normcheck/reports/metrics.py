@@ -154,12 +154,12 @@ def _flip(sample: FlippedSample) -> str:
 
 
 def layer_lines(run: Run, diagnosis: Diagnosis) -> list[str]:
-    lines = ["layers, by the error that each adds alone:"] if diagnosis.layers else []
+    lines = ["layers that hurt, with the error that each adds:"] if diagnosis.layers else []
     for layer in diagnosis.layers[:_MOST_NAMED]:
         known = (f"{heading} {cell}" for heading, cell in layer_figures(layer).items() if cell != "-")
         lines.append(f"  {layer.node} ({layer.operator}): {', '.join(known)}")
     if diagnosis.remedy:
-        lines += [f"remedy: {remedy_sentence(run, diagnosis.remedy)}", f"  {exclusion(diagnosis.remedy)}"]
+        lines += [f"remedy: {remedy_figures(run, diagnosis.remedy)}", f"  {exclusion(diagnosis.remedy)}"]
     return lines
 
 
@@ -171,18 +171,15 @@ def layer_figures(layer: LayerError) -> dict[str, str]:
     }
 
 
-def remedy_sentence(run: Run, remedy: Remedy) -> str:
-    count = len(remedy.nodes_to_exclude)
+def remedy_figures(run: Run, remedy: Remedy) -> str:
+    """Say what keeping some layers in float gained. The diagnosis's message has the same as a sentence."""
     if metric := next((each for each in run.metrics if each.name == remedy.metric), None):
         before, after = difference(metric, remedy.drop_before, with_unit=False), difference(metric, remedy.drop_after)
-        effect = f"the drop in {metric.name} from {before} to {after}"
+        effect = f"drop in {metric.name} from {before} to {after}"
     else:
         effect = f"{remedy.metric} from {remedy.drop_before:.3g} to {remedy.drop_after:.3g}"
-    return (
-        f"Keeping {'this layer' if count == 1 else f'these {count} layers'} in float brings {effect}, "
-        f"as run on {remedy.samples:,} sample{'s' * (remedy.samples != 1)}. "
-        + ("That is within what is allowed." if remedy.enough else "That is still more than is allowed.")
-    )
+    samples = f"{remedy.samples:,} sample{'s' * (remedy.samples != 1)}"
+    return f"{effect} on {samples}, {'enough' if remedy.enough else 'not enough'}"
 
 
 def exclusion(remedy: Remedy) -> str:

@@ -64,7 +64,7 @@ def drop(metric: MetricResult) -> Json:
 
 
 def layers(diagnosis: Diagnosis) -> Json:
-    """Draw the error that each of the worst layers adds alone. Those that the remedy keeps in float stand out."""
+    """Draw the error that each of the worst layers adds. Those that the remedy keeps in float stand out."""
     shown = diagnosis.layers[:MOST_LAYERS]
     kept = diagnosis.remedy.nodes_to_exclude if diagnosis.remedy else []
     places = list(range(len(shown)))
@@ -80,7 +80,7 @@ def layers(diagnosis: Diagnosis) -> Json:
         ],
     }
     y = {"tickvals": places, "ticktext": _shortened([layer.node for layer in shown]), "showgrid": False}
-    x = title("l2_rel at the outputs") | {"rangemode": "tozero", "exponentformat": "e"}
+    x = title("added l2_rel") | {"rangemode": "tozero", "exponentformat": "e"}
     return figure([trace], x, y | {"range": [max(len(shown), 4) - 0.5, -0.5]}, bargap=0.3)
 
 
@@ -110,7 +110,7 @@ def trade_offs(choices: Sequence[Choice], targets: Sequence[str], latency_words:
         "marker": ring,
         "line": {"color": "--pass", "width": 1.5, "dash": "dot"},
         "text": [text(one.label, 28) for one in best],
-        "textposition": "top center",
+        "textposition": "top left",
         "textfont": {"color": "--text"},
         "cliponaxis": False,
         "hoverinfo": "skip",

@@ -42,9 +42,10 @@ def submit_page(request: Request, service: TheService) -> Response:
             for device in worker.devices:
                 offered[device.target].append(device)
     shown = [flag for flag in FLAGS.values() if flag.page]
-    of_data = [flag for flag in shown if flag.group == DATA or flag.key in _DATA_FILES or flag.place[0] == "image"]
+    of_data = [flag for flag in shown if flag.group == DATA or flag.key in _DATA_FILES]
+    of_data += [flag for flag in shown if flag.place[0] == "image"]
     sections = {
-        "A data set, for accuracy": of_data,
+        "A data set, and how pictures are prepared": of_data,
         "Inputs, limits and labels": [flag for flag in shown if flag not in of_data],
     }
     return render(request, "submit.html", offered=dict(sorted(offered.items())), sections=sections, files=FILE_FLAGS)
