@@ -10,6 +10,7 @@ import pytest
 from fastapi.testclient import TestClient
 from sqlalchemy import select, update
 
+from normcheck.cache.blobs import sha256_of
 from normcheck.sandbox.host import this_host
 from normcheck.schema.fleet import Device, WorkerOffer
 from normcheck.schema.results import RunResult
@@ -185,3 +186,21 @@ def test_two_processes_share_the_work_and_prune_by_themselves(open_service, monk
     job_id = add(first, "later", "mismatch")
     with TestClient(create_app(second)):
         assert eventually(lambda: jobs.get(first.database, job_id).pruned_at)
+
+
+@pytest.mark.parametrize("open_service", ["s3"], indirect=True)
+def test_a_large_data_set_is_hashed_for_a_verdict_or_after_a_change_and_not_for_each_plan(open_service, monkeypatch):
+    service, content, hashed = open_service(), b"x" * 2**20, []
+    dataset = {"filename": "val.npz", "sha256": service.blobs.add([content])}
+    spec = JobSpec(model=file(service, "model"), targets=["onnx:cpu"], dataset=dataset)
+    monkeypatch.setattr("normcheck.cache.sha256_of", lambda path: hashed.append(path) or sha256_of(path))
+
+    def is_hashed(**how):
+        hashed.clear()
+        with service.blobs.lend(spec, **how) as locate:
+            assert locate(spec.dataset).read_bytes() == content
+            return locate(spec.dataset) in hashed
+
+    assert [is_hashed(weights=False), is_hashed(weights=False), is_hashed(weights=True)] == [True, False, True]
+    service.blobs.path(dataset["sha256"]).write_bytes(b"rot")
+    assert is_hashed(weights=False)

@@ -4,7 +4,7 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 
@@ -50,7 +50,7 @@ class BucketStore(BlobStore):
     def lend_files(self, files: Sequence[File], only_sized: Sequence[File] = ()) -> Iterator[Locate]:
         sizes = {file.sha256: self._required_size(file) for file in files}
         whole = [file for file in files if file not in only_sized or sizes[file.sha256] < CHUNK_BYTES]
-        with self._cache.lend(whole, self._fetch), tempfile.TemporaryDirectory(prefix="normcheck-") as scratch:
+        with self._cached(whole), tempfile.TemporaryDirectory(prefix="normcheck-") as scratch:
             paths = {file.sha256: self.path(file.sha256) for file in whole}
             # A sparse file tells the size as well as gigabytes from the bucket would.
             for sha256 in sizes.keys() - paths.keys():
@@ -58,6 +58,23 @@ class BucketStore(BlobStore):
                 with paths[sha256].open("wb") as stand_in:
                     stand_in.truncate(sizes[sha256])
             yield lambda file: paths[file.sha256]
+
+    @contextmanager
+    def _cached(self, files: Sequence[File]) -> Iterator[None]:
+        """Keep files in the cache. A large one that looks as it did is not hashed again, as a data set takes minutes."""
+        known = [file.sha256 for file in files if self._is_unchanged(file.sha256)]
+        with self._cache.pinned(known) if known else nullcontext():
+            # One may have been evicted just before it was pinned.
+            unsure = [file for file in files if not (file.sha256 in known and self._is_unchanged(file.sha256))]
+            with self._cache.lend(unsure, self._fetch):
+                stamps = {file.sha256: self._stamp(file.sha256) for file in unsure}
+                self._confirmed |= {sha256: stamp for sha256, stamp in stamps.items() if stamp[0] >= CHUNK_BYTES}
+                yield
+
+    def _is_unchanged(self, sha256: str) -> bool:
+        with suppress(FileNotFoundError):
+            return sha256 in self._confirmed and self._confirmed.get(sha256) == self._stamp(sha256)
+        return False
 
     def _fetch(self, file: File) -> None:
         try:
