@@ -159,7 +159,10 @@ def layer_lines(run: Run, diagnosis: Diagnosis) -> list[str]:
         known = (f"{heading} {cell}" for heading, cell in layer_figures(layer).items() if cell != "-")
         lines.append(f"  {layer.node} ({layer.operator}): {', '.join(known)}")
     if diagnosis.remedy:
-        lines += [f"remedy: {remedy_figures(run, diagnosis.remedy)}", f"  {exclusion(diagnosis.remedy)}"]
+        lines += [
+            f"remedy: {remedy_figures(run, diagnosis.remedy)}. Keep in float:",
+            f"  {exclusion(diagnosis.remedy)}",
+        ]
     return lines
 
 
@@ -183,5 +186,5 @@ def remedy_figures(run: Run, remedy: Remedy) -> str:
 
 
 def exclusion(remedy: Remedy) -> str:
-    """Write the layers as the argument that ONNX Runtime's quantiser takes."""
-    return f"nodes_to_exclude={json.dumps(remedy.nodes_to_exclude, ensure_ascii=False)}"
+    """Write the layers as a list, for `nodes_to_exclude` or, in 16 bits, for `node_block_list`."""
+    return json.dumps(remedy.nodes_to_exclude, ensure_ascii=False)

@@ -92,7 +92,7 @@ def test_which_runs_are_variants_of_a_model(service):
     family = [
         own := run("int8", "1", of=(metric(against="base"), metric()), **original),
         run("int8", "1", NPU, **original),
-        run("int8", "2"),
+        run("int8", "2", outputs=["nul\0"]),
         run("float", "0"),
         run("half", "3", **original),
         run("retrained", "4", base={"model": file("1")}),

@@ -283,7 +283,7 @@ def test_a_run_on_a_data_set_shows_its_drop_samples_and_layers_as_text_on_a_phon
         [at], whiskers = drop["data"][0]["x"], drop["data"][0]["error_x"]
         assert [at, *whiskers["array"], drop["layout"]["shapes"][-1]["x0"]] == pytest.approx([6, 0.5, 1])
         expect(page.locator("#layer-errors .point")).to_have_count(3)
-        assert json.loads(page.locator("#remedy code").inner_text().partition("=")[2]) == [HOSTILE, long]
+        assert json.loads(page.locator("#remedy code").inner_text()) == [HOSTILE, long]
         expect(page.locator("#classes tbody td").last).to_have_text("50.00 points")
         expect(page.locator(":is(#metric-1, #metric-2, #checks) h2 .badge")).to_have_text(["fail", "measured", "pass"])
 

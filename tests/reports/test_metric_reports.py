@@ -63,8 +63,8 @@ def test_every_report_has_the_metric_the_data_set_and_a_remedy_that_can_be_paste
         )
         for part in (*figures, "sorted by name", "cropped", "bad.png", "6 more", "'tabby' 100", "7.png", "check: pass"):
             assert part in text
-        pasted = next(line for line in text.splitlines() if "nodes_to_exclude=" in line)
-        assert ast.literal_eval(pasted.partition("=")[2]) == nodes[:2]
+        pasted = next(line for line in text.splitlines() if line.lstrip().startswith("["))
+        assert ast.literal_eval(pasted.strip()) == nodes[:2]
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ class BucketStore(BlobStore):
 
     @contextmanager
     def _cached(self, files: Sequence[File]) -> Iterator[None]:
-        """Keep files in the cache. A large one that looks as it did is not hashed again, as a data set takes minutes."""
+        """Keep files in the cache. A large one that looks as it did is not hashed again: that can take minutes."""
         known = [file.sha256 for file in files if self._is_unchanged(file.sha256)]
         with self._cache.pinned(known) if known else nullcontext():
             # One may have been evicted just before it was pinned.

@@ -23,7 +23,6 @@ class Variant(NamedTuple):
 
     run_id: str
     name: str
-    filename: str
     model: str
     commit: str | None
     target: str
@@ -31,6 +30,7 @@ class Variant(NamedTuple):
     outcome: Outcome
     p50_ms: float | None
     timed_batch_size: int
+    filename: str
     metric: MetricSummary
 
 
@@ -97,7 +97,7 @@ def variants(database: Database, spec: JobSpec, key: str, name: str, *, labelled
         .subquery()
     )
     newest = select(ranked.c.number).where(ranked.c.place == 1).order_by(ranked.c.number.desc()).limit(most)
-    of_job = (jobs.c.name, jobs.c.spec[("model", "filename")].as_string(), own.model, jobs.c.commit)
+    of_job = (jobs.c.name, own.model, jobs.c.commit)
     query = (
         select(
             runs.c.id, *of_job, runs.c.target, series.c.hardware, runs.c.outcome, runs.c.p50_ms, own.timed_batch_size
@@ -106,9 +106,11 @@ def variants(database: Database, spec: JobSpec, key: str, name: str, *, labelled
         .order_by(runs.c.number.desc())
     )
     with database.read() as connection:
-        rows = connection.execute(query.where(runs.c.number.in_(connection.scalars(newest).all()))).all()
+        chosen = runs.c.number.in_(connection.scalars(newest).all())
+        # The whole spec, since Postgres cannot look into one that has a NUL anywhere.
+        rows = connection.execute(query.add_columns(jobs.c.spec).where(chosen)).all()
         measured = of_runs(connection, [row.id for row in rows])
-    return [Variant._make((*row, by_name(measured[row.id])[name])) for row in rows]
+    return [Variant._make((*row[:-1], row.spec["model"]["filename"], by_name(measured[row.id])[name])) for row in rows]
 
 
 def model_of(side: JobSpec | Base | ModelFiles | None) -> str | None:

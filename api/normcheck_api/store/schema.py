@@ -56,6 +56,16 @@ def _without_nul(value: Any) -> Any:
     return value.replace("\0", "\N{REPLACEMENT CHARACTER}") if isinstance(value, str) else value
 
 
+class Count(TypeDecorator[int]):
+    """A column for a number of things. A worker's report may hold any integer, and must be stored all the same."""
+
+    impl = BigInteger
+    cache_ok = True
+
+    def process_bind_param(self, value: int | None, dialect: Dialect) -> int | None:
+        return value and min(max(value, 0), 2**63 - 1)
+
+
 class Moment(TypeDecorator[datetime]):
     """A column for a point in time, which is UTC both going in and coming out. SQLite keeps no zone."""
 
@@ -177,7 +187,7 @@ metrics = Table(
     Column("passed", Boolean),
     Column("against", Text),
     *(Column(name, Boolean, nullable=False) for name in ("bounded", "higher_is_better", "labelled")),
-    Column("samples", BigInteger, nullable=False),
+    Column("samples", Count, nullable=False),
 )
 
 # What a run's metrics were measured on. `name` and `key` are the data set's, and the models are known by content.
@@ -187,7 +197,7 @@ dataset_runs = Table(
     Column("run_id", ForeignKey("runs.id", ondelete="CASCADE"), primary_key=True),
     *(Column(name, Text, nullable=False) for name in ("name", "key", "model")),
     *(Column(name, Text) for name in ("original", "base")),
-    *(Column(name, BigInteger, nullable=False) for name in ("samples", "unreadable_count", "timed_batch_size")),
+    *(Column(name, Count, nullable=False) for name in ("samples", "unreadable_count", "timed_batch_size")),
     Column("samples_per_second", Double),
     Index(None, "key"),
 )
