@@ -11,7 +11,7 @@ from normcheck.plan.model import Model
 from normcheck.plan.pairs import Pairing
 from normcheck.sandbox.host import is_installed
 from normcheck.sandbox.supervision import Supervision
-from normcheck.schema.results import DeviceCheck, MetricResult, Outcome, RunResult, verdict_of
+from normcheck.schema.results import DeviceCheck, Diagnosis, MetricResult, Outcome, RunResult, verdict_of
 from normcheck.schema.targets import Target
 
 # The samples and the calls on which layers are ranked.
@@ -61,8 +61,12 @@ def add_metrics(result: RunResult, plan: Plan, target: Target, supervision: Supe
     outcome: Outcome = findings[0][0]
     result.outcome = "pass" if outcome == "measured" and device.outcome == "pass" else outcome
     result.message = " ".join(message for _, message in findings)
-    if plan.spec.diagnose and device.outcome != "mismatch":
-        _explain(result, plan, target, rivals, supervision)
+    # A 16-bit model that overflows fails the device's check too, since the truth is computed in float32.
+    may_overflow = bool(plan.model.info.narrowing) or target.precision in ("f16", "bf16")
+    if plan.spec.diagnose and (device.outcome != "mismatch" or may_overflow):
+        found = _explain(result.metrics, plan, target, rivals, supervision)
+        if found and (device.outcome != "mismatch" or (found.probes and found.layers)):
+            result.diagnosis = found
 
 
 def _device_check(result: RunResult, plan: Plan, target: Target) -> DeviceCheck:
@@ -78,15 +82,17 @@ def _device_check(result: RunResult, plan: Plan, target: Target) -> DeviceCheck:
     return DeviceCheck(outcome=result.outcome, message=result.message or "")
 
 
-def _explain(result: RunResult, plan: Plan, target: Target, rivals: list[Rival], supervision: Supervision) -> None:
+def _explain(
+    metrics: list[MetricResult], plan: Plan, target: Target, rivals: list[Rival], supervision: Supervision
+) -> Diagnosis | None:
     """Rank the layers behind the worst drop against the original, or against the model itself at full precision."""
     dataset, spec = plan.dataset, plan.spec
     assert dataset
     rival = next((one for one in rivals if one.model is plan.reference_model), None)
-    own = [one for one in result.metrics if rival and one.against == str(rival)]
+    own = [one for one in metrics if rival and one.against == str(rival)]
     dropped = [one for one in own if one.passed is not True and (one.drop or 0) > (one.max_drop or 0)]
     if not (rival and dropped):
-        return
+        return None
     from normcheck.diagnosis.drop import explain_drop  # with onnx-ir and SymPy, which a run that passes can do without
 
     worst = min(dropped, key=lambda one: one.passed is None)
@@ -100,4 +106,4 @@ def _explain(result: RunResult, plan: Plan, target: Target, rivals: list[Rival],
     small = spec.model_copy(update={"batch": 1 if worst.name == "map" else _RANKED_BATCH}) if is_open else spec
     batches = feed_for(dataset.subset(_RANKED_SAMPLES, spec.seed), small, plan.locate, plan.model).batches()
     inputs = [batch.inputs for batch in islice(batches, _RANKED_SAMPLES) if batch.items]
-    result.diagnosis = explain_drop(replace(plan, reference=rival.target), target, worst, inputs, score, supervision)
+    return explain_drop(replace(plan, reference=rival.target), target, worst, inputs, score, supervision)
