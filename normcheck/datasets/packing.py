@@ -8,11 +8,12 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import IO, cast
 
 from normcheck.cache.digests import remembered
-from normcheck.datasets.files import MOST_BYTES, Folder, key_of, reading
+from normcheck.datasets.files import Folder, key_of, reading
 from normcheck.datasets.pictures import starts_as_picture
 from normcheck.datasets.source import Source
 
@@ -56,7 +57,12 @@ class Bundle:
         names = [*self.tables, *self.pictures, *self.others]
         # With the table's own folder deep enough in the zip, its paths lead to the same files there.
         above = _WRAPPER * max((name.split("/").count("..") for name in names), default=0)
-        real_root, packed = os.path.realpath(self.files.root), set()
+        root, packed = os.path.join(os.path.realpath(self.files.root), ""), set()  # noqa: PTH118
+
+        @cache
+        def is_inside(folder: str) -> bool:
+            return (os.path.realpath(folder) + os.sep).startswith(root)
+
         with zipfile.ZipFile(cast(IO[bytes], _Stream(take)), "w") as archive:
             for place, name in enumerate(names):
                 inner = posixpath.normpath(posixpath.join(above, name)) + "/" * name.endswith("/")
@@ -72,16 +78,17 @@ class Bundle:
                             shutil.copyfileobj(file, member)
                 else:
                     is_picture = place < len(self.tables) + len(self.pictures)
-                    archive.writestr(info, self._picture(name, real_root) if is_picture else b"")
+                    archive.writestr(info, self._picture(name, is_inside) if is_picture else b"")
 
-    def _picture(self, name: str, real_root: str) -> bytes:
+    def _picture(self, name: str, is_inside: Callable[[str], bool]) -> bytes:
         """A picture's content. One that cannot be read is packed empty, and so is named as unreadable on a worker too.
 
-        A stranger's table or link could lead to any file of the user's, so from outside only true pictures are sent.
+        A stranger's table or link could lead to any file of the user's, so of those only true pictures are sent.
         """
+        path = self.files.path(name)
         with suppress(OSError):
-            is_inside = os.path.realpath(self.files.path(name)).startswith(real_root + os.sep)
-            if self.files.size(name) <= MOST_BYTES and (is_inside or starts_as_picture(self.files, name)):
+            is_own = is_inside(os.path.dirname(path)) and not os.path.islink(path)  # noqa: PTH114, PTH120
+            if is_own or starts_as_picture(self.files, name):
                 return self.files.read(name)
         return b""
 

@@ -104,7 +104,8 @@ class TextFiller(Filler):
 def _text(cell: Any, column: str) -> str:
     if not isinstance(usable(cell, column), str | int | float):
         raise InputError(f"its {column!r} is not text.")
-    return str(cell)
+    # JSON can hold half of an emoji, which is no Unicode.
+    return str(cell).encode(errors="replace").decode()
 
 
 def _longest(model: ModelInfo, slots: dict[str, Slot]) -> int | None:

@@ -132,7 +132,7 @@ def configured(spec: JobSpec, locate: Locate) -> Preprocessing:
 
 
 class _Sides(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", defer_build=True)
 
     height: Side | None = None
     width: Side | None = None
@@ -146,7 +146,7 @@ _Positive: TypeAlias = Annotated[float, Field(gt=0)]
 class _Config(BaseModel):
     """The keys of transformers' image processors, and of the feature extractors that came before them."""
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
     image_processor_type: str = ""
     feature_extractor_type: str = ""

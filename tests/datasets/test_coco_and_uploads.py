@@ -15,6 +15,7 @@ from PIL import Image
 from normcheck import InputError
 from normcheck.cache import digests
 from normcheck.datasets.packing import Bundle
+from normcheck.plan.flags import JobFlags
 from normcheck.plan.jobfile import read_job_file
 from normcheck_api.access.limits import bounded_plan
 from normcheck_api.settings import Settings
@@ -176,6 +177,19 @@ def test_job_files_and_addresses(model, tmp_path, web):
     assert (folders.labels, folders.rows()[0].max(), len(arrays.items)) == ([1], 5, 2)
 
 
+def test_a_data_set_and_a_tokenizer_on_the_hub(tmp_path, monkeypatch):
+    def download(repository, filename, repo_type, revision):
+        return {("dataset", "us/films", "v1", "test/a.csv"): table, (None, "us/net", None, "tokenizer.json"): model}[
+            repo_type, repository, revision, filename
+        ]
+
+    model, table = taking(tmp_path, "float[n,1] x"), tmp_path / "blob"
+    table.write_text("x,label\n1,2\n")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    job = request(model, "hf://datasets/us/films@v1/test/a.csv", tokenizer="hf://us/net")
+    assert (read(job).labels, job.spec.tokenizer.filename) == ([2], "tokenizer.json")
+
+
 def test_the_api_measures_before_it_unpacks(tmp_path):
     def plan(declared, path, **flags):
         job = request(taking(tmp_path, f"{declared} x"), path, **flags)
@@ -201,6 +215,10 @@ def test_the_api_measures_before_it_unpacks(tmp_path):
     ):
         with pytest.raises(InputError, match="NORMCHECK_MAX_TENSOR_ELEMENTS"):
             plan(declared, path, **flags)
+    model, thin = str(taking(tmp_path, "float[1,3,8,8] x")), [str(tmp_path / "thin/a.png")]
+    job = JobFlags(model=model, target=["onnx:cpu"], inputs=thin, image_resize=8).request()
+    with pytest.raises(InputError, match="pictures as inputs"):
+        bounded_plan(job.spec, job.locate, Settings(max_tensor_elements=20_000))
     with zipfile.ZipFile(tmp_path / "bzip.zip", "w", zipfile.ZIP_BZIP2) as archive:
         archive.writestr("a.png", b"0")
     with pytest.raises(InputError, match="deflate"):

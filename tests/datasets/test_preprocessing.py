@@ -176,6 +176,12 @@ def test_arrays_of_levels_get_the_flags(one, tmp_path):
         fed(model, tmp_path / "d.npz", **IMAGENET)
 
 
+def test_levels_in_the_columns_of_a_table_get_the_flags_too(tmp_path):
+    (tmp_path / "t.csv").write_text("label,1x1,1x2,2x1,2x2\n7,0,51,102,255\n")
+    got = fed(taking(tmp_path, "float[n,1,2,2] x"), tmp_path / "t.csv", image_scale="1/255")
+    assert np.allclose(got.rows(), [[[[0, 0.2], [0.4, 1]]]])
+
+
 def test_photos_are_turned_upright_and_have_previews(tmp_path):
     (exif := Image.Exif())[0x0112] = 6
     picture(tmp_path / "val/a.png", pattern(300, 200), exif=exif)
