@@ -163,6 +163,14 @@ def test_shards_are_read_inside_a_zip(tmp_path):
     assert fed(model, shutil.make_archive(tmp_path / "val", "zip", tmp_path, "val")).labels == [1, 0, 1, 1]
 
 
+def test_a_preprocessor_may_come_with_the_data_set(model, tmp_path):
+    val = picture(tmp_path / "val/a/a.png", 10).parents[1]
+    (val / "preprocessor_config.json").write_text('{"size": 8, "rescale_factor": 0.5}')
+    assert assert_same_on_a_worker(request(model, val), tmp_path).rows()[0].max() == 5
+    got = fed(model, shutil.make_archive(val, "zip", tmp_path, "val"))
+    assert (got.rows()[0].max(), got.dataset.warnings) == (5, [])
+
+
 def test_job_files_and_addresses(model, tmp_path, web):
     web.pages["/net/onnx/m.onnx"] = model.read_bytes()
     web.pages["/net/preprocessor_config.json"] = b'{"size": 8, "rescale_factor": 0.5}'
