@@ -328,7 +328,7 @@ def _described(layer: LayerError) -> str:
 
 
 def _figure(value: float) -> str:
-    return f"{value:.1f}" if abs(value) >= 0.1 or not value else f"{value:.1g}"
+    return f"{value:.1g}" if 1e-3 <= abs(value) < 0.1 else f"{round(value, 1) + 0:.1f}"
 
 
 def _as_message(error: Exception) -> str:

@@ -136,12 +136,12 @@ class Ranker:
         """
         blocks, model = self._layers.blocks, self._subject.rounded.model
         counted = model.info.sized_by_values
-        sources = {
-            tap.block
-            for name, block in blocks.all.items()
-            for tap in (block.ours.taps.values() if name in counted else ())
-            if tap.block not in counted and "float" in (blocks.all[tap.block].dtype or "float")
-        }
+        picking, sources = set(counted), set[str]()
+        for name, block in reversed(blocks.all.items()):
+            for source in (tap.block for tap in block.ours.taps.values() if name in picking):
+                dtype = blocks.all[source].dtype or "float"
+                picking.update([source] if dtype == "bool" else ())
+                sources.update([source] if "float" in dtype and source not in counted else ())
         outputs = {name for name in model.outputs if name not in counted}
         sources = sources - {*blocks.ours.inputs} if len(outputs) < len(model.outputs) else set()
         inner = sorted(sources.difference(blocks.ours.outputs))
@@ -284,7 +284,9 @@ class _Trials:
             if (choice, place) not in self._answers:
                 self._answers[choice, place] = error_between([self._run(choice, inputs)], [self._rights[place]])
         squares = [self._answers[choice, place] ** 2 for place in range(count)]
-        return math.sqrt(np.average(squares, weights=[rows_in(one) for one in self._feeds[:count]]))
+        error = math.sqrt(np.average(squares, weights=[rows_in(one) for one in self._feeds[:count]]))
+        # The layers that make and read an overflow then tie, and keep their order in the graph.
+        return float(f"{error:.3g}")
 
 
 def _unpadded(outputs: Tensors, names: set[str], inputs: Tensors) -> Tensors:

@@ -1,6 +1,7 @@
 """Which layers hurt, through whole runs: with a metric, and after a mismatch."""
 
 import numpy as np
+import onnx
 import openvino
 import pytest
 
@@ -126,6 +127,17 @@ def test_a_tflite_models_integers_are_compared_as_what_they_stand_for(tmp_path):
     samples = models.npz(tmp_path / "samples.npz", x=random.standard_normal((32, 32), np.float32))
     worst = diagnosed(model, original, "litert:cpu", dataset=samples, metrics=["cosine"]).layers[0]
     assert (worst.node, worst.clipped > 0.2) == ("a2", True)
+
+
+def test_a_detector_is_watched_before_it_picks_its_rows(tmp_path):
+    picking = "[head] s = Gemm<transB=1>(d4, w5, b5) \n k = Greater(s, bar) \n i = NonZero(k) \n y = Cast<to=1>(i)"
+    weights = quantising.with_outlier() | {"bar": np.float32(0.5)}
+    original = quantising.net(tmp_path / "float.onnx", weights, ("[head] y = Gemm<transB=1>(d4, w5, b5)", picking))
+    model = onnx.load(original)
+    model.graph.output[0].type.tensor_type.ClearField("shape")
+    onnx.save(model, original)
+    found = diagnosed(quantising.static(original, tmp_path / "int8.onnx"), original, inputs={"x": quantising.SAMPLES})
+    assert (found.layers[0].node, found.layers[0].l2_rel > 2 * found.layers[1].l2_rel) == ("conv2", True)
 
 
 class _Endless:

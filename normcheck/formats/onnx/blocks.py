@@ -20,7 +20,7 @@ from normcheck.formats.onnx.wiring import Wiring, tensors_read
 QUANTISER_PAIR = ("QuantizeLinear", "DequantizeLinear")
 # A quantiser whose range suits them takes the place of these.
 CLAMPS = ("Clip", "Relu")
-_TENSOR_SUFFIX = re.compile(r"(_quantized::\w+|_QuantizeLinear_Input)$")
+_TENSOR_SUFFIX = re.compile(r"(_?quantized::\w+|_QuantizeLinear_Input)$")
 _NODE_SUFFIX = re.compile(r"(_quant|(_matmul)?_Q[248]|_Bnb4)$")
 
 

@@ -73,6 +73,7 @@ class RoundedLayers:
         every = blocks.all
         self._quantised = [name for name, block in every.items() if block.quantiser]
         self._forced: set[str] = set()
+        self._far_readers: dict[str, list[str]] = {}
         self._readers: dict[str, list[str]] = defaultdict(list)
         for name, block in every.items():
             for source in dict.fromkeys(tap.block for tap in block.ours.taps.values()):
@@ -80,6 +81,10 @@ class RoundedLayers:
         # The blocks that round, or for whose sake a quantiser is there.
         self._rounding = {name for name, block in every.items() if self._rounds_inside(block)}
         self._rounding |= {name for name in every if self._is_enclosed(name) and _operators(every[name]) <= _USUAL}
+        # NNCF moves a quantiser up through the nodes that only move values, away from the layers that it is for.
+        for name in self._unasked():
+            self._far_readers[name] = [one for one in self._behind_movers(name) if _operators(every[one]) <= _USUAL]
+            self._rounding.update(self._far_readers[name])
         # A quantiser that those do not explain shows that all operators were quantised, as `get_qdq_config` has it.
         # Those that only move values then ask for a quantised input, though they add no error of their own.
         if self._unasked():
@@ -108,6 +113,7 @@ class RoundedLayers:
     def askers(self, block: str) -> list[str]:
         """The blocks that must all be in float for a block's quantiser to go."""
         found = [name for name in (block, *self._reading_quantised(block)) if name in self._rounding]
+        found += self._far_readers.get(block, ())
         source = self._followed(block)
         return [*self.askers(source), *found] if source in self._quantised else found
 
@@ -158,7 +164,14 @@ class RoundedLayers:
                     owners[owner].quantisers.append(name)
         return list(layers.values())
 
+    def _behind_movers(self, block: str) -> Iterator[str]:
+        for reader in self._readers[block]:
+            if self._followed(reader) and not self.blocks.all[reader].quantiser:
+                yield from (one for one in self._readers[reader] if not self._followed(one))
+                yield from self._behind_movers(reader)
+
     def _served(self, block: str) -> Iterator[str]:
+        yield from self._far_readers.get(block, ())
         for reader in self._reading_quantised(block):
             if self._followed(reader):
                 yield from self._served(reader)
@@ -196,7 +209,14 @@ class RoundedLayers:
         return has_quantised_weights(block.ours) or (is_narrowed(block) and block.dtype not in NARROW_TYPES)
 
     def _names(self, block: Block) -> list[str]:
-        """The main node, and any other that is quantised. Those that scale an integer kernel's result are not."""
+        """The main node, and any other that is quantised. Those that scale an integer kernel's result are not.
+
+        A node with no name goes by its first output in the original.
+        """
+        if not _main(block).name and block.theirs and block.theirs.nodes:
+            live = block.theirs.wiring.live
+            made = [node for node in block.theirs.nodes if node.output[0] in live]
+            return [next((node for node in made if node.op_type not in _FOLLOWERS), made[-1]).output[0]]
         nodes = with_inner(block.ours.nodes)
         dequantised = {node.output[0] for node in nodes if node.op_type == "DequantizeLinear"}
         others = (
