@@ -204,7 +204,8 @@ class _Case:
 
         def variant(names: Sequence[str]) -> Model:
             write_mix(layers, layers.excluding(names), scratch.path)
-            return replace(scratch, hashes=(*scratch.hashes, f"in float, at {subject.simulated}", *names))
+            change = f"at {subject.simulated}, with {list(names)} in float"
+            return replace(scratch, hashes=(*scratch.hashes, *subject.exact.model.hashes, change))
 
         best, why = None, "the time ran out. See --diagnose-time"
         try:

@@ -49,6 +49,10 @@ def _is_coarse(dtype: np.dtype) -> bool:
 
 def check_weights(ours: Part, theirs: Part) -> WeightCheck:
     """Compare our version of a block with theirs. What cannot be compared is taken to be a rounding."""
+    # SmoothQuant and AWQ scale a layer's input, and its weights the other way, so those are no longer the original's.
+    is_scaled = [any(node.op_type in ("Div", "Mul") for node in _arithmetic(part)[:1]) for part in (ours, theirs)]
+    if is_scaled == [True, False] and _arithmetic(ours)[1:]:
+        return WeightCheck(is_rounding=True)
     floats = [value for value in _constants(theirs) if value.dtype.kind == "f"]
     found = [WeightCheck(_has_same_operators(ours, theirs))]
     for node in ours.nodes:
