@@ -170,7 +170,8 @@ class Ranker:
             raise FindingError(
                 "unknown",
                 f"Rounding does not explain it: with its rounded layers in float, {ours} is still off from {theirs} by "
-                f"{in_float:.2g} (l2_rel), against {real:.2g} as it is. {why}, as after a retraining, an equalisation or a bug.",
+                f"{in_float:.2g} (l2_rel), against {real:.2g} as it is. {why}, as after a retraining, an "
+                "equalisation or a bug.",
             )
         is_quantised = subject.coarseness is Coarseness.QUANTISED
         if rounded < real * (_EXPLAINED if is_quantised else _EXPLAINED_IN_16_BITS):
