@@ -76,6 +76,19 @@ def test_a_bad_range_is_blamed_on_the_layer_that_makes_the_tensor(tensor, layer,
         assert readings[layer].clipped == pytest.approx(np.mean(np.abs(quantising.SAMPLES) > 0.4), abs=0.005)
 
 
+def test_a_relu_that_was_folded_behind_a_pooling_comes_back_without_its_quantiser(tmp_path):
+    pooling = "MaxPool<kernel_shape=[2,2], strides=[2,2]>"
+    change = (
+        f"[relu1] a2 = Relu(a1)\n    [pool] a3 = {pooling}(a2)",
+        f"[pool] a2 = {pooling}(a1)\n [relu1] a3 = Relu(a2)",
+    )
+    original = quantising.net(tmp_path / "float.onnx", change=change)
+    layers = layers_of(static(original, tmp_path / "small.onnx"), original)
+    write_mix(layers, Choice(), tmp_path / "mix.onnx")
+    assert apart(outputs(tmp_path / "mix.onnx"), outputs(original)) < 1e-5
+    assert max(alone(layers, tmp_path)[0].values()) < 0.1
+
+
 def test_the_share_of_weights_that_a_range_clips(tmp_path):
     original, limit = quantising.net(tmp_path / "float.onnx"), np.array(0.1, np.float32)
     options = {"TensorQuantOverrides": {"w3": [{"rmin": -limit, "rmax": limit}]}}
@@ -96,6 +109,14 @@ def test_the_share_of_weights_that_a_range_clips(tmp_path):
         ("4-bit QDQ", "w4", None, "dense"),
         ("f16", "b3", None, "conv3"),
         ("f16", None, ("Tanh", "Softsign"), "tanh"),
+        ("f16", None, ("Add(c0, a3)", "Add(c0, b1)"), "skip"),
+        ("f16", None, ("MaxPool<", "MaxPool<ceil_mode=1, "), "pool"),
+        (
+            "dynamic",
+            None,
+            ("[relu2] b1 = Relu(b0)\n    [conv3] c0 = Conv<pads=[1,1,1,1]>(b1", "[conv3] c0 = Conv<pads=[1,1,1,1]>(b0"),
+            "conv3",
+        ),
     ],
 )
 def test_a_layer_that_differs_by_more_than_rounding_is_not_ranked(form, weight, change, layer, tmp_path):

@@ -50,6 +50,7 @@ def with_outlier(factor=300):
 
 
 def net(path, tensors=None, change=("", "")):
+    assert change[0] in _NET
     model = parser.parse_model(_NET.replace(*change))
     model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in (tensors or weights()).items())
     onnx.save(model, path)

@@ -18,6 +18,8 @@ from normcheck.formats.onnx.proto import MOVERS
 from normcheck.formats.onnx.wiring import Wiring, tensors_read
 
 QUANTISER_PAIR = ("QuantizeLinear", "DequantizeLinear")
+# These change only how values are held.
+CONVERSIONS = {*QUANTISER_PAIR, "Cast", "DynamicQuantizeLinear", "Identity"}
 # A quantiser whose range suits them takes the place of these.
 CLAMPS = ("Clip", "Relu")
 _TENSOR_SUFFIX = re.compile(r"(_?quantized::\w+|_QuantizeLinear_Input)$")
@@ -55,6 +57,17 @@ class Block:
         """The type in which its result goes to other blocks."""
         part = self.theirs or self.ours
         return part.wiring.types.get(part.output)
+
+    @property
+    def has_folded_clamp(self) -> bool:
+        """Whether their version ends with a Relu or a Clip, which ours leaves to its quantiser."""
+        ours, theirs = (part and part.nodes and part.nodes[-1].op_type in CLAMPS for part in (self.ours, self.theirs))
+        return bool(self.quantiser and theirs and not ours)
+
+    @property
+    def in_float(self) -> Part:
+        """The version to run of a block that rounds nothing, whether or not its quantiser is on."""
+        return self.theirs if self.theirs and self.has_folded_clamp else self.ours
 
 
 def excluded_as(node: NodeProto) -> str:

@@ -93,8 +93,8 @@ class _Writer:
 
     def add(self, name: str, choice: Choice) -> None:
         block, layers = self._blocks[name], self._layers
-        is_ours = name not in layers.names or name in choice.blocks
-        result = self._copy(block.ours if is_ours else block.theirs or block.ours, self.nodes, choice)
+        part = block.ours if name in choice.blocks else block.theirs or block.ours
+        result = self._copy(part if name in layers.names else block.in_float, self.nodes, choice)
         self._values[Tap(name)] = self._values[Tap(name, is_quantised=True)] = result
         if block.quantiser and name in choice.quantisers:
             self._values[Tap(name, is_quantised=True)] = self._copy(block.quantiser, self.nodes)
@@ -104,7 +104,7 @@ class _Writer:
         if name in self._layers.names and block.theirs:
             result = self._either((0, name), block.ours, block.theirs, block.dtype)
         else:
-            result = self._copy(block.ours, self.nodes)
+            result = self._copy(block.in_float, self.nodes)
         self._values[Tap(name)] = self._values[Tap(name, is_quantised=True)] = result
         if block.quantiser:
             unquantised = Part(block.ours.wiring, [], name, {name: Tap(name)})

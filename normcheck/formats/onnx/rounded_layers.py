@@ -16,10 +16,11 @@ from typing import NamedTuple
 from onnx import ModelProto, NodeProto, version_converter
 
 from normcheck.formats.narrowing import NARROW_TYPES
-from normcheck.formats.onnx.blocks import CLAMPS, QUANTISER_PAIR, Block, Blocks, excluded_as
+from normcheck.formats.onnx.blocks import CLAMPS, CONVERSIONS, Block, Blocks, excluded_as
 from normcheck.formats.onnx.lowering import lower_integer_operators, narrow
 from normcheck.formats.onnx.proto import MOVERS, SHAPE_ONLY, inlined
 from normcheck.formats.onnx.rounded_weights import WeightCheck, check_weights, has_quantised_weights
+from normcheck.formats.onnx.same_operators import has_same_operators
 from normcheck.formats.onnx.wiring import Wiring, tensors_read, with_inner
 
 QUANTISED_OPERATOR = re.compile(r"uantize|^QLinear|Integer|NBits|Bnb4|^QGemm$|^QAttention$|^QEmbed")
@@ -31,7 +32,6 @@ _USUAL = {
     "InstanceNormalization", "LayerNormalization", "LeakyRelu", "MatMul", "Mul", "Pad", "Sigmoid", "Softmax", "Split",
     "Where",
 }  # fmt: skip
-_CONVERSIONS = {*QUANTISER_PAIR, "Cast", "DynamicQuantizeLinear", "Identity"}
 _PRODUCTS = {"Conv": "Conv", "ConvInteger": "Conv", "Gemm": "Gemm", "MatMul": "MatMul", "MatMulInteger": "MatMul"}
 _PRODUCTS |= {"ConvTranspose": "ConvTranspose", "MatMulNBits": "MatMul", "MatMulBnb4": "MatMul"}
 # A fused attention has three projections and two products. A block with more is not one layer.
@@ -222,7 +222,7 @@ class RoundedLayers:
         others = (
             node
             for node in nodes
-            if node.op_type not in _CONVERSIONS | _FOLLOWERS
+            if node.op_type not in CONVERSIONS | _FOLLOWERS
             and (QUANTISED_OPERATOR.search(node.op_type) or not dequantised.isdisjoint(node.input))
         )
         return list(dict.fromkeys(map(excluded_as, (_main(block), *others))))
@@ -270,7 +270,7 @@ def is_narrowed(block: Block) -> bool:
 def _work(block: Block) -> list[NodeProto]:
     """The nodes that do more than make constants and change types."""
     live = block.ours.wiring.live
-    return [node for node in block.ours.nodes if node.op_type not in _CONVERSIONS and node.output[0] in live]
+    return [node for node in block.ours.nodes if node.op_type not in CONVERSIONS and node.output[0] in live]
 
 
 def _operators(block: Block) -> set[str]:
@@ -287,4 +287,6 @@ def _main(block: Block) -> NodeProto:
 
 
 def _check(block: Block) -> WeightCheck:
-    return check_weights(block.ours, block.theirs) if block.theirs else WeightCheck(is_rounding=False)
+    if block.theirs and has_same_operators(block):
+        return check_weights(block.ours, block.theirs)
+    return WeightCheck(is_rounding=False)

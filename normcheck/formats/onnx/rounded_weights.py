@@ -1,6 +1,6 @@
-"""Whether a block is a rounding of its original, and how many of its weights that rounding clips.
+"""Whether a block's weights are a rounding of the original's, and how many of them that rounding clips.
 
-Swapping a block for the original's also undoes a bug or a retraining. That must not pass for a cost of precision.
+Swapping a block for the original's also undoes a retraining. That must not pass for a cost of precision.
 """
 
 import math
@@ -17,7 +17,6 @@ from normcheck.signature import Array
 # The places of the inputs that may hold quantised weights, by operator.
 _WEIGHT_PLACES = {"DequantizeLinear": (0,), "Gather": (0,), "MatMulInteger": (0, 1), "ConvInteger": (1,)}
 _WEIGHT_PLACES |= {"MatMulNBits": (1,), "GatherBlockQuantized": (0,), "QAttention": (1,)}
-_SAME_ARITHMETIC = {"ConvInteger": "Conv", "MatMulInteger": "MatMul", "MatMulNBits": "MatMul", "Gemm": "MatMul"}
 _PLUMBING = {*MOVERS, *QUANTISER_PAIR, *CLAMPS, "Cast", "Constant", "DynamicQuantizeLinear", "Shape"}
 _MOST_COMPARED = 2**16
 # Rounding to the nearest step leaves 0.29 steps. Methods such as GPTQ, which make up for other errors, leave more.
@@ -50,11 +49,10 @@ def _is_coarse(dtype: np.dtype) -> bool:
 def check_weights(ours: Part, theirs: Part) -> WeightCheck:
     """Compare our version of a block with theirs. What cannot be compared is taken to be a rounding."""
     # SmoothQuant and AWQ scale a layer's input, and its weights the other way, so those are no longer the original's.
-    is_scaled = [any(node.op_type in ("Div", "Mul") for node in _arithmetic(part)[:1]) for part in (ours, theirs)]
-    if is_scaled == [True, False] and _arithmetic(ours)[1:]:
+    if _scales_its_input(ours) and not _scales_its_input(theirs):
         return WeightCheck(is_rounding=True)
     floats = [value for value in _constants(theirs) if value.dtype.kind == "f"]
-    found = [WeightCheck(_has_same_operators(ours, theirs))]
+    found = list[WeightCheck]()
     for node in ours.nodes:
         for place in _WEIGHT_PLACES.get(node.op_type, ()):
             integers = ours.wiring.constant(node.input[place])
@@ -66,6 +64,10 @@ def check_weights(ours: Part, theirs: Part) -> WeightCheck:
             found += _best(_near(value, one, step) for one in floats if one.shape == value.shape)
     shares = [one.clipped for one in found if one.clipped is not None]
     return WeightCheck(all(one.is_rounding for one in found), max(shares, default=None))
+
+
+def _scales_its_input(part: Part) -> bool:
+    return any(node.op_type in ("Div", "Mul") and not part.taps.keys().isdisjoint(node.input) for node in part.nodes)
 
 
 def _best(checks: Iterator[WeightCheck]) -> list[WeightCheck]:
@@ -86,23 +88,6 @@ def _constants(part: Part) -> Iterator[Array]:
 
 def _arithmetic(part: Part) -> list[NodeProto]:
     return [node for node in part.nodes if node.op_type not in _PLUMBING and node.output[0] in part.wiring.live]
-
-
-def _has_same_operators(ours: Part, theirs: Part) -> bool:
-    """Whether the first operator on each side is the same. Fused and split ones cannot be compared."""
-    our_nodes, their_nodes = _arithmetic(ours), _arithmetic(theirs)
-    if not (our_nodes and their_nodes):
-        return True
-    one, other = our_nodes[0], their_nodes[0]
-    is_alone = len(our_nodes) == len(their_nodes) == 1
-    if _SAME_ARITHMETIC.get(one.op_type, one.op_type) != _SAME_ARITHMETIC.get(other.op_type, other.op_type):
-        return not is_alone or one.domain != other.domain
-    if is_alone and one.op_type == other.op_type in ("Conv", "Gemm") and len(one.input) < len(other.input):
-        return False
-    ours_set, theirs_set = ({a.name: helper.get_attribute_value(a) for a in node.attribute} for node in (one, other))
-    # An optimiser writes out the defaults, and a quantiser may transpose a weight.
-    plain = (name for name, value in ours_set.items() if isinstance(value, int | float | bytes | list))
-    return all(ours_set[name] == theirs_set[name] for name in plain if name in theirs_set and name != "transB")
 
 
 def _stored_closely(part: Part) -> Iterator[tuple[Array, Array]]:
