@@ -193,6 +193,11 @@ class _Case:
         diagnosis.module = module_of(worst.node, {pair.key: pair.value for pair in node.metadata_props} if node else {})
         untried = f" The time ran out before {found.untried} less noisy layers were tried." * bool(found.untried)
         diagnosis.message = f"Rounding hurts most at {_described(worst)}.{untried}"
+        if found.is_inflated:
+            diagnosis.message += (
+                " The two models seem to scale their inner tensors differently, which inflates the layers' errors: "
+                "give the very model that was converted as --reference-model."
+            )
 
     def _remedy(self, found: Ranking, layers: RoundedLayers, scratch: Model, plain: Target) -> None:
         diagnosis, subject, scorer = self.diagnosis, self.subject, self.scorer

@@ -33,7 +33,13 @@ _MOST_GLANCED, _LOOKED_AT = 16, 6
 _EXPLAINED = 0.5
 # A device also sums in 16 bits, which a processor's simulation of it does not.
 _EXPLAINED_IN_16_BITS = 0.1
+# Rounding some layers does not do this many times the harm of rounding all.
+_INFLATED = 3
 _REQUANTISED = ("Conv", "ConvTranspose", "Gemm")
+
+
+class _RescaledError(Exception):
+    """A mix is worse than either model, so one layer's change is undone by the next, as after an equalisation."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,12 @@ class Ranking:
     trials: int = 0
     # Of one sample on the target.
     seconds: float = 0
+    # The error with all layers rounded.
+    together: float = 0
+
+    @property
+    def is_inflated(self) -> bool:
+        return bool(self.together) and self.layers[0].l2_rel > max(_INFLATED * self.together, 1)
 
 
 def error_between(answers: Iterable[Tensors], rights: Iterable[Tensors]) -> float:
@@ -84,6 +96,13 @@ class Ranker:
 
         `pieces` has the samples of `batches`, the first of them in smaller calls.
         """
+        try:
+            self._rank(batches, pieces)
+        except _RescaledError:
+            self._layers.admit_changed()
+            self._rank(batches, pieces)
+
+    def _rank(self, batches: Sequence[Tensors], pieces: Sequence[Tensors]) -> None:
         subject, layers = self._subject, self._layers
         rights, _ = self._answers(subject.exact, batches)
         answers, self.found.seconds = self._answers(subject.rounded, batches[: len(rights)])
@@ -164,6 +183,9 @@ class Ranker:
             error_between((plan.from_reference(run(choice, plan.to_reference(one))) for one in batches), rights)
             for choice in (Choice(), layers.excluding(()))
         )
+        self.found.together = rounded
+        if in_float > _INFLATED * real and any(layers.blocks.all[name].theirs for name in layers.changed):
+            raise _RescaledError
         if in_float > _EXPLAINED * max(real, rounded):
             names = [layers.names[block][0] for block in layers.changed]
             why = f"It differs by more than rounding at {quoted(names)}" if names else "Its float nodes differ"

@@ -63,6 +63,12 @@ def test_a_mismatch_gets_the_same_ranking_without_a_data_set(net):
     assert remedy.drop_after < remedy.drop_before / 5
 
 
+def test_an_original_from_before_an_equalisation_still_gives_the_layer_with_a_warning(net, tmp_path):
+    found = diagnosed(net[0], quantising.net(tmp_path / "earlier.onnx"), **net[2])
+    assert (found.layers[0].node, found.remedy.nodes_to_exclude) == ("conv2", ["conv2", "conv3"])
+    assert "inflates" in found.message
+
+
 def test_a_bug_in_a_quantised_layer_is_still_found_as_one(tmp_path):
     wrong = quantising.net(tmp_path / "wrong.onnx", change=("<pads=[1,1,1,1]>(a3", "<pads=[0,0,2,2]>(a3"))
     found = diagnosed(quantising.static(wrong, tmp_path / "int8.onnx"), quantising.net(tmp_path / "float.onnx"))

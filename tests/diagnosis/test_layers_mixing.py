@@ -103,6 +103,7 @@ def test_the_share_of_weights_that_a_range_clips(tmp_path):
         ("QDQ", "w1", None, "conv1"),
         ("QDQ", "b2", None, "conv2"),
         ("QDQ", None, ("<pads=[1,1,1,1]>(b1", "<pads=[0,0,2,2]>(b1"), "conv3"),
+        ("a pair for each reader", "w3", None, "conv3"),
         ("QOperator", "w5", None, "head"),
         ("dynamic", "w4", None, "dense"),
         ("MatMulNBits", "w4", None, "dense"),

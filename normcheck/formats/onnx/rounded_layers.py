@@ -101,6 +101,11 @@ class RoundedLayers:
         self.changed = [name for name, check in self.checks.items() if not check.is_rounding]
         self.layers = self._layers()
 
+    def admit_changed(self) -> None:
+        """Rank the changed blocks too, where the original has a version of them."""
+        self.changed = [name for name in self.changed if not self.blocks.all[name].theirs]
+        self.layers = self._layers()
+
     def only(self, choice: Choice) -> Choice:
         """The mix in which nothing else rounds."""
         return Choice(choice.blocks.union(self.changed), choice.quantisers.union(self.changed))

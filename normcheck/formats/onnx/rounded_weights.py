@@ -91,7 +91,10 @@ def _arithmetic(part: Part) -> list[NodeProto]:
 
 
 def _stored_closely(part: Part) -> Iterator[tuple[Array, Array]]:
-    """The constants in 16-bit floats and the biases in 32-bit integers, each with the error that rounding may give."""
+    """The constants that are stored in floats or in 32-bit integers, each with the error that this may give."""
+    for node in (node for node in part.nodes if node.op_type == "QuantizeLinear"):
+        if (weight := part.wiring.constant(node.input[0])) is not None and weight.dtype == np.float32:
+            yield weight, np.abs(weight) / 512
     for value in _constants(part):
         if value.dtype == np.float16:
             yield value.astype(np.float32), np.abs(value.astype(np.float32)) / 512 + 2e-7
