@@ -41,7 +41,7 @@ def add_metrics(result: RunResult, plan: Plan, target: Target, supervision: Supe
     """Measure the target on the data set, and give the run the worst outcome of its device and its metrics."""
     assert plan.dataset
     assert result.outcome
-    result.device_check = device = _device_check(result, plan, target)
+    result.device_check = device = DeviceCheck(outcome=result.outcome, message=result.message or "")
     result.warnings += plan.dataset.warnings
     evaluation = Evaluation(plan, plan.dataset, supervision)
     result.dataset = evaluation.use()
@@ -53,6 +53,9 @@ def add_metrics(result: RunResult, plan: Plan, target: Target, supervision: Supe
     if count := result.dataset.unreadable_count:
         lacking = f"{count:,} of {result.dataset.samples:,} samples could not be read, and are not in the metric."
         findings.append(("inconclusive", f"{lacking} Mend or remove them. The first is {result.dataset.unreadable[0]}"))
+    if device.outcome == "inconclusive" and (covered := _covered(result.metrics, plan, target, rivals, device.message)):
+        # What the checks found of a doubtful reference is no fault of this run's.
+        device.outcome, device.message, result.diagnosis = "measured", covered, None
     if device.outcome == "mismatch":
         findings.insert(0, (device.outcome, f"The target does not run the model as it is written: {device.message}"))
     elif device.outcome == "inconclusive":
@@ -69,17 +72,19 @@ def add_metrics(result: RunResult, plan: Plan, target: Target, supervision: Supe
             result.diagnosis = found
 
 
-def _device_check(result: RunResult, plan: Plan, target: Target) -> DeviceCheck:
-    assert result.outcome
-    reference = as_written(plan).reference
-    is_alone = reference is None or reference.kernels == target.kernels
-    # Nothing could ever check such a model by itself. Its metric against another model then covers the device too.
-    if result.outcome == "inconclusive" and is_alone and (plan.original or plan.base):
-        others = as_written(plan).other_references(target, lambda one: True)
-        if not others:
-            message = f"No other runtime reads {plan.model.format.title} models, so only the metric checks the target."
-            return DeviceCheck(outcome="measured", message=message)
-    return DeviceCheck(outcome=result.outcome, message=result.message or "")
+def _covered(metrics: list[MetricResult], plan: Plan, target: Target, rivals: list[Rival], doubt: str) -> str | None:
+    """Why a device's check that has no verdict need not withhold the run's.
+
+    A quantised model's noise often hides whether a device follows it. A metric that was measured on that device,
+    against the original, answers for both.
+    """
+    alone = as_written(plan)
+    if not alone.other_references(target, lambda one: True) and (plan.original or plan.base):
+        return f"No other runtime reads {plan.model.format.title} models, so only the metric checks the target."
+    against = [str(rival) for rival in rivals if rival.model is plan.original]
+    if any(metric.passed and metric.against in against for metric in metrics):
+        return f"The checks have no verdict, so only the metric checks the target. {doubt}"
+    return None
 
 
 def _explain(

@@ -14,6 +14,7 @@ from normcheck.engine.comparison import add_comparison
 from normcheck.engine.inputs import add_inputs
 from normcheck.engine.metrics import add_metrics, as_written
 from normcheck.engine.opinions import with_other_opinions
+from normcheck.engine.saturation import excuse_saturation
 from normcheck.engine.sweep import add_sweep
 from normcheck.execute import execute, readable_by
 from normcheck.execute.profile import profile
@@ -100,6 +101,9 @@ def _reach_verdict(
     try:
         judged = judge_closely(plan, target, trace, supervision, expectation)
         plan, expectation, result = with_other_opinions(judged, target, trace, supervision) if confirm else judged
+        if confirm:
+            control = partial(_reach_verdict, target=target, supervision=supervision, confirm=False)
+            excuse_saturation(result, plan, trace, control)
     except RunError as error:
         result = judge(expectation, trace)
         result.outcome, result.message = error.outcome, error.message

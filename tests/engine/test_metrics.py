@@ -142,6 +142,13 @@ def test_an_ir_that_no_other_runtime_reads_is_judged_by_its_metric(files, tmp_pa
     assert (result.outcome, result.device_check.outcome) == ("pass", "measured"), result.message
 
 
+@pytest.mark.parametrize(("original", "outcome"), [("float.onnx", "pass"), (None, "inconclusive")])
+def test_checks_with_no_verdict_are_covered_only_by_a_metric_against_the_original(files, original, outcome):
+    result = run(files / "fixed.onnx", files / "val.npz", original and files / original, rule={"linf": 1000})
+    assert (result.outcome, result.metrics[0].passed) == (outcome, True)
+    assert result.device_check.outcome != "pass"
+
+
 def test_a_metric_that_does_not_suit_is_bad_input(files):
     with pytest.raises(InputError, match="masks"):
         run(files / "float.onnx", files / "val", metrics=["miou"])

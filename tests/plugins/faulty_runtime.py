@@ -151,5 +151,8 @@ class Faulty(OnnxRuntime):
     def _wrong_for_three(self, outputs, last):
         outputs[last] += len(outputs[last]) == 3
 
+    def _saturates(self, outputs, last):
+        outputs[last] = outputs[last].clip(-(2**15), 2**15 - 1)
+
     def _slow(self, outputs, last):
         time.sleep(0.02)
