@@ -13,7 +13,11 @@ from normcheck.signature import Array, Tensors
 Column = tuple[str, int]
 # Where one output has everything: the first column of the box, and those of the score and the class. In turn, these are
 # the rows of YOLOv5 to v10, of PaddleDetection, of Caffe's and OpenVINO's SSD, and of YOLOv7.
-_ROWS = {5: [(0, 4, None)], 6: [(0, 4, 5), (2, 1, 0)], 7: [(3, 2, 1), (1, 6, 5)]}
+_ROWS: dict[int, list[tuple[int, int, int | None]]] = {
+    5: [(0, 4, None)],
+    6: [(0, 4, 5), (2, 1, 0)],
+    7: [(3, 2, 1), (1, 6, 5)],
+}
 # COCO counts no more for one picture. The other two are the usual settings of a YOLO when it is evaluated.
 MOST_BOXES, _LEAST_SCORE, _SAME_OBJECT = 100, 0.001, 0.7
 _MOST_CANDIDATES = 3000

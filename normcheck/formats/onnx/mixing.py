@@ -121,7 +121,7 @@ class _Writer:
             result = self._as(self._copy(part, nodes), dtype, nodes)
             result = result if nodes else self._node("Identity", [result], nodes)
             branches[key] = helper.make_graph(nodes, key, [], [helper.make_empty_tensor_value_info(result)])
-        return _Value(self._node("If", [condition], **branches), dtype)
+        return _Value(self._node("If", [condition], None, **branches), dtype)
 
     def gauges(self, layer: RoundedLayer) -> list[str]:
         """Run a layer alone beside the blocks that were added, and give the tensors of its `Reading`."""
@@ -250,8 +250,10 @@ def _rename(node: NodeProto, renamed: Callable[[str], str], prefix: str) -> None
         one.name = f"{prefix}/{one.name or one.output[0]}"
         one.input[:], one.output[:] = list(map(renamed, one.input)), list(map(renamed, one.output))
     for graph in graphs:
-        for named in (*graph.input, *graph.output, *graph.value_info, *graph.initializer):
-            named.name = renamed(named.name)
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            value.name = renamed(value.name)
+        for weight in graph.initializer:
+            weight.name = renamed(weight.name)
 
 
 def _range(block: Block) -> tuple[float, float] | None:
