@@ -19,7 +19,7 @@ from normcheck.datasets.tables import is_text_column
 from normcheck.datasets.text import TextFiller, token_slots
 from normcheck.errors import InputError, quoted
 from normcheck.formats.base import ModelInfo
-from normcheck.schema.spec import ImageOptions, JobSpec, Locate
+from normcheck.schema.spec import JobSpec, Locate
 from normcheck.signature import Array
 from normcheck.tensors.preprocessing import CONFIG_NAME, MOST_CONFIG_BYTES, configured, read_config
 
@@ -41,7 +41,7 @@ class Matching:
             self._config, has_config = read_config(CONFIG_NAME, files.head(CONFIG_NAME, MOST_CONFIG_BYTES)), True
         else:
             self._config, has_config = configured(spec, locate), bool(spec.preprocessor)
-        self._has_flags = spec.image != ImageOptions()
+        self._has_flags = spec.image.changes_pixels
         self._has_steps = self._has_flags or has_config
         self._by_name()
         self._by_kind()

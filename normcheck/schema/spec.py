@@ -131,6 +131,23 @@ class ImageOptions(Request):
     filter: Literal["bilinear", "bicubic", "nearest", "lanczos"] | None = option(
         None, GIVEN, "NAME", "bilinear (the default), bicubic, nearest or lanczos.", codecs.LOWER_CASE, "image_filter"
     )
+    stated: list[Literal["mean", "scale", "order"]] = Field(
+        [], description="These override a preprocessor's config even at their defaults. Default: those that are given."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _note_stated(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        return {"stated": [name for name in ("mean", "scale", "order") if name in given]} | given
+
+    def overrides(self, name: Literal["mean", "scale", "order"]) -> bool:
+        return name in self.stated or getattr(self, name) != getattr(ImageOptions(), name)
+
+    @property
+    def changes_pixels(self) -> bool:
+        return self != ImageOptions(stated=self.stated)
 
 
 class Declared(Request):

@@ -21,7 +21,7 @@ def given_inputs(
     for name in spec.layouts.keys() - {*inputs, *outputs, *spec.outputs, EVERY_TENSOR}:
         raise InputError(f"--layout names no tensor {name!r}: {suggest(name, [*inputs, *outputs])}")
     may_have_pictures = spec.dataset or any(file.suffix in image.SUFFIXES for file in spec.inputs)
-    if spec.image != type(spec.image)() and not may_have_pictures:
+    if spec.image.changes_pixels and not may_have_pictures:
         raise InputError("the --image flags are for pictures, and --inputs names none.")
     defaults = {name: shape for name, shape in model.default_shapes.items() if name not in spec.shapes}
     known = {name: TensorInfo(name) for name in traced} | inputs

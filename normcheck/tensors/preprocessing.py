@@ -81,19 +81,22 @@ class Preprocessing:
             steps = replace(self, size=wanted) if wanted and not self.crop else self
         if steps.crop and not may_crop:
             steps = replace(steps, size=wanted or own, crop=None)
-        order = "bgr" if options.order == "bgr" else self.order
+        order = options.order if options.overrides("order") else self.order
+        if self.order == "bgr" != order:  # the config's values are in its own order
+            steps = replace(steps, mean=self.mean[::-1], std=self.std[::-1])
         return replace(steps._with_values(options), filter=options.filter or self.filter, order=order)
 
     def _with_values(self, options: ImageOptions) -> Self:
-        mean = self.mean if options.mean == [0] else tuple(options.mean)
-        scale = None if options.scale == [1] else tuple(options.scale)
+        has_mean = options.overrides("mean")
+        mean = tuple(options.mean) if has_mean else self.mean
+        scale = tuple(options.scale) if options.overrides("scale") else None
         has_small_mean = max(map(abs, mean)) <= 1
         if options.std and has_small_mean and max(options.std) <= 1:
             scale = scale or (self.scale if self.scale_first else (1 / 255,))
             return replace(self, mean=mean, scale=scale, std=tuple(options.std), scale_first=True)
-        if self.scale_first and not options.std and (has_small_mean or options.mean == [0]):
+        if self.scale_first and not options.std and (has_small_mean or not has_mean):
             return replace(self, mean=mean, scale=scale or self.scale)
-        if options.mean == [0] and any(mean) and self.scale_first:  # the config's, in the units of pixels
+        if not has_mean and any(mean) and self.scale_first:  # the config's, in the units of pixels
             mean = tuple(value / self.scale[0] for value in mean)
         # With a scale or a deviation of their own, flags in the units of pixels say all.
         if scale or (options.std and max(options.std) > 1):
