@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+import numpy as np
+
 from normcheck.diagnosis import trust
 from normcheck.diagnosis.budget import Budget, OutOfTimeError
 from normcheck.diagnosis.growth import rank_by_growth
@@ -15,7 +17,7 @@ from normcheck.diagnosis.side import Side
 from normcheck.diagnosis.subject import Coarseness, Subject
 from normcheck.diagnosis.trust import FindingError
 from normcheck.formats import onnx
-from normcheck.formats.onnx.mixing import write_mix
+from normcheck.formats.onnx.mixing import input_ranges, write_mix
 from normcheck.formats.onnx.rounded_layers import RoundedLayers, UnmixableError
 from normcheck.formats.origins import module_of
 from normcheck.plan import Plan
@@ -34,6 +36,8 @@ _MOST_LISTED = 200
 _MOST_IN_16_BITS = 2e-2
 # A tensor of a quantised model that is off by less shows no fault.
 _QUANTISED_NOISE = 0.1
+# Calibration by percentile or entropy clips a smaller share of an input on purpose.
+_MOST_CLIPPED = 0.05
 
 
 class _Scorer(Protocol):
@@ -162,6 +166,7 @@ class _Case:
             if not ranker.found.layers:
                 return False
             self._report(ranker.found, layers, plain)
+            self.diagnosis.message += _outside_calibration(layers, subject.rounded.plan.to_reference(batches[0]))
             self._remedy(ranker.found, layers, scratch, plain)
             return True
         return False
@@ -320,6 +325,19 @@ def _in_pieces(model: Model, batches: Sequence[Tensors]) -> list[Tensors]:
     if not is_open or any(len(value) != rows for value in first.values()):
         return list(batches)
     return [*({name: value[row : row + 1] for name, value in first.items()} for row in range(rows)), *batches[1:]]
+
+
+def _outside_calibration(layers: RoundedLayers, inputs: Tensors) -> str:
+    """What to say if the inputs are not what the model was calibrated for, which makes every layer look bad."""
+    for name, (low, high) in input_ranges(layers).items():
+        values = inputs[name]
+        if values.size and (share := np.mean((values < low) | (values > high))) > _MOST_CLIPPED:
+            return (
+                f" But {share:.0%} of input {name!r}, which runs from {values.min():.3g} to {values.max():.3g}, lies "
+                f"outside the {round(low, 2) + 0:g} to {round(high, 2):g} that it was calibrated for. "
+                "First check the preprocessing, and the calibration's."
+            )
+    return ""
 
 
 def _described(layer: LayerError) -> str:

@@ -6,10 +6,12 @@ from dataclasses import replace
 from normcheck.errors import InputError, quoted, suggest
 from normcheck.formats.base import Format, ModelInfo
 from normcheck.schema.spec import JobSpec, Locate
-from normcheck.signature import COMPARABLE, TensorInfo, Tensors
+from normcheck.signature import COMPARABLE, Array, TensorInfo, Tensors
 from normcheck.tensors import image
 from normcheck.tensors.read import position_in_name
 from normcheck.tensors.sets import EVERY_TENSOR, SetReader, Unshaped
+
+_AS_DATA_SET = "save the samples in one .npz, with any labels under 'label', and give that as --dataset"
 
 
 def given_inputs(
@@ -53,12 +55,26 @@ def _check_input(what: str, got: TensorInfo, wanted: TensorInfo, spec: JobSpec) 
     if not got.fits(wanted):
         fix = "Save it in that shape." if got.dtype_fits(wanted) else f"Save it as {wanted.dtype}."
         shape = got.shape or ()
+        if shape and wanted.shape and replace(got, shape=(wanted.shape[0], *shape[1:])).fits(wanted):
+            fix = f"To run them all, {_AS_DATA_SET}."
         for layout, axes in (("NHWC", (0, 3, 1, 2)), ("NCHW", (0, 2, 3, 1))):
             if len(shape) == 4 and replace(got, shape=tuple(shape[axis] for axis in axes)).fits(wanted):
                 fix = "Check --layout." if spec.layouts else f"If it is {layout}, add --layout {layout}."
         raise InputError(f"{what}: got {got}, the model takes {wanted}. {fix}")
     if got.name in spec.shapes and tuple(spec.shapes[got.name]) != got.shape:
         raise InputError(f"{what} is {got}, which --shape cannot change. Leave it out.")
+
+
+def _are_labels(expected: Array, output: TensorInfo) -> bool:
+    classes = output.shape[1] if output.shape and len(output.shape) == 2 else None
+    if not (isinstance(classes, int) and classes > 1 and "float" in (output.dtype or "") and expected.size):
+        return False
+    is_column = expected.ndim < 2 or expected.shape[1:] == (1,)
+    # One row of scores may have been saved without its batch.
+    is_one_row = expected.shape == (classes,) and output.shape is not None and output.shape[0] == 1
+    return (
+        expected.dtype.kind in "iu" and is_column and not is_one_row and 0 <= expected.min() <= expected.max() < classes
+    )
 
 
 def stored_outputs(
@@ -85,6 +101,11 @@ def stored_outputs(
         for name, array in tensors.items():
             if (dtype := TensorInfo.of(name, array).dtype) not in COMPARABLE:
                 raise InputError(f"expected output {name!r} is {dtype}, which cannot be compared.")
+            if name in final and _are_labels(array, final[name]):
+                raise InputError(
+                    f"--expected has one class for each row of {name!r}, which is {final[name]}. To measure accuracy, "
+                    f"{_AS_DATA_SET}. If they are the original's outputs, the model has lost its ArgMax."
+                )
         absent = [name for name in outputs if name not in tensors and name in final]
         if absent and not (spec.reference or spec.reference_model):
             raise InputError(

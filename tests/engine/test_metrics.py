@@ -9,7 +9,7 @@ from PIL import Image
 
 from normcheck import InputError, Options, verify
 from normcheck.sandbox.session import Session
-from support import digits, models
+from support import digits, models, quantising
 from support.boxes import scenes
 
 PICTURES, LABELS = digits.held_out()
@@ -147,6 +147,24 @@ def test_checks_with_no_verdict_are_covered_only_by_a_metric_against_the_origina
     result = run(files / "fixed.onnx", files / "val.npz", original and files / original, rule={"linf": 1000})
     assert (result.outcome, result.metrics[0].passed) == (outcome, True)
     assert result.device_check.outcome != "pass"
+
+
+@pytest.mark.parametrize("model", ["float.onnx", "worse.onnx"])
+@pytest.mark.parametrize("count", [1, 540])
+def test_samples_and_labels_as_inputs_and_expected_point_to_a_data_set(files, model, count):
+    inputs, labels = {"pixels": PICTURES[:count, None].astype(np.float32)}, {"logits": LABELS[:count]}
+    with pytest.raises(InputError, match="--dataset"):
+        verify(files / model, CPU, inputs=inputs, expected=labels)
+
+
+@pytest.mark.parametrize("scale", [1, 20])
+def test_inputs_beyond_the_calibration_are_named_before_any_layer_is_kept(tmp_path, scale):
+    original = quantising.net(tmp_path / "float.onnx", quantising.with_outlier())
+    np.savez(tmp_path / "val.npz", x=quantising.SAMPLES * scale)
+    quantised = quantising.static(original, tmp_path / "int8.onnx")
+    result = run(quantised, tmp_path / "val.npz", original, CPU, diagnose=True, metrics=["cosine"])
+    assert result.diagnosis.layers
+    assert ("input 'x'" in result.diagnosis.message) == (scale > 1)
 
 
 def test_a_metric_that_does_not_suit_is_bad_input(files):

@@ -256,6 +256,12 @@ def _rename(node: NodeProto, renamed: Callable[[str], str], prefix: str) -> None
             weight.name = renamed(weight.name)
 
 
+def input_ranges(layers: RoundedLayers) -> dict[str, tuple[float, float]]:
+    """The values that each quantised input was calibrated for."""
+    blocks = {name: layers.blocks.all.get(name) for name in layers.blocks.ours.inputs}
+    return {name: bounds for name, block in blocks.items() if block and block.quantiser and (bounds := _range(block))}
+
+
 def _range(block: Block) -> tuple[float, float] | None:
     """The values that a block's quantiser holds to within half a step, if it has one scale and makes integers."""
     assert block.quantiser
