@@ -25,6 +25,7 @@ from normcheck.tensors.preprocessing import CONFIG_NAME, MOST_CONFIG_BYTES, conf
 
 # If none of this many samples can be read, the fault is in the job and not in them.
 _MOST_TRIED = 100
+_PIXEL = re.compile(r"(?:pixel|pix|px)[ _.]?(\d{1,9})", re.IGNORECASE)
 # Columns that number the rows, and are no features.
 _INDEX = re.compile(r"(row_?|sample_?)?(id|idx|index|no|nr)|#|unnamed:_\d+|_index_level_\d+_")
 
@@ -117,7 +118,10 @@ class Matching:
 
     def _features(self) -> list[str]:
         numeric = [key for key in self._data.input_columns() if self._columns[key].kind == "number"]
-        return [key for key in numeric if not _INDEX.fullmatch(plain(key))]
+        keys = [key for key in numeric if not _INDEX.fullmatch(plain(key))]
+        # A pixel's number is its place. Other features keep the table's order, in which a model was likely trained.
+        places = {key: int(match[1]) for key in keys if (match := _PIXEL.fullmatch(key.strip()))}
+        return sorted(keys, key=places.__getitem__) if len(places) == len(keys) else keys
 
     def _add(self, filler: Filler) -> None:
         self.fillers.append(filler)

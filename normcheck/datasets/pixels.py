@@ -168,6 +168,8 @@ class PictureFiller(Filler):
         else:
             layout = self._stated_layout or layout_by_channels(array.shape) or layout
         array = array.transpose(1, 2, 0) if array.ndim == 3 and layout == "NCHW" else array
+        if array.ndim == 1 and len(self.columns) > 1:
+            raise InputError(f"its {len(array)} columns of numbers do not fill {self._slot.name!r}, {self._slot.info}.")
         if array.ndim not in (2, 3) or not array.size or (array.ndim == 3 and array.shape[2] not in MODES):
             raise InputError(f"its {column!r} is {list(array.shape)}, which is no picture for the --image flags.")
         return Image.fromarray((array[..., 0] if array.shape[2:] == (1,) else array).astype(np.uint8, copy=False))

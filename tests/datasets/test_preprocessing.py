@@ -194,3 +194,9 @@ def test_photos_are_turned_upright_and_have_previews(tmp_path):
     broken, preview = got.dataset.previews([1, 0])
     assert broken.picture is None
     assert Image.open(io.BytesIO(base64.b64decode(preview.picture.partition(",")[2]))).size == (64, 96)
+
+
+@pytest.mark.parametrize(("stem", "expected"), [("Pixel_", [1, 2, 3, 10]), ("feature", [1, 10, 2, 3])])
+def test_only_numbered_pixels_are_put_in_order(tmp_path, stem, expected):
+    (tmp_path / "t.csv").write_text(f"label,{stem}1,{stem}10,{stem}2,{stem}3\n7,1,10,2,3\n")
+    assert fed(taking(tmp_path, "float[n,4] x"), tmp_path / "t.csv").rows()[0].tolist() == expected
