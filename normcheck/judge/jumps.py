@@ -6,7 +6,7 @@ import numpy as np
 
 from normcheck.judge.answers import Answer
 from normcheck.records.expectation import Expectation
-from normcheck.records.floor import Jumps, beyond
+from normcheck.records.floor import Floor, Jumps, beyond
 from normcheck.records.trace import Trace
 from normcheck.schema.results import OutputResult, RunResult
 from normcheck.signature import Array
@@ -15,6 +15,8 @@ from normcheck.tensors.norms import in_order, measure
 # One flip changes which elements flip next, so a few may be off that no trial moved.
 _UNEXPLAINED_SHARE = 0.05
 _HEADROOM = 2
+# The largest of a million normal errors is about five times their RMS.
+_HEAVY_TAIL = 8
 # Saturation costs a few percent, so it excuses no more than this.
 _MOST_SATURATION = 0.1
 
@@ -52,7 +54,7 @@ def excuse_jumps(wrong: Sequence[Answer], expectation: Expectation, trace: Trace
         got, expected = in_order(got.reshape(expected.shape) if result.rule else got, axis), in_order(expected, axis)
         if _is_left_open(jumps, got, expected):
             _excuse(result, "only where a NaN met a maximum or a minimum, which ONNX leaves open")
-        elif _explains(jumps, got, expected):
+        elif _explains(jumps, sample.floors.get(result.name), got, expected):
             _excuse(result, "rounding alone moves it as far, at a tie, a cast or a quantiser")
         elif trace.saturating_kernels and jumps.may_saturate and _is_slight(result):
             # ONNX Runtime and OpenVINO both document it.
@@ -78,14 +80,24 @@ def _is_excusable(result: OutputResult, expectation: Expectation) -> bool:
     return result.name in expectation.outputs and expectation.has_default_rule(result.name)
 
 
-def _explains(jumps: Jumps, got: Array, expected: Array) -> bool:
+def _explains(jumps: Jumps, floor: Floor | None, got: Array, expected: Array) -> bool:
     if not got.shape == expected.shape == jumps.moved.shape:
         return jumps.reshaped and got.ndim == expected.ndim
     found = measure(got, expected)
     if found.nonfinite_mismatches or found.rms > _HEADROOM * jumps.rms or found.linf > _HEADROOM * jumps.linf:
         return False
+    if floor and _is_erratic(jumps, floor):
+        return True
     unexplained = np.count_nonzero(beyond(jumps.limit, got, expected) & ~jumps.moved)
     return bool(jumps.moved.any() and unexplained <= _UNEXPLAINED_SHARE * np.count_nonzero(jumps.moved))
+
+
+def _is_erratic(jumps: Jumps, floor: Floor) -> bool:
+    """Whether any error at all sets off steps that move a few elements far, and other ones each time, as in DETR.
+
+    Larger errors then move the output no further, and a few trials show neither which elements nor how far.
+    """
+    return floor.quantised and _HEAVY_TAIL * jumps.rms < jumps.linf and jumps.rms < floor.allowed * floor.rms
 
 
 def _is_slight(result: OutputResult) -> bool:

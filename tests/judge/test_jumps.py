@@ -7,7 +7,7 @@ import pytest
 
 from normcheck.judge import judge
 from normcheck.judge.jumps import worth_a_closer_look
-from normcheck.records.floor import Jumps
+from normcheck.records.floor import Floor, Jumps
 from support.records import Y, changing, expected, expecting, tracing
 
 CLASSES = np.int64([3, 1, 4, 1])
@@ -24,6 +24,24 @@ def judged(error, jumps=FIRST_CAN_TIP, **changes):
 )
 def test_a_jump_excuses_only_the_elements_that_it_moved_and_about_as_far(error, outcome):
     assert judged(error).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("error", "rms", "quantised", "outcome"),
+    [
+        (4.7, 0.22, True, "inconclusive"),
+        (6, 0.22, True, "mismatch"),
+        (4.7, 0.22, False, "mismatch"),
+        (4.7, 0.33, True, "mismatch"),
+    ],
+)
+def test_where_any_error_sets_off_far_steps_they_may_lie_at_other_elements(error, rms, quantised, outcome):
+    right = np.linspace(-20, 20, 1000, dtype=np.float32)
+    floor = Floor(0.21, 2.7, 1.5, "tf32", quantised=quantised)
+    jumps = Jumps(np.zeros(right.shape, bool), limit=4.05, rms=rms, linf=2.7)
+    expectation = expecting(expected("0", right, floors={"y": floor}, jumps={"y": jumps}))
+    wrong = changing(lambda y: y + np.float32(error) * (np.arange(1000) == 7))
+    assert judge(expectation, tracing(expectation, wrong)).outcome == outcome
 
 
 def test_nothing_is_excused_where_nothing_can_jump_or_the_user_set_the_limit():
