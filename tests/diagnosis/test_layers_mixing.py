@@ -143,3 +143,12 @@ def test_nodes_pair_by_their_own_names_where_tensors_have_others(tmp_path):
     onnx.save(model, path)
     with pytest.raises(UnmixableError):
         layers_of(path, original)
+
+
+def test_products_of_constants_leave_a_model_mixable(tmp_path):
+    """DETR's decoder starts from learnt queries, whose attention depends on no input."""
+    chain = "".join(f"[query{n}] q{n + 1} = MatMul(q{n}, w4)\n" for n in range(6))
+    tensors = quantising.weights() | {"q0": np.ones((8, 16), np.float32)}
+    original = quantising.net(tmp_path / "float.onnx", tensors, ("[bias] d2 = Add(d1, b4)", f"{chain}d2 = Add(d1, q6)"))
+    layers = layers_of(quantising.dynamic(original, tmp_path / "small.onnx"), original)
+    assert {"conv2", "dense"} <= {layer.name for layer in layers.layers}

@@ -248,7 +248,7 @@ def layers_between(
         layers = RoundedLayers(Blocks(Wiring(ours, folder), exact, ends), shares_quantisers=is_qdq)
     except CycleError:
         raise UnmixableError from None
-    sizes = [sum(node.op_type in _PRODUCTS for node in layers.blocks.all[name].ours.nodes) for name in layers.names]
+    sizes = [sum(node.op_type in _PRODUCTS for node in _work(layers.blocks.all[name])) for name in layers.names]
     if not sizes or max(sizes) > (_MOST_PRODUCTS if sizes[1:] else 1):
         raise UnmixableError
     return layers
