@@ -8,6 +8,7 @@ import numpy as np
 
 from normcheck.judge.answers import Answer, AppliedRule
 from normcheck.judge.checks import Checks
+from normcheck.judge.detections import in_expected_order
 from normcheck.plan import Plan
 from normcheck.plan.samples import Sample
 from normcheck.records.expectation import Expectation, Expected
@@ -71,6 +72,10 @@ class Incident:
     @property
     def against_stored(self) -> bool:
         return not self.expected.stored.isdisjoint(self.wrong)
+
+    def matched(self, outputs: Tensors) -> Tensors:
+        """Another answer with its detections in the order that the target's own were given."""
+        return in_expected_order(outputs, self.expected)
 
     def expected_like(self, outputs: Tensors) -> Tensors:
         return {name: self.expected.output_like(name, outputs.get(name)) for name in self.wrong}

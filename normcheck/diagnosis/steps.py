@@ -69,7 +69,7 @@ class Chain:
             raise FindingError("unknown", f"No runtime here reads {plan.reference_model.filename}.")
         side, outputs = Side(plan, target), incident.expected.outputs
         if not incident.expected.stored.isdisjoint(incident.judged) or not outputs:
-            outputs = side.answer(incident.sample.inputs, self._budget)
+            outputs = incident.matched(side.answer(incident.sample.inputs, self._budget))
             if not incident.accepts(outputs):
                 raise FindingError("reference", f"{side.model.filename} does not give the stored outputs either.")
         return replace(side, outputs=outputs)
@@ -91,7 +91,8 @@ class Chain:
 
     def _ran(self, side: Side) -> Side | None:
         try:
-            return replace(side, outputs=side.answer(self._incident.sample.inputs, self._budget))
+            outputs = side.answer(self._incident.sample.inputs, self._budget)
+            return replace(side, outputs=self._incident.matched(outputs))
         except InferenceFailedError as error:
             return replace(side, failure=error.message) if error.outcome != "crash" else None
         except RunError:

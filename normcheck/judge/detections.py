@@ -24,6 +24,11 @@ def with_boxes_matched(trace: Trace, expectation: Expectation) -> Trace:
     return replace(trace, calls=calls) if forms else trace
 
 
+def in_expected_order(outputs: Tensors, sample: Expected) -> Tensors:
+    """The same for one answer."""
+    return _matched(outputs, form, sample.outputs) if (form := _form_of(sample)) else outputs
+
+
 def _pictures(outputs: Tensors, form: Form) -> list[Tensors]:
     """Each picture's outputs, as views."""
     boxes = outputs[form.box[0]]
