@@ -63,20 +63,25 @@ def _section(job: Job, run: Run, typed: Typed | None) -> str | None:
     # It goes in a block of code, since escaping and shortening would spoil it for pasting.
     to_paste = run.diagnosis and run.diagnosis.remedy and exclusion(run.diagnosis.remedy)
     lines = [line for line in (*details(run), *job_notes(job), *input_notes(job)) if line.strip() != to_paste]
+    lines = [line.removesuffix(" Keep in float:") for line in lines]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["[...]"]
     shortened = (line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]} [...]" for line in lines)
-    blocks = ["\n".join(f"- {_text(line.strip(), first=True)}" for line in shortened)] if lines else []
+    blocks = ["\n".join(_bullet(line) for line in shortened)] if lines else []
     if (metrics := metric_table([run])).rows:
         blocks.insert(0, _table(metrics.header[1:], (_line(map(_text, row[1:])) for row in metrics.rows)))
     if to_paste:
-        blocks.append(_code(to_paste, "python"))
+        blocks += ["Keep in float:", _code(to_paste, "python")]
     if not is_good(run):
         blocks.append(_code(reproduce(job, run, typed), "sh"))
     for table in tables(run):
         blocks += [f"**{table.title}**", _table(table.header, (_line(map(_text, row)) for row in table.rows))]
     heading = f"### {_text(job.name)} on {_text(run.target)}: {run.outcome or run.state}"
     return "\n\n".join([heading, *blocks]) if blocks else None
+
+
+def _bullet(line: str) -> str:
+    return f"{'  ' * line.startswith('  ')}- {_text(line.strip(), first=True)}"
 
 
 def _fitting(parts: list[str], room: int) -> list[str]:

@@ -150,7 +150,7 @@ def _flip(sample: FlippedSample) -> str:
     text = sample.text or ""
     text = f" {text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + '...'!r}" if text else ""
     label = "" if sample.label is None else f", labelled {sample.label!r}"
-    return f"{sample.name}{text}{label}: {sample.answer!r}, where the reference says {sample.reference_answer!r}"
+    return f"{sample.name}{text}{label}: {sample.answer!r}, where the reference has {sample.reference_answer!r}"
 
 
 def layer_lines(run: Run, diagnosis: Diagnosis) -> list[str]:
