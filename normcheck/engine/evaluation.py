@@ -92,6 +92,8 @@ class Evaluation:
         self._feed = feed_for(dataset, self._spec, plan.locate, plan.model)
         self._unreadable: dict[int, str] = {}
         self._seconds = 0.0
+        # After `run`, the outputs that a metric has read.
+        self.scored: set[str] = set()
 
     def run(self, target: Target, rivals: Sequence[Rival]) -> list[MetricResult]:
         """Each metric against each rival in turn. Those are asked first, so that only one model is loaded at a time."""
@@ -106,6 +108,8 @@ class Evaluation:
             # A model that is read by its reference's rules cannot hide that its outputs have changed their form.
             shared = next((one.readings for one in opinions if one.is_paired), None)
             readings, stream = self._studied(self._answers(session, model, self._feed, stack), shared)
+            for name, reading in zip(self._names, readings, strict=True):
+                self.scored |= load_metric(name).outputs_read(reading) or set(model.outputs)
             tallies = self._tally(stream, readings, opinions)
             loading = (session.latency.load_ms or 0) + (session.latency.prepare_ms or 0)
             self._seconds = time.monotonic() - started - loading / 1000
@@ -131,9 +135,12 @@ class Evaluation:
                 )
                 continue
             for at, reader in enumerate(readers):
-                ours = reader.predict(_seen_by(answer, labelled=self._labelled[at]))
-                for row, other in zip(tallies, theirs or [None], strict=True):
-                    row[at].update(answer.item, ours, None if other is None else other[at])
+                try:
+                    ours = reader.predict(_seen_by(answer, labelled=self._labelled[at]))
+                    for row, other in zip(tallies, theirs or [None], strict=True):
+                        row[at].update(answer.item, ours, None if other is None else other[at])
+                except Exception as error:
+                    raise self._failure(at, index, error) from None
         return list(chain(*tallies))
 
     @contextmanager
@@ -221,8 +228,21 @@ class Evaluation:
             load_metric(name)(self._dataset.classes, one) for name, one in zip(self._names, readings, strict=True)
         ]
         for answer in stream:
-            seen = (_seen_by(answer, labelled=labelled) for labelled in self._labelled)
-            yield Predicted(answer.item.index, [reader.predict(one) for reader, one in zip(readers, seen, strict=True)])
+            predictions = []
+            for at, reader in enumerate(readers):
+                try:
+                    predictions.append(reader.predict(_seen_by(answer, labelled=self._labelled[at])))
+                except Exception as error:
+                    raise self._failure(at, answer.item.index, error) from None
+            yield Predicted(answer.item.index, predictions)
+
+    def _failure(self, metric: int, sample: int, error: Exception) -> InputError:
+        """A metric may be another package's code, and may raise anything."""
+        if isinstance(error, InputError):
+            return error
+        name, where = self._names[metric], self._dataset.sample_name(sample)
+        hint = "" if self._labelled[metric] else " With no labels, it gets its `as_label` of the reference's answer."
+        return InputError(f"the metric {name!r} fails on {where}: {error!r}.{hint}")
 
     def _result(self, tally: Tally) -> MetricResult:
         result, flipped = tally.result(self._spec.max_drop), tally.flipped()

@@ -1,10 +1,12 @@
 """What a data set adds to a run: the device's check stands apart, and the metrics judge the model."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 
 from normcheck.engine.evaluation import Evaluation, Rival, rivals_of
 from normcheck.judge.tally import outcome_of
+from normcheck.judge.unscored import unscored_finding
 from normcheck.plan import Plan
 from normcheck.plan.data import feed_for
 from normcheck.plan.model import Model
@@ -37,8 +39,13 @@ def as_written(plan: Plan) -> Plan:
     )
 
 
-def add_metrics(result: RunResult, plan: Plan, target: Target, supervision: Supervision) -> None:
-    """Measure the target on the data set, and give the run the worst outcome of its device and its metrics."""
+def add_metrics(
+    result: RunResult, plan: Plan, target: Target, supervision: Supervision, verdict: Callable[[Plan], RunResult]
+) -> None:
+    """Measure the target on the data set, and give the run the worst outcome of its device and its metrics.
+
+    `verdict` runs a plan's checks.
+    """
     assert plan.dataset
     assert result.outcome
     result.device_check = device = DeviceCheck(outcome=result.outcome, message=result.message or "")
@@ -53,6 +60,11 @@ def add_metrics(result: RunResult, plan: Plan, target: Target, supervision: Supe
     if count := result.dataset.unreadable_count:
         lacking = f"{count:,} of {result.dataset.samples:,} samples could not be read, and are not in the metric."
         findings.append(("inconclusive", f"{lacking} Mend or remove them. The first is {result.dataset.unreadable[0]}"))
+    unscored = {*plan.model.outputs, *plan.pairing.lost} - evaluation.scored
+    if unscored and plan.original and all(outcome in ("pass", "measured") for outcome, _ in findings):
+        once = plan.spec.model_copy(update={"checks": ["first_run"], "diagnose": False, "time": 0})
+        compared = verdict(replace(plan, spec=once))
+        findings += filter(None, [unscored_finding(compared, evaluation.scored, plan.pairing.lost)])
     if device.outcome == "inconclusive" and (covered := _covered(result.metrics, plan, target, rivals, device.message)):
         # What the checks found of a doubtful reference is no fault of this run's.
         device.outcome, device.message, result.diagnosis = "measured", covered, None

@@ -67,7 +67,10 @@ def _run(
     verdict = partial(_reach_verdict, target=target, supervision=supervision)
     try:
         if plan.dataset:
-            add_metrics(result, replace(whole, model=plan.model, shapes=plan.shapes), target, supervision)
+            measured = replace(whole, model=plan.model, shapes=plan.shapes)
+            add_metrics(
+                result, measured, target, supervision, lambda one: verdict(settle(one, supervision), confirm=False)
+            )
         if plan.spec.profile and result.outcome in _NOT_FAILED:
             result.profile, warnings = profile(plan, target, supervision)
             result.warnings += warnings

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -25,8 +26,9 @@ _LEAST_SKILL = 0.05
 
 
 class _Flip(NamedTuple):
-    # Lost samples come first, and then the earlier ones.
+    # Lost samples come first. Ties are shuffled, since a data set is often sorted by class.
     rank: tuple[bool, float, int]
+    sample: int
     label: str | None
     answer: str
     reference_answer: str
@@ -58,16 +60,18 @@ class Tally:
             return
         before = self._theirs.update(theirs, label, group)
         if abs(loss := self._sign * (before - score)) > _NOTICEABLE * abs(before):
-            rank = (loss > 0, abs(loss), -item.index)
+            rank = (loss > 0, abs(loss), zlib.crc32(str(item.index).encode()))
             if len(self._flips) < _MOST_FLIPPED or rank > self._flips[0].rank:
                 shown = self._ours.describe_label(label) if self._labelled else None
-                flip = _Flip(rank, shown, self._ours.describe(ours, score), self._theirs.describe(theirs, before))
+                flip = _Flip(
+                    rank, item.index, shown, self._ours.describe(ours, score), self._theirs.describe(theirs, before)
+                )
                 (heapq.heappush if len(self._flips) < _MOST_FLIPPED else heapq.heapreplace)(self._flips, flip)
 
     def flipped(self) -> dict[int, FlippedSample]:
         """The samples that changed most, by index. They have no name and no preview yet."""
         return {
-            -flip.rank[2]: FlippedSample(
+            flip.sample: FlippedSample(
                 name="", label=flip.label, answer=flip.answer, reference_answer=flip.reference_answer
             )
             for flip in sorted(self._flips, reverse=True)
@@ -87,7 +91,9 @@ class Tally:
         )
         if not math.isfinite(value):
             if self._labelled or not self._samples:
-                raise InputError(f"{self._name} has no value on this data set: it has nothing to count.")
+                raise InputError(
+                    f"{self._name} has no value on this data set: it has nothing to count, or a score is not finite."
+                )
             result.reference, result.message = 0, f"{self._name} has nothing to count in the reference's answers."
             return result
         # An unbounded metric of the reference against itself has no value to drop from.

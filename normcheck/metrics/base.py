@@ -29,8 +29,8 @@ class ClassScore(NamedTuple):
 class Metric(ABC):
     """One side's score on a data set. `predict` boils an answer down, and `update` takes that with its label."""
 
-    # Whether it runs from 0 to 1.
-    bounded: ClassVar[bool] = True
+    # Whether it runs from 0 to 1, so that --max-drop is in points, and not a share of the reference's value.
+    bounded: ClassVar[bool] = False
     higher_is_better: ClassVar[bool] = True
     # The labels that it takes. None takes any.
     label_kinds: ClassVar[frozenset[LabelKind] | None] = None
@@ -45,6 +45,11 @@ class Metric(ABC):
     def study(cls, answers: Sequence[Answer], classes: Sequence[str]) -> dict[str, Any]:
         """Work out from the reference's first answers how they are to be read, as JSON. Both sides are read so."""
         return {"output": next(iter(answers[0].outputs))}
+
+    @classmethod
+    def outputs_read(cls, reading: dict[str, Any]) -> set[str] | None:
+        """The outputs that it scores. None for all."""
+        return {reading["output"]} if "output" in reading else None
 
     def predict(self, answer: Answer) -> Array:
         """All that `update` needs of an answer. The reference's are cached, so less is better."""
@@ -70,7 +75,7 @@ class Metric(ABC):
         return None
 
     def describe(self, prediction: Array, score: float) -> str:
-        return f"{score:.4g}"
+        return f"a score of {score:.4g}"
 
     def describe_label(self, label: Array) -> str | None:
         return None

@@ -18,6 +18,7 @@ _NO_ANSWER = -1
 class Top1(MeanMetric):
     """The share of samples whose label is among the `k` highest scores. Of equal scores, the first class wins."""
 
+    bounded = True
     label_kinds = frozenset({"class"})
     k: ClassVar[int] = 1
 

@@ -20,6 +20,7 @@ _HIGHEST_DB = 140
 class MeanIou(Metric):
     """Each class's intersection over union across all pixels, averaged over the classes that either side has."""
 
+    bounded = True
     label_kinds = frozenset({"mask"})
 
     def __init__(self, classes: Sequence[str], reading: dict[str, Any]) -> None:
@@ -87,7 +88,6 @@ def _mean_ratio(both: Array, either: Array) -> float:
 class Psnr(MeanMetric):
     """The mean over samples of the peak signal-to-noise ratio, in dB."""
 
-    bounded = False
     label_kinds = frozenset({"values", "mask"})
 
     @classmethod
@@ -119,6 +119,7 @@ def _mse(one: Array, other: Array) -> float:
 class Cosine(MeanMetric):
     """The mean over samples of the cosine between the output and its label."""
 
+    bounded = True
     label_kinds = frozenset({"values"})
 
     def __init__(self, classes: Sequence[str], reading: dict[str, Any]) -> None:

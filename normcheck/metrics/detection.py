@@ -31,6 +31,7 @@ class _Found(NamedTuple):
 
 
 class MeanAveragePrecision(Metric):
+    bounded = True
     label_kinds = frozenset({"boxes"})
 
     def __init__(self, classes: Sequence[str], reading: dict[str, Any]) -> None:
@@ -55,6 +56,11 @@ class MeanAveragePrecision(Metric):
             return float(np.nan_to_num(metric.result()))
 
         return max(readings, key=fit)
+
+    @classmethod
+    def outputs_read(cls, reading: dict[str, Any]) -> set[str]:
+        form = Form(**reading["form"])
+        return {*(column[0] for column in (form.box, form.score, form.label) if column), *filter(None, [form.count])}
 
     def predict(self, answer: Answer) -> Array:
         """Boxes in the pixels of the picture's file, with the data set's numbers for their classes."""

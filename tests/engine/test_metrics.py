@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 from PIL import Image
 
@@ -210,3 +211,45 @@ def test_a_detector_passes_in_any_order_and_fails_with_moved_boxes(tmp_path, lab
             tmp_path / "b.onnx", "openvino:cpu", inputs=inputs, reference_model=original, options=Options(time=0)
         )
         assert job.verdict == "pass", job.runs[0].message
+
+
+def test_a_diagnosis_matches_boxes_too(tmp_path):
+    rows = np.array([[n, n, n + 0.9, n + 0.9, 0.9 - n / 10, n % 2] for n in range(7)])
+    table = np.broadcast_to(rows, (256, 7, 6)).copy()
+    original = detector(tmp_path / "a.onnx", table, slice(None))
+    table[:, 3, 0] += 0.25
+    model, inputs = detector(tmp_path / "b.onnx", table, [6, 2, 0, 1, 5, 4, 3]), {"x": np.ones((1, 3, 8, 8), "f")}
+    [result] = verify(model, CPU, inputs=inputs, reference_model=original, options=Options(time=0)).runs
+    assert result.diagnosis.step == "b.onnx"
+    assert [step.linf for step in result.diagnosis.steps[1:]] == [pytest.approx(0.25)] * 2
+
+
+def with_second_head(path, factor):
+    model = onnx.load(digits.model(path))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32(factor), "factor"))
+    model.graph.node.append(onnx.helper.make_node("Mul", ["hidden2", "factor"], ["second"]))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("second", onnx.TensorProto.FLOAT, [1, 32]))
+    onnx.save(model, path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("factor", "options", "outcome"),
+    [
+        (1.02, {}, "pass"),
+        (-7, {}, "inconclusive"),
+        (-7, {"outputs": ["logits"]}, "pass"),
+        (1.02, {"rule": {"outputs": {"second": {"linf": 0.001}}}}, "mismatch"),
+        (None, {}, "mismatch"),
+    ],
+)
+def test_a_metric_vouches_only_for_the_output_that_it_reads(files, tmp_path, factor, options, outcome):
+    model = with_second_head(tmp_path / "b.onnx", factor) if factor else files / "float.onnx"
+    result = run(model, files / "val.npz", with_second_head(tmp_path / "a.onnx", 1), **options)
+    assert (result.outcome, result.metrics[0].passed) == (outcome, True), result.message
+    assert ("'second'" in result.message) == (outcome != "pass")
+
+
+def test_a_plug_in_that_raises_is_named_with_its_sample(files):
+    with pytest.raises(InputError, match=r"error_rate.*sample 0"):
+        run(files / "worse.onnx", files / "unlabelled.npz", files / "float.onnx", metrics=["error_rate"], checks=[])

@@ -91,3 +91,12 @@ def test_a_reference_that_only_guesses_proves_nothing():
     for result, _ in (tally(LABELS, guesses, guesses, 0.01), tally(LABELS, 0 * LABELS, 0 * LABELS, labelled=False)):
         assert result.passed is None
         assert "guessing" in result.message
+
+
+def test_a_plug_in_is_allowed_a_share_of_its_value_unless_it_says_that_it_is_bounded():
+    tally = Tally("squared_error", (), {}, "the reference", labelled=True)
+    for at, error in enumerate(np.random.default_rng(0).normal(0, 0.01, (100, 4))):
+        tally.update(Item(at, np.zeros(4)), 8 * error, error)
+    result = tally.result(0.01)
+    assert result.drop < 0.01
+    assert (result.passed, result.max_drop) == (False, pytest.approx(result.reference / 100))
