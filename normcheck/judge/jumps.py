@@ -86,7 +86,7 @@ def _explains(jumps: Jumps, floor: Floor | None, got: Array, expected: Array) ->
     found = measure(got, expected)
     if found.nonfinite_mismatches or found.rms > _HEADROOM * jumps.rms or found.linf > _HEADROOM * jumps.linf:
         return False
-    if floor and _is_erratic(jumps, floor):
+    if floor and _is_erratic(jumps, floor) and found.rms <= floor.allowed * floor.rms:
         return True
     unexplained = np.count_nonzero(beyond(jumps.limit, got, expected) & ~jumps.moved)
     return bool(jumps.moved.any() and unexplained <= _UNEXPLAINED_SHARE * np.count_nonzero(jumps.moved))

@@ -31,6 +31,7 @@ def test_a_jump_excuses_only_the_elements_that_it_moved_and_about_as_far(error, 
     [
         (4.7, 0.22, True, "inconclusive"),
         (6, 0.22, True, "mismatch"),
+        (np.where(np.arange(1000) % 2, 0.4, -0.4), 0.22, True, "mismatch"),
         (4.7, 0.22, False, "mismatch"),
         (4.7, 0.33, True, "mismatch"),
     ],
@@ -40,7 +41,7 @@ def test_where_any_error_sets_off_far_steps_they_may_lie_at_other_elements(error
     floor = Floor(0.21, 2.7, 1.5, "tf32", quantised=quantised)
     jumps = Jumps(np.zeros(right.shape, bool), limit=4.05, rms=rms, linf=2.7)
     expectation = expecting(expected("0", right, floors={"y": floor}, jumps={"y": jumps}))
-    wrong = changing(lambda y: y + np.float32(error) * (np.arange(1000) == 7))
+    wrong = changing(lambda y: y + np.float32(error if np.ndim(error) else error * (np.arange(1000) == 7)))
     assert judge(expectation, tracing(expectation, wrong)).outcome == outcome
 
 
