@@ -5,6 +5,8 @@
 builds them all. Only building needs pip and these, beside normcheck's own environment:
 
     torch==2.13.0 transformers==5.27.1 scikit-learn==1.9.1 skl2onnx==1.20.0
+
+Set USE_HUB_KERNELS=0 for that, or transformers asks for its `kernels` package.
 """
 
 import shutil

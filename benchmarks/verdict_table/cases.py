@@ -29,6 +29,7 @@ WRONG_RUNTIMES = {
     ("minilm", "int8", "mnn:cpu"): "off by 1.2 from the f32 model, where the other runtimes are off by 0.28",
     ("silero_vad", "f32 f16", "onnxruntime:webgpu"): "off by 0.93, and others by 0.001 at most: a Conv is wrong alone",
     ("ocr_detector", "f32 f16", "onnx:cpu"): f"off by 0.062 and by 1: {_TRAINS}",
+    # On an AMD EPYC. On a Xeon with AMX it is off by only 0.094, and its pass there is right.
     ("ocr_detector", "int8", "openvino:cpu"): "off by 1, and WebGPU by 0.036: it finds no text on a page full of it",
     ("ocr_detector", "int8", "mnn:cpu"): "its output has 24 channels, and not 1",
     ("magika", "f32 f16", "mnn:cpu"): "off by 0.46, and others by 0.002 at most",
