@@ -309,7 +309,7 @@ class _ByError:
         return self.score(model or self._own, target)._replace(is_enough=False)
 
     def score(self, model: Model, target: Target) -> Score:
-        answers = [one.matched(self._budget.whole(model, target, one.sample.inputs)[0]) for one in self._sets]
+        answers = [one.rerun(model, target, self._budget)[0] for one in self._sets]
         pairs = list(zip(self._sets, answers, strict=True))
         rights = [one.expected_like(answer) for one, answer in pairs]
         return Score(error_between(answers, rights), all(one.accepts(answer) for one, answer in pairs))

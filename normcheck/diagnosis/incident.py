@@ -6,10 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from normcheck.diagnosis.budget import Budget
 from normcheck.judge.answers import Answer, AppliedRule
 from normcheck.judge.checks import Checks
 from normcheck.judge.detections import in_expected_order
 from normcheck.plan import Plan
+from normcheck.plan.model import Model
 from normcheck.plan.samples import Sample
 from normcheck.records.expectation import Expectation, Expected
 from normcheck.records.floor import masks_in
@@ -76,6 +78,10 @@ class Incident:
     def matched(self, outputs: Tensors) -> Tensors:
         """Another answer with its detections in the order that the target's own were given."""
         return in_expected_order(outputs, self.expected)
+
+    def rerun(self, model: Model, target: Target, budget: Budget, *, twice: bool = False) -> list[Tensors]:
+        """A model's answers to the sample, ready to be judged."""
+        return [self.matched(answer) for answer in budget.whole(model, target, self.sample.inputs, twice=twice)]
 
     def expected_like(self, outputs: Tensors) -> Tensors:
         return {name: self.expected.output_like(name, outputs.get(name)) for name in self.wrong}

@@ -32,9 +32,7 @@ def check_that_it_repeats(incident: Incident, budget: Budget) -> None:
     """End the diagnosis if a fresh process does not fail in the same way."""
     target = incident.target
     try:
-        first, second = map(
-            incident.matched, budget.whole(incident.plan.model, target, incident.sample.inputs, twice=True)
-        )
+        first, second = incident.rerun(incident.plan.model, target, budget, twice=True)
     except RunError as error:
         if incident.crashed and error.outcome == "crash":
             return
@@ -73,7 +71,7 @@ def check_that_it_is_more_than_rounding(incident: Incident) -> None:
 def evaluator_agrees_with(incident: Incident, budget: Budget) -> str | None:
     """The side that ONNX's evaluator takes, "target" or "reference". None for neither, or if it cannot run in time."""
     with suppress(RunError, OutOfTimeError), budget.leaving(0.65):
-        [answer] = map(incident.matched, budget.whole(incident.plan.model, EVALUATOR, incident.sample.inputs))
+        [answer] = incident.rerun(incident.plan.model, EVALUATOR, budget)
         if incident.passes(answer):
             return "reference"
         if incident.passes(incident.got, {name: answer[name] for name in incident.wrong}):
@@ -97,9 +95,7 @@ def find_trusted(incident: Incident, budget: Budget, diagnosis: Diagnosis) -> Ta
         if not is_installed(candidate) or candidate.kernels == target.kernels:
             continue
         with suppress(RunError):
-            [answer] = map(
-                incident.matched, budget.whole(replace(plan.model, as_truth=True), candidate, incident.sample.inputs)
-            )
+            [answer] = incident.rerun(replace(plan.model, as_truth=True), candidate, budget)
             if incident.crashed or _reproduces(incident, answer):
                 return candidate
             if incident.passes(incident.got, {name: answer[name] for name in incident.wrong if name in answer}):

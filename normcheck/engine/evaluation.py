@@ -135,12 +135,10 @@ class Evaluation:
                 )
                 continue
             for at, reader in enumerate(readers):
-                try:
+                with self._scoring(at, index):
                     ours = reader.predict(_seen_by(answer, labelled=self._labelled[at]))
                     for row, other in zip(tallies, theirs or [None], strict=True):
                         row[at].update(answer.item, ours, None if other is None else other[at])
-                except Exception as error:
-                    raise self._failure(at, index, error) from None
         return list(chain(*tallies))
 
     @contextmanager
@@ -230,19 +228,21 @@ class Evaluation:
         for answer in stream:
             predictions = []
             for at, reader in enumerate(readers):
-                try:
+                with self._scoring(at, answer.item.index):
                     predictions.append(reader.predict(_seen_by(answer, labelled=self._labelled[at])))
-                except Exception as error:
-                    raise self._failure(at, answer.item.index, error) from None
             yield Predicted(answer.item.index, predictions)
 
-    def _failure(self, metric: int, sample: int, error: Exception) -> InputError:
+    @contextmanager
+    def _scoring(self, metric: int, sample: int) -> Iterator[None]:
         """A metric may be another package's code, and may raise anything."""
-        if isinstance(error, InputError):
-            return error
-        name, where = self._names[metric], self._dataset.sample_name(sample)
-        hint = "" if self._labelled[metric] else " With no labels, it gets its `as_label` of the reference's answer."
-        return InputError(f"the metric {name!r} fails on {where}: {error!r}.{hint}")
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            name, where = self._names[metric], self._dataset.sample_name(sample)
+            hint = " With no labels, it gets its `as_label` of the reference's answer." * (not self._labelled[metric])
+            raise InputError(f"the metric {name!r} fails on {where}: {error!r}.{hint}") from None
 
     def _result(self, tally: Tally) -> MetricResult:
         result, flipped = tally.result(self._spec.max_drop), tally.flipped()

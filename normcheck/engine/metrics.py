@@ -6,7 +6,7 @@ from itertools import islice
 
 from normcheck.engine.evaluation import Evaluation, Rival, rivals_of
 from normcheck.judge.tally import outcome_of
-from normcheck.judge.unscored import unscored_finding
+from normcheck.judge.unscored import lost_finding, unscored_finding
 from normcheck.plan import Plan
 from normcheck.plan.data import feed_for
 from normcheck.plan.model import Model
@@ -60,11 +60,12 @@ def add_metrics(
     if count := result.dataset.unreadable_count:
         lacking = f"{count:,} of {result.dataset.samples:,} samples could not be read, and are not in the metric."
         findings.append(("inconclusive", f"{lacking} Mend or remove them. The first is {result.dataset.unreadable[0]}"))
-    unscored = {*plan.model.outputs, *plan.pairing.lost} - evaluation.scored
-    if unscored and plan.original and all(outcome in ("pass", "measured") for outcome, _ in findings):
-        once = plan.spec.model_copy(update={"checks": ["first_run"], "diagnose": False, "time": 0})
-        compared = verdict(replace(plan, spec=once))
-        findings += filter(None, [unscored_finding(compared, evaluation.scored, plan.pairing.lost)])
+    if plan.original and all(outcome in ("pass", "measured") for outcome, _ in findings):
+        if plan.pairing.lost:
+            findings.append(lost_finding(plan.pairing.lost, evaluation.scored))
+        elif plan.model.outputs.keys() - evaluation.scored:
+            once = plan.spec.model_copy(update={"checks": ["first_run"], "diagnose": False, "time": 0})
+            findings += filter(None, [unscored_finding(verdict(replace(plan, spec=once)), evaluation.scored)])
     if device.outcome == "inconclusive" and (covered := _covered(result.metrics, plan, target, rivals, device.message)):
         # What the checks found of a doubtful reference is no fault of this run's.
         device.outcome, device.message, result.diagnosis = "measured", covered, None

@@ -9,11 +9,13 @@ from normcheck.schema.results import Outcome, OutputResult, RunResult
 _ALIKE, _NOISE = 3, 0.1
 
 
-def unscored_finding(compared: RunResult, scored: Collection[str], lost: Collection[str]) -> tuple[Outcome, str] | None:
+def lost_finding(lost: Collection[str], scored: Collection[str]) -> tuple[Outcome, str]:
+    return "mismatch", f"The model has lost its original's output {quoted(lost)}. {_advice(scored)}"
+
+
+def unscored_finding(compared: RunResult, scored: Collection[str]) -> tuple[Outcome, str] | None:
     """What a comparison with the original, on a few samples, holds against the outputs that were not scored."""
-    advice = f"If only {quoted(sorted(scored))} matters, choose that with --output."
-    if lost:
-        return "mismatch", f"The model has lost its original's output {quoted(lost)}. {advice}"
+    advice = _advice(scored)
     outputs = [output for check in compared.checks for output in check.outputs]
     if not outputs:
         return "inconclusive", f"The outputs that no metric reads could not be compared: {compared.message} {advice}"
@@ -24,6 +26,10 @@ def unscored_finding(compared: RunResult, scored: Collection[str], lost: Collect
     if far := next((one for one in failed if _is_far(one, bar)), None):
         return "inconclusive", f"No metric reads {far.name!r}, and against the original it {far.message}. {advice}"
     return None
+
+
+def _advice(scored: Collection[str]) -> str:
+    return f"If only {quoted(sorted(scored))} matters, choose that with --output."
 
 
 def _is_far(output: OutputResult, bar: float) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
 from normcheck.reports.command import reproduce
-from normcheck.reports.metrics import amount, difference, exclusion, interval, worst_metric
+from normcheck.reports.metrics import BEFORE_EXCLUSION, amount, difference, exclusion, interval, worst_metric
 from normcheck.reports.wording import (
     details,
     figures,
@@ -63,7 +63,7 @@ def _section(job: Job, run: Run, typed: Typed | None) -> str | None:
     # It goes in a block of code, since escaping and shortening would spoil it for pasting.
     to_paste = run.diagnosis and run.diagnosis.remedy and exclusion(run.diagnosis.remedy)
     lines = [line for line in (*details(run), *job_notes(job), *input_notes(job)) if line.strip() != to_paste]
-    lines = [line.removesuffix(" Keep in float:") for line in lines]
+    lines = [line.removesuffix(f" {BEFORE_EXCLUSION}") for line in lines]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["[...]"]
     shortened = (line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]} [...]" for line in lines)
@@ -71,7 +71,7 @@ def _section(job: Job, run: Run, typed: Typed | None) -> str | None:
     if (metrics := metric_table([run])).rows:
         blocks.insert(0, _table(metrics.header[1:], (_line(map(_text, row[1:])) for row in metrics.rows)))
     if to_paste:
-        blocks += ["Keep in float:", _code(to_paste, "python")]
+        blocks += [BEFORE_EXCLUSION, _code(to_paste, "python")]
     if not is_good(run):
         blocks.append(_code(reproduce(job, run, typed), "sh"))
     for table in tables(run):

@@ -20,6 +20,7 @@ from normcheck.schema.service import MetricSummary
 
 AnyMetric: TypeAlias = MetricResult | MetricSummary
 _UNITS = {"psnr": " dB"}
+BEFORE_EXCLUSION = "Keep in float:"
 _MOST_NAMED, _MOST_FLIPPED, _LONGEST_TEXT = 5, 3, 60
 
 
@@ -160,7 +161,7 @@ def layer_lines(run: Run, diagnosis: Diagnosis) -> list[str]:
         lines.append(f"  {layer.node} ({layer.operator}): {', '.join(known)}")
     if diagnosis.remedy:
         lines += [
-            f"remedy: {remedy_figures(run, diagnosis.remedy)}. Keep in float:",
+            f"remedy: {remedy_figures(run, diagnosis.remedy)}. {BEFORE_EXCLUSION}",
             f"  {exclusion(diagnosis.remedy)}",
         ]
     return lines
