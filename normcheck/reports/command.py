@@ -39,7 +39,12 @@ def _as_typed(spec: JobSpec) -> Typed:
     """Give the flags that ask for this job. A baseline finds its own model, and a model is named after its file."""
     implied = {"base": Base(target=spec.base.target)} if spec.baseline and spec.base else {}
     spec = spec.model_copy(update=implied | {"name": None if spec.name == spec.model.filename else spec.name})
-    return {key: flag.write(spec) for key, flag in TYPED_FLAGS.items()}
+    typed = {key: flag.write(spec) for key, flag in TYPED_FLAGS.items()}
+    # Only beside these does a flag at its default say anything.
+    for name in spec.image.stated if spec.dataset or spec.preprocessor or spec.image.std else ():
+        flag = FLAGS[f"image_{name}"]
+        typed[flag.key] = flag.codec.write(getattr(spec.image, name))
+    return typed
 
 
 def _without_secrets(value: str) -> str:

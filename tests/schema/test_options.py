@@ -137,7 +137,8 @@ def test_the_examples_cover_the_table_and_the_table_covers_the_job(folder):
 
 def test_the_repeat_command_asks_for_the_same_job(folder):
     commands = get_command(make_app(["run", "submit"])).commands
-    for typed in (*ONE_BY_ONE, *mixtures()):
+    at_defaults = PLAIN | {"image_std": "0.5", "image_mean": "0", "image_scale": "1", "image_order": "rgb"}
+    for typed in (*ONE_BY_ONE, at_defaults, *mixtures()):
         spec = spec_of(typed, folder)
         run = Run(id="r", target=spec.targets[0], state="queued")
         job = Job(id="j", state="queued", name=spec.model_name, created_at=datetime.now(UTC), spec=spec, runs=[run])
