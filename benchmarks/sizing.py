@@ -27,8 +27,9 @@ from normcheck.errors import ServiceError
 from normcheck.plan.request import make_request
 from normcheck.sandbox.host import this_host
 from normcheck.schema.fleet import Device, Finish, Heartbeat, Lease, WorkerOffer
+from normcheck.schema.options import Options
 from normcheck.schema.results import Check, Environment, Latency, OutputResult, RunResult
-from normcheck.schema.spec import JobSpec, Options
+from normcheck.schema.spec import JobSpec
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support import models

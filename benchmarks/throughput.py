@@ -16,7 +16,7 @@ import numpy as np
 
 from normcheck.client import Client
 from normcheck.plan.request import JobRequest, make_request
-from normcheck.schema.spec import Options
+from normcheck.schema.options import Options
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from support import models

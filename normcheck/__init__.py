@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from normcheck.engine.local import verify
     from normcheck.errors import InputError
+    from normcheck.schema.options import Limits, Options, Rule
     from normcheck.schema.results import Job, Run
-    from normcheck.schema.spec import Limits, Options, Rule
 
 __version__ = "0.1.0"
 __all__ = ["InputError", "Job", "Limits", "Options", "Rule", "Run", "verify"]
@@ -19,9 +19,9 @@ __all__ = ["InputError", "Job", "Limits", "Options", "Rule", "Run", "verify"]
 _HOMES = {
     "InputError": "errors",
     "Job": "schema.results",
-    "Limits": "schema.spec",
-    "Options": "schema.spec",
-    "Rule": "schema.spec",
+    "Limits": "schema.options",
+    "Options": "schema.options",
+    "Rule": "schema.options",
     "Run": "schema.results",
     "verify": "engine.local",
 }

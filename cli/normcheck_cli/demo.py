@@ -14,7 +14,7 @@ from onnx import TensorProto, helper, numpy_helper
 from normcheck.client import Client
 from normcheck.errors import InputError, ServiceError
 from normcheck.plan.request import JobRequest, make_request
-from normcheck.schema.spec import Options
+from normcheck.schema.options import Options
 from normcheck.signature import Tensors
 from normcheck_cli.logs import log_to_stderr
 from normcheck_cli.outputs import show_job

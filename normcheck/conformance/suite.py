@@ -22,7 +22,7 @@ from normcheck.cache import cache_folder
 from normcheck.errors import InputError, suggest
 from normcheck.formats import onnx as onnx_format
 from normcheck.formats.onnx.noise import RANDOM_OPERATORS
-from normcheck.schema.spec import Limit, Limits, Options, Request, Rule
+from normcheck.schema.options import Limit, Limits, Options, Request, Rule
 from normcheck.signature import COMPARABLE, Array
 
 # Raise it when what is written changes.

@@ -12,7 +12,8 @@ from normcheck.datasets.slots import Filler, Prepared, Slot, usable
 from normcheck.datasets.source import Chunk
 from normcheck.errors import InputError
 from normcheck.formats.base import ModelInfo
-from normcheck.schema.spec import JobSpec, Locate, Options
+from normcheck.schema.options import Options
+from normcheck.schema.spec import JobSpec, Locate
 from normcheck.signature import Array
 from normcheck.tensors.drawing import Drawer, Recipe
 

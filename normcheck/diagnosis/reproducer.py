@@ -17,8 +17,8 @@ from normcheck.judging import judge_closely
 from normcheck.plan import Plan, make_plan
 from normcheck.plan.request import make_request
 from normcheck.sandbox.supervision import Supervision
+from normcheck.schema.options import Options, Rule
 from normcheck.schema.results import Diagnosis, Outcome
-from normcheck.schema.spec import Options, Rule
 from normcheck.schema.targets import Target
 
 

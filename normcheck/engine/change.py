@@ -10,8 +10,8 @@ from normcheck.plan.model import Model
 from normcheck.plan.pairing import with_original
 from normcheck.sandbox.host import is_installed
 from normcheck.sandbox.supervision import RunError
+from normcheck.schema.options import Declared
 from normcheck.schema.results import Change, RunResult
-from normcheck.schema.spec import Declared
 from normcheck.schema.targets import Target
 
 

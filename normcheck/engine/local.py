@@ -21,8 +21,8 @@ from normcheck.sandbox.host import is_installed, require_installed
 from normcheck.sandbox.local import LocalTransport
 from normcheck.sandbox.supervision import Supervision
 from normcheck.sandbox.thread import ThreadTransport
+from normcheck.schema.options import Options
 from normcheck.schema.results import Job, Run, verdict_of
-from normcheck.schema.spec import Options
 from normcheck.schema.targets import Target
 
 # A model's file or, as the last original, a PyTorch module or function, or an ExportedProgram.

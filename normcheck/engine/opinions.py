@@ -17,8 +17,8 @@ from normcheck.records.placement import TargetFacts
 from normcheck.records.trace import Call, Trace
 from normcheck.sandbox.host import is_installed, lacks_vnni, this_host
 from normcheck.sandbox.supervision import RunError, Supervision
+from normcheck.schema.options import Rule
 from normcheck.schema.results import Environment
-from normcheck.schema.spec import Rule
 from normcheck.schema.targets import Target
 from normcheck.signature import COMPARABLE, Tensors
 

@@ -15,8 +15,8 @@ from normcheck.formats.onnx.proto import outline, parts, save
 from normcheck.plan import Plan
 from normcheck.plan.model import stage_unwritten
 from normcheck.records.trace import Trace
+from normcheck.schema.options import Rule
 from normcheck.schema.results import RunResult
-from normcheck.schema.spec import Rule
 
 _SEVEN_BITS = 64
 # A larger model cannot be saved in one file.

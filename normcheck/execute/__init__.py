@@ -13,7 +13,7 @@ from normcheck.runtimes.values import identical, structure_of
 from normcheck.sandbox.host import lacks_vnni
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, RuntimeRaisedError, Supervision
-from normcheck.schema.spec import CheckName
+from normcheck.schema.options import CheckName
 from normcheck.schema.targets import Target
 from normcheck.signature import CONTAINERS, Array, Signature, TensorInfo, Tensors
 

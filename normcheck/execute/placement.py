@@ -11,7 +11,7 @@ from normcheck.plan.model import Model, stage, stage_unwritten
 from normcheck.records.placement import TargetFacts, fallback_reason
 from normcheck.runtimes.base import Observation
 from normcheck.sandbox.session import MOST_NAMED_NODES, Session
-from normcheck.schema.spec import Fallback
+from normcheck.schema.options import Fallback
 from normcheck.schema.targets import Target
 
 

@@ -10,8 +10,8 @@ from normcheck.judge.rules import histogram
 from normcheck.judge.signature import check_signature
 from normcheck.records.expectation import Expectation, Expected, input_set
 from normcheck.records.trace import Call, Hints, Trace
+from normcheck.schema.options import CHECKS, CheckName
 from normcheck.schema.results import Check
-from normcheck.schema.spec import CHECKS, CheckName
 
 # Why a check that was selected has had no call.
 _NO_CALLS = {"swap_backends": "this target has no back end to swap with", "after_timing": "nothing was timed"}

@@ -6,8 +6,8 @@ from dataclasses import replace
 from normcheck.judge.sizes import broken_sizes
 from normcheck.records.expectation import Expectation
 from normcheck.records.trace import Trace
+from normcheck.schema.options import Declared
 from normcheck.schema.results import Check
-from normcheck.schema.spec import Declared
 from normcheck.signature import Signature, TensorInfo
 
 

@@ -15,7 +15,8 @@ from normcheck.plan.guidance import in_its_terms
 from normcheck.plan.model import Model, ModelReader
 from normcheck.plan.pairs import Pairing
 from normcheck.plan.plan import Obstacle, Plan
-from normcheck.schema.spec import Base, Declared, ImageOptions, JobSpec, Locate, Rule
+from normcheck.schema.options import Declared, ImageOptions, Rule
+from normcheck.schema.spec import Base, JobSpec, Locate
 from normcheck.schema.targets import Target
 from normcheck.tensors.drawing import with_masks_following
 from normcheck.tensors.pickled import is_pickled

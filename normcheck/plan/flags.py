@@ -10,7 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 from normcheck.errors import InputError, explain
 from normcheck.plan.request import JobRequest, make_request
 from normcheck.schema.flags import Flag, nested
-from normcheck.schema.spec import FILE_FLAGS, TYPED_FLAGS, Options
+from normcheck.schema.options import Options
+from normcheck.schema.spec import FILE_FLAGS, TYPED_FLAGS
 
 # Gives the targets for a job that names none. The job that it gets has a placeholder for them.
 ChooseTargets: TypeAlias = Callable[[JobRequest], list[str]]

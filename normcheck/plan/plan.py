@@ -14,8 +14,9 @@ from normcheck.plan.model import Model, stage
 from normcheck.plan.pairs import Pairing
 from normcheck.plan.samples import InputSets, Sample, Samples
 from normcheck.schema.fleet import file_needs
+from normcheck.schema.options import Options
 from normcheck.schema.results import Outcome
-from normcheck.schema.spec import JobSpec, Locate, Options
+from normcheck.schema.spec import JobSpec, Locate
 from normcheck.schema.targets import Target
 from normcheck.signature import Signature, Tensors
 from normcheck.tensors.drawing import Drawer, drawer_for, with_zeros

@@ -15,7 +15,8 @@ from normcheck.cache.digests import remembered_sha256
 from normcheck.errors import InputError, explain
 from normcheck.formats.folders import model_in_package, stays_with
 from normcheck.plan.fetch import NotThereError, Url, fetch
-from normcheck.schema.spec import FILE_FLAGS, CustomOp, File, JobSpec, ModelFiles, Options, TensorFile
+from normcheck.schema.options import Options
+from normcheck.schema.spec import FILE_FLAGS, CustomOp, File, JobSpec, ModelFiles, TensorFile
 from normcheck.schema.targets import Target
 from normcheck.tensors import image
 from normcheck.tensors.preprocessing import CONFIG_NAME

@@ -8,7 +8,7 @@ from normcheck.plan.pairs import Pairing
 from normcheck.records.floor import Floor, Jumps
 from normcheck.records.folder import Record, RecordedArray
 from normcheck.records.placement import TargetFacts
-from normcheck.schema.spec import CHECKS, CheckName, Declared, Fallback, Limits, Rule
+from normcheck.schema.options import CHECKS, CheckName, Declared, Fallback, Limits, Rule
 from normcheck.signature import COMPARABLE, Array, Signature, TensorInfo
 from normcheck.tensors.sets import Unshaped
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from normcheck.errors import quoted
+from normcheck.schema.options import Fallback
 from normcheck.schema.results import Environment
-from normcheck.schema.spec import Fallback
 from normcheck.schema.targets import Target
 
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from normcheck.records.folder import Record, RecordedArray
 from normcheck.records.placement import TargetFacts
+from normcheck.schema.options import CheckName
 from normcheck.schema.results import Environment, Latency, Outcome
-from normcheck.schema.spec import CheckName
 from normcheck.signature import Signature
 
 

@@ -20,8 +20,8 @@ from normcheck.sandbox.local import LocalTransport
 from normcheck.sandbox.transport import Start, Transport
 from normcheck.sandbox.turns import Turns
 from normcheck.sandbox.wire import MARK
+from normcheck.schema.options import Options
 from normcheck.schema.results import Outcome
-from normcheck.schema.spec import Options
 from normcheck.schema.targets import Target
 
 _POLL_SECONDS = 0.1

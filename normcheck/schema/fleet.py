@@ -8,8 +8,9 @@ from typing import Literal, TypeAlias
 from pydantic import Field
 
 from normcheck.schema.codecs import SHA256
+from normcheck.schema.options import Text
 from normcheck.schema.results import Document, Host, RunResult
-from normcheck.schema.spec import JobSpec, Text
+from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
 
 UPLOADED_CODE = "leave to run uploaded native code"

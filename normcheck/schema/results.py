@@ -6,7 +6,8 @@ from typing import Literal, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from normcheck.schema.spec import CheckName, JobSpec
+from normcheck.schema.options import CheckName
+from normcheck.schema.spec import JobSpec
 from normcheck.signature import Signature
 
 Outcome: TypeAlias = Literal[

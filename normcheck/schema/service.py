@@ -5,8 +5,8 @@ from typing import Literal, TypeAlias
 
 from pydantic import Field
 
+from normcheck.schema.options import Request, Text
 from normcheck.schema.results import Document, JobHeader, Norms, Outcome, State
-from normcheck.schema.spec import Request, Text
 
 Role: TypeAlias = Literal["read", "submit", "worker", "admin"]
 

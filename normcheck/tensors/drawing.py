@@ -17,7 +17,7 @@ from normcheck.flow.roles import MOST_SETTINGS
 from normcheck.formats.base import InputRole, ModelInfo
 from normcheck.formats.sketch import Known
 from normcheck.runtimes.values import from_bfloat16_bits, to_bfloat16_bits
-from normcheck.schema.spec import Options
+from normcheck.schema.options import Options
 from normcheck.signature import Array, Signature, TensorInfo, Tensors
 from normcheck.tensors.fitting import fit
 from normcheck.tensors.generate import STYLES, Style, check_generation, completed, generate, range_for

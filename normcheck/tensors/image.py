@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from normcheck.errors import InputError
-from normcheck.schema.spec import ImageOptions
+from normcheck.schema.options import ImageOptions
 from normcheck.signature import Array, TensorInfo
 from normcheck.tensors.preprocessing import Preprocessing, Size
 

@@ -8,7 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
 from normcheck.errors import InputError, explain, quoted
-from normcheck.schema.spec import ImageOptions, JobSpec, Locate, Side
+from normcheck.schema.options import ImageOptions, Side
+from normcheck.schema.spec import JobSpec, Locate
 
 # A width and a height, in Pillow's order.
 Size: TypeAlias = tuple[int, int]

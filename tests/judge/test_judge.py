@@ -12,8 +12,8 @@ from normcheck.judge.checks import hints_for
 from normcheck.judge.outcome import agrees_but_proves_little, weigh
 from normcheck.records.floor import Floor
 from normcheck.records.trace import Call, Failure
+from normcheck.schema.options import Declared
 from normcheck.schema.results import RunResult
-from normcheck.schema.spec import Declared
 from normcheck.signature import Signature, TensorInfo
 from normcheck.tensors.sets import Unshaped
 from support.records import TARGET, Y, changing, expected, expecting, judged, tracing

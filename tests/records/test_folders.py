@@ -16,7 +16,7 @@ from normcheck.judge.jumps import worth_a_closer_look
 from normcheck.records.expectation import Expectation
 from normcheck.records.floor import Floor, Jumps
 from normcheck.records.trace import Trace
-from normcheck.schema.spec import Declared
+from normcheck.schema.options import Declared
 from normcheck.schema.targets import Target
 from normcheck.signature import COMPARABLE, TensorInfo
 from normcheck.tensors.sets import Unshaped

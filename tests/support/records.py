@@ -8,8 +8,8 @@ from normcheck.judge import judge
 from normcheck.records.expectation import Expectation, Expected
 from normcheck.records.placement import TargetFacts
 from normcheck.records.trace import Call, Trace
+from normcheck.schema.options import Rule
 from normcheck.schema.results import Environment, Host
-from normcheck.schema.spec import Rule
 from normcheck.signature import Signature, TensorInfo
 
 TARGET = TargetFacts("acme:npu", "acme", "npu", "f32", "acme:npu", loose_tensors=False)

@@ -15,7 +15,7 @@ from normcheck.client import Client
 from normcheck.errors import InputError
 from normcheck.plan.request import make_request
 from normcheck.schema.fleet import Device, Standing
-from normcheck.schema.spec import Options
+from normcheck.schema.options import Options
 from normcheck_workers.canary import Canary, built_in_job, job_from_file
 from normcheck_workers.device_engine import DeviceEngine
 from normcheck_workers.offers import NativeCode, make_offers

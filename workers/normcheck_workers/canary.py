@@ -28,8 +28,8 @@ from normcheck.errors import InputError
 from normcheck.plan import make_plan
 from normcheck.plan.request import JobRequest, make_request
 from normcheck.schema.fleet import CanaryResult, Standing
+from normcheck.schema.options import Options, Rule
 from normcheck.schema.results import Outcome, RunResult
-from normcheck.schema.spec import Options, Rule
 from normcheck.schema.targets import Target
 from normcheck_workers.device_engine import DeviceEngine
 

@@ -8,8 +8,9 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from normcheck.reports.command import reproduce
 from normcheck.reports.wording import step_standing, whereabouts
 from normcheck.schema.fleet import Device
+from normcheck.schema.options import DATA
 from normcheck.schema.results import Job, OutputResult, Run, StepError
-from normcheck.schema.spec import DATA, FILE_FLAGS, FLAGS
+from normcheck.schema.spec import FILE_FLAGS, FLAGS
 from normcheck_api.dashboard import wording
 from normcheck_api.dashboard.rendering import PageRoute, render
 from normcheck_api.routes import TheCaller, TheService
