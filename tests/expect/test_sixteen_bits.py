@@ -6,7 +6,6 @@ import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from normcheck import Options, verify
-from normcheck.execute.devices import probe_devices
 from normcheck.expect import expect
 from support import models
 from support.running import check_named, plan_of, run_one
@@ -50,10 +49,17 @@ def test_the_truth_of_a_16_bit_model_is_computed_in_f32(keep_io_types, tmp_path,
     np.testing.assert_allclose(truth, x, atol=1e-4)
 
 
+@pytest.fixture(scope="module")
+def real_f16(tmp_path_factory):
+    """WebGPU may open on a driver that has no f16."""
+    model = models.save(tmp_path_factory.mktemp("f16") / "m.onnx", "(float16[4] x) => (float16[4] y) { y = Neg(x) }")
+    probe = run_one(model, REAL_F16, allow_software=True, checks=[])
+    if probe.outcome in ("unavailable", "unsupported"):
+        pytest.skip(probe.message)
+
+
+@pytest.mark.usefixtures("real_f16")
 def test_a_device_that_really_sums_in_f16_passes_and_a_dropped_bias_does_not(tmp_path):
-    [device] = (one for one in probe_devices(["webgpu"]) if one.target == "onnxruntime:webgpu")
-    if not device.available:
-        pytest.skip(device.reason)
     original = dense(tmp_path / "m.onnx")
     half, lacking = (
         in_f16(path, keep_io_types=True) for path in (original, dense(tmp_path / "b.onnx", bias=0 * WEIGHTS["bias"]))
@@ -127,6 +133,7 @@ def test_an_output_whose_length_rounding_would_tip_still_has_a_floor(tmp_path, s
     assert "y" in expect(plan, "f32", supervision).samples[0].floors
 
 
+@pytest.mark.usefixtures("real_f16")
 def test_a_conversion_without_weights_asks_for_the_type_that_it_casts_to(tmp_path):
     text = "(float[3,50] x) => (float[3,50] y) { h = Cast<to=10>(x) \n s = Softmax(h) \n y = Cast<to=1>(s) }"
     run = run_one(models.save(tmp_path / "m.onnx", text), "onnxruntime:webgpu,precision=f16")
