@@ -10,7 +10,7 @@ from typer.main import get_command
 from typer.testing import CliRunner
 
 from normcheck_cli.main import make_app
-from support import models
+from support import digits, models
 from support.running import NORMCHECK, cli, eventually, is_gone, pids_in, strict_json
 from support.servers import Process, free_port
 
@@ -153,6 +153,25 @@ def test_submit_uploads_only_what_the_service_lacks(embedded, tmp_path):
         return {path: path.stat().st_mtime_ns for path in embedded.folder.glob("data/blobs/*/*")}
 
     assert blobs_after_submit() == blobs_after_submit()
+
+
+def test_a_data_set_is_uploaded_once_and_gates_a_model_against_its_baseline(embedded, tmp_path):
+    digits.class_folders(tmp_path / "val")
+    weights = digits.weights()
+    weights["b3"][7] -= 100
+
+    def submitted(model, *more):
+        flags = ["--target", "onnxruntime:cpu", "--dataset", tmp_path / "val", "--name", "digits", "--time", 0.1]
+        job = strict_json(cli("submit", model, *flags, *more, "--json", "-", NORMCHECK_URL=embedded.url).stdout)
+        [blob] = embedded.folder.glob(f"data/blobs/*/{job['spec']['dataset']['sha256']}")
+        return job["runs"][0], (blob, blob.stat().st_mtime_ns)
+
+    base, stored = submitted(digits.model(tmp_path / "a.onnx"), "--branch", "main", "--commit", "a")
+    worse, stored_again = submitted(digits.model(tmp_path / "b.onnx", 1, weights), "--baseline", "main")
+    assert (base["outcome"], worse["outcome"], stored_again) == ("pass", "mismatch", stored)
+    [top1] = worse["metrics"]
+    assert (top1["reference"], top1["samples"]) == (base["metrics"][0]["value"], 540)
+    assert top1["classes"][0]["name"] == "7"
 
 
 def test_interrupting_submit_cancels_the_job(embedded, model, pid_dir, tmp_path):
