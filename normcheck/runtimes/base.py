@@ -179,6 +179,16 @@ class Adapter(ABC):
     def observe(self) -> Observation:
         """Say where and in which precision the model ran. It is called after the first `run`."""
 
+    def step(self, inputs: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
+        """Infer one step of a generation. The outputs stay valid through the next call, which takes some as inputs.
+
+        Those in `kept` are used for nothing else, so they may be the runtime's own values, and stay on the device.
+        """
+        return {name: array.copy() for name, array in self.run(dict(inputs)).items()}
+
+    def reset(self) -> None:  # noqa: B027 - most runtimes keep nothing
+        """Forget what a stateful model has kept from its calls."""
+
     def last_run_ms(self) -> float | None:
         """How long the last `run` took inside a runtime that lives in another process, without the way to it."""
         return None

@@ -1,5 +1,6 @@
 """OpenVINO on one named device. AUTO and HETERO are not offered: they move work without saying so."""
 
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from normcheck.runtimes.base import RNN_LENGTHS, Adapter, DeviceType, Hardware, Observation, UnavailableError
@@ -97,6 +98,10 @@ class OpenVino(Adapter):
         else:
             # Left alone, a CPU that has bf16 uses it and a GPU uses f16. There is no tf32 to ask for.
             config["INFERENCE_PRECISION_HINT"] = self.setup.precision.replace("tf32", "f32")
+            # Both would also use 8 bits for a stateful model's cache, and for what meets weights of 4 or 8 bits.
+            if self.model.get_variables():
+                config["KV_CACHE_PRECISION"] = config["INFERENCE_PRECISION_HINT"]
+            config["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = "0"
         if self.setup.profile:
             config["PERF_COUNT"] = "YES"
         if self.setup.threads:
@@ -130,6 +135,12 @@ class OpenVino(Adapter):
             name: from_bfloat16_bits(values[place]) if place in self.bfloat16_outputs else values[place]
             for name, place in self.output_positions.items()
         }
+
+    def step(self, inputs: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
+        return self.run(dict(inputs))  # inputs are copied before a call writes over the last one's outputs
+
+    def reset(self) -> None:
+        self.request.reset_state()
 
     def _infer_bfloat16(self, feed: list[Array]) -> Any:
         from openvino import Tensor, Type

@@ -17,8 +17,11 @@ from typing import Any, NoReturn
 from normcheck.errors import InputError
 from normcheck.runtimes import load_adapter
 from normcheck.runtimes.base import Adapter, Setup, UnavailableError
+from normcheck.runtimes.decoder import Part
 from normcheck.runtimes.values import as_array, with_structure
+from normcheck.runtimes.wiring import Wiring
 from normcheck.sandbox.fork_server import serve
+from normcheck.sandbox.generating import Generating
 from normcheck.sandbox.sampling import block, sample
 from normcheck.sandbox.wire import Packed, ScratchError, framed, pack, pack_many, unpack, unpack_many
 from normcheck.signature import Tensors
@@ -32,6 +35,8 @@ class Handler:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
         self._inputs: Tensors = {}
+        self._parts: list[Adapter] = []
+        self._generating = Generating(scratch)
 
     def start(self, address: str) -> dict[str, Any]:
         if hasattr(self, "_adapter"):  # a kept child's last session ended early
@@ -83,6 +88,21 @@ class Handler:
         ]
         return {"outputs": pack_many(self._scratch / "outputs", outputs)}
 
+    def decoding(self, verb: str, **arguments: Any) -> dict[str, Any]:
+        """A request to the language model of this session."""
+        reply: dict[str, Any] = getattr(self._generating, verb)(**arguments)
+        return reply
+
+    def join(self, wiring: dict[str, Any]) -> dict[str, Any]:
+        """Make the loaded model the next part of that language model."""
+        self._generating.parts.append(Part(self._adapter, Wiring.from_json(wiring)))
+        self._parts.append(self._adapter)
+        return {}
+
+    def select(self, part: int) -> dict[str, Any]:
+        self._adapter = self._parts[part]
+        return {}
+
     def observe(self) -> dict[str, Any]:
         return asdict(self._adapter.observe())
 
@@ -126,7 +146,9 @@ class Handler:
         return {"route": self._adapter.follow(self._inputs)}
 
     def close(self) -> dict[str, Any]:
-        self._adapter.close()
+        parts, self._parts, self._generating = self._parts, [], Generating(self._scratch)
+        for adapter in parts or [self._adapter]:
+            adapter.close()
         del self._adapter
         return {}
 

@@ -1,9 +1,10 @@
 """One target in one child process, as typed calls."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -11,6 +12,7 @@ from normcheck.errors import InputError
 from normcheck.runtimes.base import Hardware, Observation, Setup
 from normcheck.runtimes.layers import Layer
 from normcheck.runtimes.torch.route import Route
+from normcheck.runtimes.wiring import Wiring
 from normcheck.sandbox.host import this_host
 from normcheck.sandbox.sampling import percentile
 from normcheck.sandbox.supervision import Child, RunError, RuntimeRaisedError, Supervision
@@ -121,6 +123,25 @@ class Session:
             reply = self._child.ask("infer_each", "inferring", inputs=packed)
         process.pull("outputs")
         return unpack_many(process.folder / "outputs", reply["outputs"])
+
+    def join(self, wiring: Wiring) -> None:
+        """Make the model that was opened last the next part of a language model."""
+        self._child.ask("join", "preparing the model", wiring=asdict(wiring))
+
+    def select(self, part: int) -> None:
+        """Choose the part that `observe` and `signature` tell of."""
+        self._child.ask("select", "describing the model", part=part)
+
+    def decoding(self, verb: str, step: str, *, timed_for: float = 0, **arguments: object) -> dict[str, Any]:
+        """One request to `generating.py`, with the whole time limit. Any logits in its reply come as an array."""
+        self._child.renew_time_limit()
+        with self._refusals(), self._supervision.turns.alone() if timed_for else nullcontext():
+            reply = self._child.ask("decoding", step, timed_for=timed_for, verb=verb, **arguments)
+        self.latency.peak_memory_mb = round(self._child.peak_mb, 1)
+        if "logits" in reply:
+            self.latency.first_ms = self.latency.first_ms or reply["ms"]
+            reply["logits"] = self._collect("outputs", reply["logits"])["logits"]
+        return reply
 
     def observe(self) -> Observation:
         reply = self._child.ask("observe", "reporting where the model ran")

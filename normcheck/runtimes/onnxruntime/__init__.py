@@ -4,6 +4,7 @@ import json
 import os
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,7 +14,7 @@ import numpy as np
 from normcheck.runtimes import nvidia
 from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, UnavailableError
 from normcheck.runtimes.native import libraries_exporting, printed_by
-from normcheck.runtimes.onnxruntime import bfloat16, webgpu
+from normcheck.runtimes.onnxruntime import bfloat16, resident, webgpu
 from normcheck.runtimes.onnxruntime.builds import PROBE_MODEL, PROVIDERS, device_of, placement_in
 from normcheck.signature import Signature, TensorInfo, Tensors
 
@@ -137,6 +138,11 @@ class OnnxRuntime(Adapter):
         if self._bfloat16:
             return bfloat16.run(self.session, inputs, self.setup.outputs, self._bfloat16)
         return dict(zip(self.setup.outputs, self.session.run(self.setup.outputs, inputs, None), strict=True))
+
+    def step(self, inputs: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
+        if kept and self.devices[self.setup.device].kind == "gpu" and not self._bfloat16:
+            return resident.run(self.session, inputs, self.setup.outputs, kept)
+        return self.run(dict(inputs))  # each call's outputs are new arrays
 
     def profile(self, inputs: Tensors, calls: int) -> list[tuple[str, str, float]]:
         for _ in range(calls):

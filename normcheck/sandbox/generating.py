@@ -1,0 +1,83 @@
+"""The child's side of a generation: the requests to a language model, and the loops that time it."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from normcheck.runtimes.decoder import Decoder, Part
+from normcheck.sandbox.sampling import block
+from normcheck.sandbox.wire import Packed, pack, unpack
+
+# A median takes three generations, unless they are so long that one says enough.
+_LEAST_GENERATIONS, _LONG_SECONDS = 3, 10
+_MOST_TOKENS = 50_000
+
+
+class Generating:
+    """Each public method is one kind of request."""
+
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        self.parts: list[Part] = []
+        self._token = 0
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self.parts)
+
+    def hold(self, constants: Packed) -> dict[str, Any]:
+        """Give every later call these inputs too. They are small enough to lie in the message."""
+        self._decoder = Decoder(self.parts, unpack(self._scratch, constants))
+        return {}
+
+    def feed(self, tokens: list[int], rows: int, restarts: bool, clears: bool) -> dict[str, Any]:
+        started = perf_counter()
+        if restarts:
+            self._decoder.restart(clears=clears)
+        logits = self._decoder.feed(tokens, rows)
+        ms = (perf_counter() - started) * 1000
+        return {"logits": pack(self._scratch / "outputs", {"logits": logits}), "ms": ms}
+
+    def time(self, prompt: list[int], steps: int, seconds: float) -> dict[str, Any]:
+        """Generate freely, again and again: the ms of each step of each generation."""
+        generations: list[list[float]] = []
+        started = perf_counter()
+        with _without_collections():
+            while len(generations) * steps < _MOST_TOKENS:
+                generations.append([self._timed(prompt), *(self._timed() for _ in range(steps - 1))])
+                elapsed = perf_counter() - started
+                if elapsed >= seconds and (len(generations) >= _LEAST_GENERATIONS or elapsed > _LONG_SECONDS):
+                    break
+        return {"generations": generations}
+
+    def first_tokens(self, prompt: list[int], seconds: float) -> dict[str, Any]:
+        """The median time to the first token, in one short turn."""
+        return {"ms": block(lambda: self._timed(prompt), seconds, lambda: None)}
+
+    def next_tokens(self, steps: int) -> dict[str, Any]:
+        """The time of so many more steps."""
+        with _without_collections():
+            return {"ms": sum(self._timed() for _ in range(steps))}
+
+    def _timed(self, prompt: list[int] | None = None) -> float:
+        """The ms of one step, with the choice of its token. With a prompt it is the first."""
+        before = perf_counter()
+        if prompt:
+            self._decoder.restart(clears=False)
+        self._token = int(np.argmax(self._decoder.feed(prompt or [self._token])))
+        return round((perf_counter() - before) * 1000, 6)
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
