@@ -115,8 +115,21 @@ class Change(Document):
     outputs: list[OutputResult] = Field(default=[], description="Each output, on the input set where it moved most.")
 
 
+class FirstTokenRatio(Document):
+    """The candidate's time to the first token over the base's, from the same pairs as its time per token."""
+
+    ratio: float
+    low: float
+    high: float
+    base_ms: float
+    candidate_ms: float
+
+
 class Comparison(Document):
-    """The candidate's latency over the base's, from pairs of fresh processes, and how its answers moved."""
+    """The candidate's latency over the base's, from pairs of fresh processes, and how its answers moved.
+
+    The latency of a generation is its mean time per token.
+    """
 
     ratio: float
     low: float
@@ -130,6 +143,7 @@ class Comparison(Document):
     base_target: str
     base_runtime_version: str | None = None
     answers: Change | None = Field(default=None, description="Null with no checks, or with one model on both sides.")
+    first_token: FirstTokenRatio | None = None
     seconds: float
 
 
@@ -344,6 +358,50 @@ class DeviceCheck(Document):
     message: str
 
 
+class WrongStep(Document):
+    check: CheckName
+    prompt: int = Field(description="Counted from 1.")
+    step: int = Field(description="Step 0 takes the prompt, and each later one the token before it.")
+    position: int = Field(description="Of the last token that the step takes, from 0.")
+
+
+class Divergence(Document):
+    """How far the target's predictions lie from the reference's, over all steps."""
+
+    kl: float = Field(description="The mean of KL(reference || target), in nats.")
+    max_kl: float
+    agreement: float = Field(description="The share of steps with the same top token.")
+    kl_limit: float | None = Field(default=None, description="Null where the default rule judges.")
+    kl_by_step: list[float] = Field(default=[], description="The mean over the prompts.")
+
+
+class GeneratedText(Document):
+    """What both sides make of one prompt when each follows its own tokens. With no tokenizer, ids stand for text."""
+
+    number: int
+    prompt: str = Field(description="Its last 400 characters.")
+    text: str
+    reference_text: str | None = None
+    first_difference: int | None = Field(default=None, description="The step. Null if the tokens are the same.")
+    shared: int = Field(default=0, description="The characters that both texts have before that step.")
+
+
+class Generation(Document):
+    """A run on a language model. Its times are of the first prompt, and `latency` has those of single tokens."""
+
+    steps: int
+    prompts: int
+    prompt_tokens: int = Field(description="Of the first prompt.")
+    cache: str = Field(description="How the model's cache was understood.")
+    first_token_ms: float | None = None
+    tokens_per_s: float | None = Field(default=None, description="After the first token.")
+    token_ms: list[float] = Field(default=[], description="The median time of each step from step 1 on.")
+    peak_memory_mb: float | None = Field(default=None, description="The runtime's process, in MiB resident.")
+    divergence: Divergence | None = None
+    first_wrong: WrongStep | None = None
+    texts: list[GeneratedText] = Field(default=[], description="Of up to 8 prompts, the worst first.")
+
+
 class RunResult(Document):
     """What the engine found out about one target."""
 
@@ -354,6 +412,7 @@ class RunResult(Document):
     metrics: list[MetricResult] = []
     dataset: DataSetUse | None = None
     device_check: DeviceCheck | None = None
+    generation: Generation | None = None
     input_sets: list[InputSet] = []
     random_operators: list[str] = Field(default=[], description="Each as its operator and its node's name.")
     fixed_noise: bool = Field(default=False, description="Whether they gave the same noise on both sides.")

@@ -23,7 +23,7 @@ from normcheck.schema.fleet import Claim, Lease, WorkerOffer, can_serve, in_word
 from normcheck.schema.results import RunResult, verdict_of
 from normcheck_api.store import matrix, metrics, series, totals
 from normcheck_api.store.database import Database, now
-from normcheck_api.store.schema import LATENCIES, NORMS, OPEN, attempts, comparisons, jobs, runs
+from normcheck_api.store.schema import LATENCIES, NORMS, OPEN, SPEEDS, attempts, comparisons, jobs, runs
 
 logger = logging.getLogger(__name__)
 MOST_ATTEMPTS = 3
@@ -272,6 +272,7 @@ def _end(connection: Connection, run: Row[Any], result: RunResult, ending: str) 
         ratio=result.comparison.ratio if result.comparison else None,
         **result.worst_norms().model_dump(),
         **(result.latency.model_dump(include=set(LATENCIES)) if result.latency else {}),
+        **(result.generation.model_dump(include=set(SPEEDS)) if result.generation else {}),
     )
     rows = [
         {"run_id": run.id, "check_name": check.name, "output": output.name}

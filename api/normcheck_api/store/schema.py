@@ -83,6 +83,7 @@ class Moment(TypeDecorator[datetime]):
 OPEN = ("queued", "running")
 NORMS = ("l1", "linf", "l2_rel", "cosine", "floors")
 LATENCIES = ("load_ms", "prepare_ms", "first_ms", "p50_ms", "p90_ms", "p99_ms", "peak_memory_mb")
+SPEEDS = ("first_token_ms", "tokens_per_s")
 metadata = MetaData(
     naming_convention={
         "pk": "%(table_name)s_pkey",
@@ -151,6 +152,7 @@ runs = Table(
     Column("finished_at", Moment),
     *(Column(name, Double) for name in (*NORMS, *LATENCIES)),
     Column("ratio", Double),
+    *(Column(name, Double) for name in SPEEDS),
     Column("priority", Integer, nullable=False, server_default="0"),
     Column("suspect", Boolean, nullable=False, server_default=false()),
     Column("cause", Text),
