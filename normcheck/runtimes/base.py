@@ -43,6 +43,9 @@ class Option:
     # Set if the value names a file, which then travels with the job. Called in the parent with the file,
     # the model's format and the names of its layers; it raises `InputError` if the file does not suit them.
     check_file: Callable[[Path, str, Collection[str]], None] | None = None
+    # For values that `choices` cannot list. Called in the parent with the device and the value; it gives the value's
+    # one spelling, or raises `InputError`.
+    spelling: Callable[[str, str], str] | None = None
 
 
 @dataclass(frozen=True)

@@ -77,6 +77,8 @@ class Target:
             if not value.isprintable() or len(value) > 255:
                 raise InputError(f"{key} must be a file's name")
             return value
+        if option.spelling:
+            return option.spelling(self.device, value)
         if option.choices and value.lower() not in option.choices:
             raise InputError(f"unknown {key} {value!r}: {suggest(value, option.choices)}")
         return value.lower() if option.choices else check_word(key, value)
