@@ -114,9 +114,9 @@ class Observation:
 class Adapter(ABC):
     """One model on one device of a runtime. It lives in the child process.
 
-    The order of calls is `probe`, `load`, `prepare`, `run`, `observe`, `close`. An exception before the first answer
-    makes the run `unsupported`, `UnavailableError` makes it `unavailable`, and `InputError` makes it `error`. The
-    working directory is a scratch folder.
+    The order of calls is `probe`, `try_out`, `load`, `prepare`, `run`, `observe`, `close`. An exception before the
+    first answer makes the run `unsupported`, `UnavailableError` makes it `unavailable`, and `InputError` makes it
+    `error`. The working directory is a scratch folder.
     """
 
     # The runtime's top-level Python module.
@@ -161,6 +161,13 @@ class Adapter(ABC):
     @abstractmethod
     def probe(cls, device: str) -> list[Hardware]:
         """The devices of this type that really open, or `UnavailableError`."""
+
+    @classmethod  # noqa: B027 - most probes open their devices
+    def try_out(cls, device: str, index: int) -> None:
+        """Compute something on one device that `probe` listed, or raise `UnavailableError`.
+
+        It is for runtimes with several devices, whose `probe` must leave alone those that other runs hold.
+        """
 
     @abstractmethod
     def load(self) -> None:

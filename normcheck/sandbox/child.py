@@ -48,8 +48,19 @@ class Handler:
         except (ImportError, OSError) as error:
             raise UnavailableError(f"the runtime does not import: {error}") from None
 
-    def probe(self, device: str) -> dict[str, Any]:
-        return {"found": [asdict(hardware) for hardware in self._type.probe(device)]}
+    def probe(self, device: str, index: int | None = None) -> dict[str, Any]:
+        """List the devices. A run holds only the one at its `index`, so no other is tried. Otherwise one must work."""
+        found, refusals = self._type.probe(device), []
+        for tried in dict.fromkeys(hardware.index for hardware in found if index in (None, hardware.index)):
+            try:
+                self._type.try_out(device, tried)
+                break
+            except UnavailableError as error:
+                refusals.append(error)
+        else:
+            if refusals:
+                raise refusals[0]
+        return {"found": [asdict(hardware) for hardware in found]}
 
     def unpickle(self, path: str) -> dict[str, Any]:
         from normcheck.runtimes.torch.saved import read_saved  # it imports torch

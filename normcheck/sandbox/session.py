@@ -60,9 +60,9 @@ class Session:
             finally:
                 self.latency.peak_memory_mb = round(self._child.peak_mb, 1)
 
-    def probe(self, device: str) -> list[Hardware]:
+    def probe(self, device: str, index: int | None = None) -> list[Hardware]:
         try:
-            reply = self._child.ask("probe", "probing the device", device=device)
+            reply = self._child.ask("probe", "probing the device", device=device, index=index)
         except RuntimeRaisedError as error:
             raise RunError("unavailable", error.message, error.log) from None
         return [Hardware(**found) for found in reply["found"]]
@@ -76,7 +76,8 @@ class Session:
 
     def _find_device(self) -> None:
         target, environment = self.target, self.environment
-        found = {one.index: one for one in self.probe(target.device) if one.options == target.probed_options}
+        listed = self.probe(target.device, target.index)
+        found = {one.index: one for one in listed if one.options == target.probed_options}
         if not found:
             lacking = ", ".join(f"{key}={value}" for key, value in target.probed_options.items())
             message = f"{target} is not available: this build has no {lacking}. One that has can be named with env=."
@@ -91,7 +92,7 @@ class Session:
             raise RunError(
                 "unavailable",
                 f"{target} is not available: {environment.device_name} is a software device, not an accelerator. "
-                "Check the GPU's driver, or accept it with --allow-software.",
+                "Check the driver, or accept it with --allow-software.",
             )
 
     def open(self, setup: Setup) -> None:

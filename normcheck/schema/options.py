@@ -260,7 +260,7 @@ class Options(Request):
         page=("Let arithmetic leave the device", ""),
     )
     allow_software: bool = option(
-        False, JOB, "", "Accept a GPU that is emulated in software.", page=("Accept a software device", "")
+        False, JOB, "", "Accept a device that is emulated in software.", page=("Accept a software device", "")
     )
     diagnose: bool = option(True, JOB, "", "Do not look for the node at fault.", codecs.NEGATED, "no_diagnose")
     diagnose_time: Seconds = option(60, JOB, "SECONDS", "Seconds for each diagnosis.")
