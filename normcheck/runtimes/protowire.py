@@ -8,11 +8,11 @@ def fields(data: mmap, number: int, at: int, end: int) -> Iterator[tuple[int, in
     """Where each embedded message or string with this number has its key, its first byte and its end."""
     while at < end:
         begin = at
-        key, at = _read_varint(data, at)
+        key, at = read_varint(data, at)
         if key & 7 in (1, 5):
             at += 8 if key & 7 == 1 else 4
             continue
-        size, at = _read_varint(data, at)
+        size, at = read_varint(data, at)
         if key & 7 == 2:
             if key >> 3 == number:
                 yield begin, at, at + size
@@ -32,7 +32,8 @@ def integer(number: int, value: int) -> bytes:
     return _varint(number << 3) + _varint(value)
 
 
-def _read_varint(data: mmap, at: int) -> tuple[int, int]:
+def read_varint(data: mmap, at: int) -> tuple[int, int]:
+    """The number that starts here, and where it ends."""
     value = shift = 0
     while data[at] & 0x80:
         value, shift, at = value | (data[at] & 0x7F) << shift, shift + 7, at + 1

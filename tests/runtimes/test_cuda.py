@@ -2,15 +2,20 @@
 
 import ctypes
 import subprocess
+from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from onnxruntime.capi import _pybind_state as native
 
-from normcheck.runtimes import nvidia
+from normcheck.runtimes import BUILT_IN, nvidia
 from normcheck.runtimes.base import Setup, UnavailableError
 from normcheck.runtimes.onnxruntime import OnnxRuntime
+from normcheck.sandbox.child import Handler
+from support import models
 from support.servers import program
 
 CUDA, TENSORRT, CPU = "CUDAExecutionProvider", "TensorrtExecutionProvider", "CPUExecutionProvider"
@@ -60,23 +65,80 @@ def preloads(tmp_path, monkeypatch):
     return calls
 
 
-def starts_on(monkeypatch, provider):
-    monkeypatch.setattr(
-        onnxruntime, "InferenceSession", lambda *_, **__: SimpleNamespace(get_providers=lambda: [provider])
-    )
+@pytest.fixture
+def gpus(monkeypatch):
+    """Sessions really compute, on the processor. `used` notes each one's GPUs, and `lacking` plants a fault."""
+    real, state = onnxruntime.InferenceSession, SimpleNamespace(used=set(), lacking=None, broken=None)
+
+    def session(model, providers, enable_fallback):
+        indexes = {int(options["device_id"]) for _, options in providers}
+        state.used |= indexes
+        if state.broken in indexes:
+            raise RuntimeError("CUDA failure 46: CUDA-capable device(s) is/are busy or unavailable")
+
+        def run(outputs, inputs):
+            if state.lacking == "cuDNN" and onnx.load_from_string(model).graph.node[0].op_type == "Conv":
+                raise RuntimeError("NOT_IMPLEMENTED : Status Message: cuDNN is unavailable or disabled")
+            return real(model, providers=[CPU]).run(outputs, inputs)
+
+        started = [name for name, _ in providers if name != state.lacking]
+        return SimpleNamespace(get_providers=lambda: [*started, CPU], run=run)
+
+    monkeypatch.setattr(onnxruntime, "InferenceSession", session)
+    return state
 
 
-def test_a_listed_provider_that_runs_on_the_cpu_is_unavailable(monkeypatch):
-    starts_on(monkeypatch, CPU)
-    with pytest.raises(UnavailableError, match="CUDA 13"):
-        OnnxRuntime.probe("cuda")
+def probe(device, index=None):
+    """As the child answers a run, or without an index `normcheck devices`."""
+    handler = Handler(Path())
+    handler.start(BUILT_IN["onnxruntime"])
+    return [(gpu["index"], gpu["name"], gpu["driver"]) for gpu in handler.probe(device, index)["found"]]
 
 
-def test_probe_preloads_libraries_and_names_each_gpu(monkeypatch, preloads):
-    starts_on(monkeypatch, TENSORRT)
-    found = [(gpu.index, gpu.name, gpu.driver) for gpu in OnnxRuntime.probe("tensorrt")]
-    assert found == [(0, "Old", "590.1 (CUDA 13.2)"), (1, "New", "590.1 (CUDA 13.2)")]
+@pytest.mark.parametrize(
+    ("device", "lacking", "named"),
+    [("cuda", CUDA, "CUDA 13"), ("cuda", "cuDNN", "cuDNN is"), ("tensorrt", "cuDNN", "cuDNN is"),
+     ("tensorrt", TENSORRT, "TensorRT 10")],
+)  # fmt: skip
+@pytest.mark.parametrize("index", [None, 1])
+def test_a_missing_library_is_unavailable_before_any_model_meets_it(device, lacking, named, index, gpus):
+    gpus.lacking = lacking
+    with pytest.raises(UnavailableError, match=named):
+        probe(device, index)
+
+
+def test_probe_preloads_libraries_and_names_each_gpu(gpus, preloads):
+    assert probe("tensorrt") == [(0, "Old", "590.1 (CUDA 13.2)"), (1, "New", "590.1 (CUDA 13.2)")]
     assert preloads == ["cuda", "tensorrt"]
+
+
+@pytest.mark.parametrize("device", ["cuda", "tensorrt"])
+def test_a_run_touches_only_its_own_gpu_and_a_broken_one_hides_no_other(device, gpus):
+    gpus.broken = 0
+    probe(device, 1)
+    assert gpus.used == {1}
+    assert len(probe(device)) == 2
+    with pytest.raises(UnavailableError, match="GPU 0"):
+        probe(device, 0)
+
+
+def test_tensorrt_is_prepared_with_fixed_sizes_and_one_free_session_serves_the_others(monkeypatch, tmp_path):
+    prepared = []
+
+    class OnTheProcessor(native.InferenceSession):
+        def initialize_session(self, providers, options, disabled):
+            prepared.append(self.inputs_meta[0].shape)
+            super().initialize_session([CPU], [{}], disabled)
+
+    monkeypatch.setattr(native, "InferenceSession", OnTheProcessor)
+    model = models.scaled(tmp_path / "m.onnx", 2, rows="n")
+    adapter = OnnxRuntime(Setup("tensorrt", "onnx", str(model), {"x": [2, 32]}, ["y"]))
+    adapter.load()
+    adapter.prepare()
+    assert prepared == [[2, 32]]
+    for rows in (2, 3, 2, 5):
+        assert np.array_equal(adapter.run({"x": np.ones((rows, 32), np.float32)})["y"], np.full((rows, 32), 2))
+    assert prepared == [[2, 32], ["n", 32]]
 
 
 @pytest.mark.parametrize(

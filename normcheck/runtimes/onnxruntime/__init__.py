@@ -1,27 +1,31 @@
-"""ONNX Runtime on its CPU, CUDA, TensorRT and WebGPU execution providers."""
+"""ONNX Runtime on its CPU, CUDA, TensorRT, WebGPU and QNN execution providers."""
 
 import json
 import os
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
 
 from normcheck.runtimes import nvidia
-from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, UnavailableError
+from normcheck.runtimes.base import Adapter, DeviceType, Hardware, Observation, Option, Setup
 from normcheck.runtimes.native import libraries_exporting, printed_by
-from normcheck.runtimes.onnxruntime import bfloat16, resident, webgpu
-from normcheck.runtimes.onnxruntime.builds import PROBE_MODEL, PROVIDERS, device_of, placement_in
+from normcheck.runtimes.onnxruntime import bfloat16, cuda, qnn, resident, webgpu
+from normcheck.runtimes.onnxruntime.builds import PROVIDERS, device_of, placement_in
+from normcheck.runtimes.onnxruntime.sizes import with_fixed_sizes
 from normcheck.signature import Signature, TensorInfo, Tensors
 
 # Who takes the nodes that a provider leaves, in order. A plugin is added to the session's options instead.
-_CHAINS = {"cpu": ["cpu"], "cuda": ["cuda", "cpu"], "tensorrt": ["tensorrt", "cuda", "cpu"], "webgpu": []}
+_CHAINS = {"cpu": ["cpu"], "cuda": ["cuda", "cpu"], "tensorrt": ["tensorrt", "cuda", "cpu"], "webgpu": [], "qnn": []}
+# QNN leaves a model with free sizes to the CPU, and TensorRT puts off building its engine until the first call.
+_FIXING_SIZES = ("qnn", "tensorrt")
 _DTYPES = {"float": "float32", "double": "float64", "string": "str"}
 _VERBOSE = 0
+_Shapes: TypeAlias = dict[str, list[int]]
 
 
 class OnnxRuntime(Adapter):
@@ -31,10 +35,24 @@ class OnnxRuntime(Adapter):
         "cuda": DeviceType("gpu", "cuda", extra="cuda", winograd=64, keeps_types=True),
         "tensorrt": DeviceType("gpu", "cuda", extra="cuda", winograd=64),
         "webgpu": DeviceType("gpu", "webgpu", extra="webgpu", keeps_types=True),
+        "qnn": DeviceType("npu", "qnn", precision="f16", extra="qnn"),
     }
     formats = frozenset({"onnx"})
     switches = frozenset({"threads", "optimize"})
+    options: ClassVar = {"soc": Option(spelling=qnn.spell_soc)}
     forkable = True
+
+    def __init__(self, setup: Setup) -> None:
+        """Try QNN's settings. That is done here, so that it is not timed and a refusal is not blamed on the model."""
+        super().__init__(setup)
+        if setup.device == "qnn":
+            self._qnn_precision = qnn.observed_precision(
+                setup.options.get("soc"), setup.precision, setup.model_precision
+            )
+        self._placement: dict[str, list[str]] = {}
+        self._operators: dict[str, str] = {}
+        # The latest session for other shapes than the first call's, and the sizes that are fixed in it.
+        self._other: tuple[_Shapes, Any] | None = None
 
     @classmethod
     def version(cls) -> str:
@@ -44,35 +62,47 @@ class OnnxRuntime(Adapter):
 
     @classmethod
     def probe(cls, device: str) -> list[Hardware]:
-        import onnxruntime
+        if device in ("cuda", "tensorrt"):
+            return cuda.probe(device)
+        if device == "qnn":
+            return [qnn.probe()]
+        return [webgpu.probe() if device == "webgpu" else Hardware()]
 
-        if device == "cpu":
-            return [Hardware()]
-        if device == "webgpu":
-            return [webgpu.probe()]
-        if PROVIDERS[device] not in onnxruntime.get_available_providers():
-            raise UnavailableError(
-                f"this build of ONNX Runtime has no {PROVIDERS[device]}; on a machine with an NVIDIA GPU, "
-                "install normcheck's 'cuda' extra in place of 'cpu'"
-            )
-        gpus = nvidia.gpus()
-        onnxruntime.preload_dlls()
-        if device == "tensorrt":
-            nvidia.preload_tensorrt()
-        # A provider whose libraries are missing is still listed, and runs on the CPU without raising.
-        session = onnxruntime.InferenceSession(PROBE_MODEL, providers=[PROVIDERS[device]], enable_fallback=False)
-        if session.get_providers()[0] != PROVIDERS[device]:
-            needs = "CUDA 13, cuDNN 9 and TensorRT 10" if device == "tensorrt" else "CUDA 13 and cuDNN 9"
-            raise UnavailableError(f"{PROVIDERS[device]} did not start; it needs {needs}")
-        return [Hardware(gpu.name, index, gpu.driver) for index, gpu in enumerate(gpus)]
+    @classmethod
+    def try_out(cls, device: str, index: int) -> None:
+        if device in ("cuda", "tensorrt"):
+            cuda.try_out(device, index)
 
     def load(self) -> None:
-        self.session = self._read()
+        fixed = self._fixed_model(self.setup.shapes)
+        self._sizes_were_fixed = fixed is not None
+        self.session = self._read(fixed)
 
     def prepare(self) -> None:
         self._initialize(self.session)
 
-    def _read(self, *, verbose: bool = False) -> Any:
+    def _fixed_model(self, shapes: _Shapes) -> bytes | None:
+        if shapes and self.setup.device in _FIXING_SIZES:
+            return with_fixed_sizes(Path(self.setup.model), shapes)
+        return None
+
+    def _session_for(self, shapes: _Shapes) -> Any:
+        """The session for a call, where sizes were fixed. The first one is kept, since it is the one that is timed."""
+        if shapes == self.setup.shapes:
+            return self.session
+        # TensorRT follows changing shapes by itself, so one session with free sizes serves all the others.
+        shapes = {} if self.setup.device == "tensorrt" else shapes
+        if self._other is None or self._other[0] != shapes:
+            self._other = None  # so that the device never holds three
+            session = self._read(self._fixed_model(shapes))
+            self._initialize(session)
+            self._note_placement()
+            self._note_fallback(*self._placement_of(session, shapes))
+            self._other = shapes, session
+        return self._other[1]
+
+    def _read(self, fixed: bytes | None = None, *, verbose: bool = False) -> Any:
+        """A session that is not initialised, of the model's file or of these bytes in its place."""
         import onnxruntime
         from onnxruntime.capi import _pybind_state as native
 
@@ -92,11 +122,16 @@ class OnnxRuntime(Adapter):
             options.register_custom_ops_library(library)
         if self.setup.device == "webgpu":
             webgpu.add_provider(options)
+        if self.setup.device == "qnn":
+            qnn.add_provider(options, self.setup.options.get("soc"), self.setup.precision)
+        if fixed:
+            folder = str(Path(self.setup.model).parent)
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         if self.setup.device == "tensorrt":
             native.register_tensorrt_plugins_as_custom_ops(options, self._provider_options("tensorrt"))
         # The class under InferenceSession: only it loads and initialises in two steps, and it never
         # retries a failed call on the CPU.
-        return native.InferenceSession(options, self.setup.model, True, False)
+        return native.InferenceSession(options, fixed or self.setup.model, not fixed, False)
 
     def _initialize(self, session: Any) -> None:
         chain = _CHAINS[self.setup.device]
@@ -126,22 +161,27 @@ class OnnxRuntime(Adapter):
         return {"NVIDIA_TF32_OVERRIDE": "0"} if device == "tensorrt" and precision == "f32" else {}
 
     def signature(self) -> Signature:
-        return Signature(
-            tuple(map(_describe, self.session.inputs_meta)), tuple(map(_describe, self.session.outputs_meta))
-        )
+        # A size that the file leaves free is still free to change.
+        session = self._read() if self._sizes_were_fixed else self.session
+        return Signature(tuple(map(_describe, session.inputs_meta)), tuple(map(_describe, session.outputs_meta)))
 
     @cached_property
     def _bfloat16(self) -> set[str]:
         return bfloat16.names_in(self.session)
 
     def run(self, inputs: Tensors) -> Tensors:
+        session = self.session
+        if self._sizes_were_fixed:
+            session = self._session_for({name: list(array.shape) for name, array in inputs.items()})
         if self._bfloat16:
-            return bfloat16.run(self.session, inputs, self.setup.outputs, self._bfloat16)
-        return dict(zip(self.setup.outputs, self.session.run(self.setup.outputs, inputs, None), strict=True))
+            return bfloat16.run(session, inputs, self.setup.outputs, self._bfloat16)
+        return dict(zip(self.setup.outputs, session.run(self.setup.outputs, inputs, None), strict=True))
 
     def step(self, inputs: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
         if kept and self.devices[self.setup.device].kind == "gpu" and not self._bfloat16:
-            return resident.run(self.session, inputs, self.setup.outputs, kept)
+            # A cache grows with every step, so no size can be fixed.
+            session = self._session_for({}) if self._sizes_were_fixed else self.session
+            return resident.run(session, inputs, self.setup.outputs, kept)
         return self.run(dict(inputs))  # each call's outputs are new arrays
 
     def profile(self, inputs: Tensors, calls: int) -> list[tuple[str, str, float]]:
@@ -160,27 +200,44 @@ class OnnxRuntime(Adapter):
 
     def observe(self) -> Observation:
         device = device_of(self.session.get_providers()[0])
-        return Observation(device, self._precision(device), *self._placement)
+        self._note_placement()
+        return Observation(device, self._precision(device), self._placement, self._operators)
 
-    @cached_property
-    def _placement(self) -> tuple[dict[str, list[str]], dict[str, str]]:
+    def _note_placement(self) -> None:
+        if not self._placement:
+            self._placement, self._operators = self._placement_of(self.session, self.setup.shapes)
+
+    def _note_fallback(self, placement: dict[str, list[str]], operators: dict[str, str]) -> None:
+        """Add another session's placement. A node that left the device at any shapes counts as having left it."""
+        own = self.setup.device
+        for device, nodes in placement.items():
+            if device != own:
+                known, left = self._placement.get(device, []), set(nodes)
+                self._placement[device] = known + list((Counter(nodes) - Counter(known)).elements())
+                self._placement[own] = [node for node in self._placement.get(own, []) if node not in left]
+                self._operators |= {node: operators[node] for node in left & operators.keys()}
+
+    def _placement_of(self, session: Any, shapes: _Shapes) -> tuple[dict[str, list[str]], dict[str, str]]:
         """Each device's nodes, and each node's operator."""
         placement: dict[str, list[str]] = {}
         operators: dict[str, str] = {}
-        if hasattr(self.session, "get_provider_graph_assignment_info"):
-            for part in self.session.get_provider_graph_assignment_info():
+        if hasattr(session, "get_provider_graph_assignment_info"):
+            for part in session.get_provider_graph_assignment_info():
                 nodes = placement.setdefault(device_of(part.ep_name), [])
                 nodes.extend(node.name or node.op_type for node in part.get_nodes())
                 operators |= {node.name or node.op_type: node.op_type for node in part.get_nodes()}
             # Version 1.30 leaves a plugin's nodes out.
-            if self.setup.device != "webgpu" or "webgpu" in placement:
+            is_current = [int(part) for part in self.version().split(".")[:2]] >= [1, 32]
+            if is_current or _CHAINS[self.setup.device] or self.setup.device in placement:
                 return placement, operators
         # Older versions only log it. A second session does that, since logging would slow the timed one.
-        return placement_in(printed_by(lambda: self._initialize(self._read(verbose=True))))
+        return placement_in(printed_by(lambda: self._initialize(self._read(self._fixed_model(shapes), verbose=True))))
 
-    def _precision(self, device: str) -> str:
+    def _precision(self, device: str) -> str | None:
         if device == "cpu":
             return "f32"
+        if device == "qnn":
+            return self._qnn_precision
         # Like the CUDA provider, it computes in the model's own types.
         if device == "webgpu":
             return self.setup.model_precision

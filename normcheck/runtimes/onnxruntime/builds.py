@@ -7,6 +7,7 @@ PROVIDERS = {
     "cuda": "CUDAExecutionProvider",
     "tensorrt": "TensorrtExecutionProvider",
     "webgpu": "WebGpuExecutionProvider",
+    "qnn": "QNNExecutionProvider",
 }
 # y = Relu(x) on float[1], at IR 8 and opset 17. The child may have no `onnx` package to build it with.
 PROBE_MODEL = bytes.fromhex(
