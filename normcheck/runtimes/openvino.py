@@ -1,7 +1,7 @@
 """OpenVINO on one named device. AUTO and HETERO are not offered: they move work without saying so."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 from normcheck.runtimes.base import RNN_LENGTHS, Adapter, DeviceType, Hardware, Observation, UnavailableError
 from normcheck.runtimes.native import libraries_exporting
@@ -11,6 +11,9 @@ from normcheck.signature import Array, Signature, TensorInfo, Tensors
 _NOT_WORK = {"Parameter", "Constant", "Result"}
 _DRIVER_PROPERTIES = ("NPU_DRIVER_VERSION", "GPU_DRIVER_VERSION")
 _NEEDS = {"gpu": "an Intel GPU and its OpenCL driver", "npu": "an Intel NPU and its driver"}
+_INTEL = "vendor=0x8086 "
+_BYPASS_CACHE = "NPU_BYPASS_UMD_CACHING"
+_Shapes: TypeAlias = list[tuple[int, ...]]
 
 
 class OpenVino(Adapter):
@@ -83,18 +86,40 @@ class OpenVino(Adapter):
         return [names.get(place) or port.get_any_name() for place, port in enumerate(ports)]
 
     def prepare(self) -> None:
-        self._compile([tuple(self.setup.shapes[name]) for name in self.input_names])
+        device, model = self.setup.device, self.model
+        # An NPU takes fixed sizes only. With free ones a GPU starts on general kernels, and swaps in faster ones as a
+        # background thread compiles them, so its timed calls would not be alike. A state needs its sizes free.
+        fixes = device == "npu" or (device == "gpu" and model.is_dynamic() and not model.get_variables())
+        self.first = self._compile([tuple(self.setup.shapes[name]) for name in self.input_names] if fixes else None)
+        # The latest one for other shapes than the first call's.
+        self.other: _Compiled | None = None
 
-    def _compile(self, shapes: list[tuple[int, ...]]) -> None:
+    def _compiled_for(self, shapes: _Shapes | None) -> "_Compiled":
+        """The compiled model for a call. The first one is kept, since it is the one that is timed."""
+        if self.first.shapes in (None, shapes):
+            return self.first
+        shapes = shapes if self.setup.device == "npu" else None
+        if self.other is None or self.other.shapes != shapes:
+            self.other = None  # so that the device never holds three
+            self.other = self._compile(shapes)
+        return self.other
+
+    def _compile(self, shapes: _Shapes | None) -> "_Compiled":
         import openvino
 
-        device = self.setup.device
-        config = {"PERFORMANCE_HINT": "LATENCY"}
-        model = self.model
-        if device == "npu":
-            # An NPU takes static shapes only, and has no choice of precision.
+        device, model = self.setup.device, self.model
+        name = "CPU" if device == "cpu" else _device_names(self.core, device)[self.setup.index]
+        if shapes is not None:
             model = model.clone()
             model.reshape({place: openvino.PartialShape(list(shape)) for place, shape in enumerate(shapes)})
+        return _Compiled(self.core.compile_model(model, name, self._config(name)), shapes, on_host=device == "cpu")
+
+    def _config(self, name: str) -> dict[str, str]:
+        device, config = self.setup.device, {"PERFORMANCE_HINT": "LATENCY"}
+        if device == "npu":
+            # The driver keeps what it has compiled, and `prepare_ms` would be the time to read that back.
+            if _BYPASS_CACHE in self.core.get_property(name, "SUPPORTED_PROPERTIES"):
+                config[_BYPASS_CACHE] = "YES"
         else:
             # Left alone, a CPU that has bf16 uses it and a GPU uses f16. There is no tf32 to ask for.
             config["INFERENCE_PRECISION_HINT"] = self.setup.precision.replace("tf32", "f32")
@@ -105,16 +130,9 @@ class OpenVino(Adapter):
         if self.setup.profile:
             config["PERF_COUNT"] = "YES"
         if self.setup.threads:
-            config["INFERENCE_NUM_THREADS"] = str(self.setup.threads)
-        name = "CPU" if device == "cpu" else _device_names(self.core, device)[self.setup.index]
-        self.compiled = self.core.compile_model(model, name, config)
-        self.request = self.compiled.create_infer_request()
-        self.compiled_shapes = shapes
-        self.bfloat16_inputs, self.bfloat16_outputs = (
-            {place for place, port in enumerate(ports) if port.get_element_type() == openvino.Type.bf16}
-            for ports in (self.compiled.inputs, self.compiled.outputs)
-        )
-        self.input_buffers: list[Array] = []
+            # The only threads that the GPU plugin lets one count are its compiler's.
+            config["INFERENCE_NUM_THREADS" if device == "cpu" else "COMPILATION_NUM_THREADS"] = str(self.setup.threads)
+        return config
 
     def signature(self) -> Signature:
         asked = [_describe(name, self.model.outputs[place]) for name, place in self.output_positions.items()]
@@ -127,20 +145,60 @@ class OpenVino(Adapter):
 
     def run(self, inputs: Tensors) -> Tensors:
         feed = [inputs[name] for name in self.input_names]
-        if self.setup.device == "npu" and (shapes := [x.shape for x in feed]) != self.compiled_shapes:
-            self._compile(shapes)
+        compiled = self.first if self.first.shapes is None else self._compiled_for([x.shape for x in feed])
+        return compiled.infer(feed, self.output_positions)
+
+    def step(self, inputs: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
+        # Inputs are copied before a call writes over the last one's outputs.
+        if self.setup.device == "npu":
+            return self.run(dict(inputs))
+        # A cache grows with every step, so no size can be fixed.
+        return self._compiled_for(None).infer([inputs[name] for name in self.input_names], self.output_positions)
+
+    def reset(self) -> None:
+        for compiled in filter(None, (self.first, self.other)):
+            compiled.request.reset_state()
+
+    def profile(self, inputs: Tensors, calls: int) -> list[tuple[str, str, float]]:
+        # The CPU and GPU plugins keep a mean over all calls, and the NPU's gives the last call.
+        for _ in range(calls):
+            self.run(inputs)
+        ran = (node for node in self.first.request.profiling_info if node.status.name == "EXECUTED")
+        return [(node.node_name, node.node_type, node.real_time.total_seconds() * 1000) for node in ran]
+
+    def observe(self) -> Observation:
+        used = self.first.model.get_property("EXECUTION_DEVICES")
+        # The NPU plugin answers with one name, the others with a list.
+        names = [used] if isinstance(used, str) else used
+        device = "+".join(sorted({name.partition(".")[0].lower() for name in names}))
+        precision = "f16"
+        if device != "npu":
+            precision = self.first.model.get_property("INFERENCE_PRECISION_HINT").get_type_name()
+        nodes = [op.get_friendly_name() for op in self.model.get_ops() if op.get_type_name() not in _NOT_WORK]
+        return Observation(device, precision, {device: nodes})
+
+
+class _Compiled:
+    """A model that is ready to infer, with its inputs fixed to `shapes` unless those are None."""
+
+    def __init__(self, model: Any, shapes: _Shapes | None, *, on_host: bool) -> None:
+        import openvino
+
+        self.model, self.shapes, self._on_host = model, shapes, on_host
+        self.request = model.create_infer_request()
+        self.bfloat16_inputs, self.bfloat16_outputs = (
+            {place for place, port in enumerate(ports) if port.get_element_type() == openvino.Type.bf16}
+            for ports in (model.inputs, model.outputs)
+        )
+        self.input_buffers: list[Array] = []
+
+    def infer(self, feed: list[Array], output_positions: Mapping[str, int]) -> Tensors:
         values = (self._infer_bfloat16(feed) if self.bfloat16_inputs else self._infer(feed)).to_tuple()
         # The binding gives bfloat16's bits as float16.
         return {
             name: from_bfloat16_bits(values[place]) if place in self.bfloat16_outputs else values[place]
-            for name, place in self.output_positions.items()
+            for name, place in output_positions.items()
         }
-
-    def step(self, inputs: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
-        return self.run(dict(inputs))  # inputs are copied before a call writes over the last one's outputs
-
-    def reset(self) -> None:
-        self.request.reset_state()
 
     def _infer_bfloat16(self, feed: list[Array]) -> Any:
         from openvino import Tensor, Type
@@ -160,27 +218,9 @@ class OpenVino(Adapter):
             return self.request.infer(share_outputs=True)
         self.input_buffers = []  # another shape frees them
         outputs = self.request.infer(feed, share_outputs=True)
-        if self.setup.device == "cpu" and all(x.dtype.kind in "biuf" for x in feed):
+        if self._on_host and all(x.dtype.kind in "biuf" for x in feed):
             self.input_buffers = [tensor.data for tensor in self.request.input_tensors]
         return outputs
-
-    def profile(self, inputs: Tensors, calls: int) -> list[tuple[str, str, float]]:
-        # The CPU and GPU plugins keep a mean over all calls, and the NPU's gives the last call.
-        for _ in range(calls):
-            self.run(inputs)
-        ran = (node for node in self.request.profiling_info if node.status.name == "EXECUTED")
-        return [(node.node_name, node.node_type, node.real_time.total_seconds() * 1000) for node in ran]
-
-    def observe(self) -> Observation:
-        used = self.compiled.get_property("EXECUTION_DEVICES")
-        # The NPU plugin answers with one name, the others with a list.
-        names = [used] if isinstance(used, str) else used
-        device = "+".join(sorted({name.partition(".")[0].lower() for name in names}))
-        precision = "f16"
-        if device != "npu":
-            precision = self.compiled.get_property("INFERENCE_PRECISION_HINT").get_type_name()
-        nodes = [op.get_friendly_name() for op in self.model.get_ops() if op.get_type_name() not in _NOT_WORK]
-        return Observation(device, precision, {device: nodes})
 
 
 def _device_names(core: Any, device: str) -> list[str]:
@@ -191,9 +231,16 @@ def _device_names(core: Any, device: str) -> list[str]:
         # The last line has the cause, behind the plugin's long path.
         detail = str(error).strip().splitlines()[-1].rpartition('": ')[2]
         raise UnavailableError(f"OpenVINO needs {_NEEDS[device]} ({detail})") from None
-    if not ids:
-        raise UnavailableError(f"OpenVINO finds no {device.upper()}; it needs {_NEEDS[device]}")
-    return [device.upper()] if len(ids) == 1 else [f"{device.upper()}.{one}" for one in ids]
+    names = [device.upper()] if len(ids) == 1 else [f"{device.upper()}.{one}" for one in ids]
+    if device == "gpu":
+        # The plugin lists every OpenCL GPU, and a card's tiles as `GPU.0.1`. Each would get a second worker and lock.
+        cards = [name for name in names if name.count(".") < 2]
+        names = [name for name in cards if _INTEL in core.get_property(name, "DEVICE_ARCHITECTURE")]
+    if not names:
+        raise UnavailableError(
+            f"OpenVINO finds no {'Intel ' if ids else ''}{device.upper()}; it needs {_NEEDS[device]}"
+        )
+    return names
 
 
 def _find(ports: list[Any], name: str) -> int | None:

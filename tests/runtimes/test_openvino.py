@@ -1,9 +1,12 @@
+from pathlib import Path
+from typing import ClassVar
+
 import numpy as np
 import openvino
 import pytest
 
 from normcheck import InputError
-from normcheck.runtimes.base import Setup
+from normcheck.runtimes.base import Setup, UnavailableError
 from normcheck.runtimes.openvino import OpenVino
 from support import models
 from support.running import run_one
@@ -60,15 +63,20 @@ def test_frozen_tensorflow_upscaler_keeps_a_flat_picture_flat(shared):
 
 
 class FakeAccelerators:
-    """A Core with two NPUs and two GPUs, which compiles for the CPU and records what it was asked."""
+    """A Core with two NPUs and some GPUs, which compiles for the CPU and records what it was asked."""
+
+    # The vendor of each GPU. The second has two tiles, and the last two are NVIDIA's and AMD's.
+    gpus: ClassVar = {"0": 0x8086, "1": 0x8086, "1.0": 0x8086, "1.1": 0x8086, "2": 0x10DE, "3": 0x1002}
 
     def __init__(self, real, compiled):
         self.real, self.compiled, self.read_model = real, compiled, real.read_model
 
     def get_property(self, device, key):
+        if key == "DEVICE_ARCHITECTURE":
+            return f"GPU: vendor={self.gpus[device[4:] or '0']:#x} arch=v12.0.0"
         return {
-            "AVAILABLE_DEVICES": ["3720", "4000"] if device == "NPU" else ["0", "1"],
-            "SUPPORTED_PROPERTIES": {f"{device[:3]}_DRIVER_VERSION": "RO"},
+            "AVAILABLE_DEVICES": ["3720", "4000"] if device == "NPU" else list(self.gpus),
+            "SUPPORTED_PROPERTIES": {f"{device[:3]}_DRIVER_VERSION": "RO", "NPU_BYPASS_UMD_CACHING": "RW"},
             "FULL_DEVICE_NAME": f"Fake {device}",
             f"{device[:3]}_DRIVER_VERSION": 1234,
         }[key]
@@ -84,8 +92,9 @@ def on_fake(monkeypatch, tmp_path):
     monkeypatch.setattr(openvino, "Core", lambda: FakeAccelerators(real, compiled))
     model = models.save(tmp_path / "m.onnx", "(float[n,4] x) => (float[n,4] y) { y = Relu(x) }")
 
-    def open_on(device, precision):
-        adapter = OpenVino(Setup(device, "onnx", str(model), {"x": [2, 4]}, ["y"], index=1, precision=precision))
+    def open_on(device, precision, **more):
+        setup = Setup(device, "onnx", str(model), {"x": [2, 4]}, ["y"], index=1, precision=precision, **more)
+        adapter = OpenVino(setup)
         adapter.load()
         adapter.prepare()
         return adapter, compiled
@@ -95,7 +104,7 @@ def on_fake(monkeypatch, tmp_path):
 
 def test_an_npu_gets_static_shapes_and_is_compiled_again_for_others(on_fake):
     adapter, compiled = on_fake("npu", "f16")
-    for x in (models.X, models.X, models.X[:1]):
+    for x in (models.X, models.X[:1], models.X, models.X[:1]):
         assert np.allclose(adapter.run({"x": x})["y"], np.maximum(x, 0), rtol=0.01)
     assert [(device, shape) for device, _, shape in compiled] == [("NPU.4000", "[2,4]"), ("NPU.4000", "[1,4]")]
     assert [(found.index, found.name, found.driver) for found in OpenVino.probe("npu")] == [
@@ -108,6 +117,35 @@ def test_an_npu_gets_static_shapes_and_is_compiled_again_for_others(on_fake):
 def test_a_gpu_is_told_its_index_and_precision(on_fake):
     _, [(device, config, _)] = on_fake("gpu", "f32")
     assert (device, config["INFERENCE_PRECISION_HINT"]) == ("GPU.1", "f32")
+
+
+def test_only_intels_cards_are_listed_and_each_once(on_fake, monkeypatch):
+    assert [(found.index, found.name) for found in OpenVino.probe("gpu")] == [(0, "Fake GPU.0"), (1, "Fake GPU.1")]
+    monkeypatch.setattr(FakeAccelerators, "gpus", {"0": 0x10DE})
+    with pytest.raises(UnavailableError, match="Intel"):
+        OpenVino.probe("gpu")
+
+
+@pytest.mark.parametrize(
+    ("device", "more", "wanted"), [("gpu", {"threads": 3}, ("_THREADS", "3")), ("npu", {}, ("_CACHING", "YES"))]
+)
+def test_the_real_plugin_knows_each_property_that_it_is_sent(device, more, wanted, on_fake):
+    """With no device it answers no question, but its library holds the name of each property that it has."""
+    plugin = next(Path(openvino.__file__).with_name("libs").glob(f"*intel_{device}_plugin*"), None)
+    if plugin is None:
+        pytest.skip(f"this wheel has no {device} plugin")
+    _, [(_, config, _)] = on_fake(device, "f16", **more)
+    library = plugin.read_bytes()
+    assert [name for name in config if name.encode() + b"\0" not in library] == []
+    assert [value for name, value in config.items() if name.endswith(wanted[0])] == [wanted[1]]
+
+
+def test_a_gpu_is_timed_at_fixed_sizes_and_one_free_model_serves_the_others(on_fake):
+    adapter, compiled = on_fake("gpu", "f32")
+    for x in (models.X, models.X[:1], models.X, np.tile(models.X, (2, 1))):
+        assert np.allclose(adapter.run({"x": x})["y"], np.maximum(x, 0), rtol=0.01)
+    assert np.allclose(adapter.step({"x": models.X}, ["y"])["y"], models.ANSWER["y"], rtol=0.01)
+    assert [shape for _, _, shape in compiled] == ["[2,4]", "[?,4]"]
 
 
 def test_bf16_passes_where_the_processor_has_it_and_is_fallback_elsewhere(tmp_path):
