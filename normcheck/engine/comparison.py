@@ -8,9 +8,10 @@ from normcheck.engine.change import find_change
 from normcheck.execute import readable_by
 from normcheck.execute.pairs import Pair, Side, as_base, time_pair
 from normcheck.judge.change import judge_change
-from normcheck.judge.latency import CONFIDENCE, LEAST_PAIRS, Interval, judge_comparison, ratio_interval
+from normcheck.judge.latency import CONFIDENCE, LEAST_PAIRS, Interval, judge_comparison, judge_software, ratio_interval
 from normcheck.judge.outcome import weigh
 from normcheck.plan import Plan
+from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import Supervision
 from normcheck.schema.results import Comparison, RunResult
 from normcheck.schema.targets import Target
@@ -32,10 +33,25 @@ def add_comparison(
         with as_base():
             base = readable_by(staged, base_target, supervision)
         result.warnings += base.warnings
-        result.comparison = _compare(Side(base, base_target), Side(candidate, target), supervision)
+        if software := _software_device(result, Side(base, base_target), target, supervision):
+            latency = judge_software(software)
+        else:
+            result.comparison = _compare(Side(base, base_target), Side(candidate, target), supervision)
+            latency = judge_comparison(result.comparison)
         answers = None if plan.dataset else find_change(plan, base.model, base_target, run)
-        result.comparison.answers = answers
-    weigh(result, *judge_change(answers, judge_comparison(result.comparison), allowed=spec.allow_change))
+        if result.comparison:
+            result.comparison.answers = answers
+    weigh(result, *judge_change(answers, latency, allowed=spec.allow_change))
+
+
+def _software_device(result: RunResult, base: Side, target: Target, supervision: Supervision) -> str | None:
+    """The name of either side's device, if software stands in for it. `result` is the candidate's."""
+    seen, supervision = result.environment, supervision.within(base.plan.spec)
+    # Unless software is allowed, such a base is refused when it is timed.
+    if base.target != target and supervision.allow_software and not (seen and seen.software_device):
+        with as_base(), Session(base.target, supervision).started() as session:
+            seen = session.environment
+    return seen.device_name if seen and seen.software_device else None
 
 
 def _compare(base: Side, candidate: Side, supervision: Supervision) -> Comparison:

@@ -50,3 +50,9 @@ def judge_comparison(comparison: Comparison) -> tuple[Outcome, str]:
     if outcome == "inconclusive":
         return outcome, f"{found}, which may lie on either side of {margin}. Raise --compare-time."
     return outcome, f"{found}, {'beyond' if outcome == 'slower' else 'within'} {margin}."
+
+
+def judge_software(device: str) -> tuple[Outcome, str]:
+    """The outcome of a comparison that is not timed, since an emulator's speed says nothing of the device's."""
+    advice = "To gate only the answers, give the base as --reference-model, or add --time 0 to a data set."
+    return "inconclusive", f"Latency is not compared, since {device} is a software device. {advice}"
