@@ -13,7 +13,7 @@ from normcheck.schema.results import Environment, Latency, RunResult
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
 from normcheck_api.history import Facts, Series
-from normcheck_api.store import baselines, jobs, queue, series, workers
+from normcheck_api.store import baselines, jobs, matrix, queue, series, workers
 from normcheck_api.store.database import Database
 from support import digits, models
 from support.running import cli
@@ -101,6 +101,16 @@ def test_a_series_over_time(database):
     newest = series.history(database, own.id, branch="main", limit=6)
     older = series.history(database, own.id, branch="main", limit=6, before=int(newest.next_cursor))
     assert (older.points + newest.points, older.next_cursor) == (history.points, None)
+
+
+def test_a_software_device_has_outcomes_but_no_times(database):
+    for name, software in (("real", False), ("emulated", True)):
+        job = finished(database, p50_ms=7, environment=seen(software_device=software), name=name)
+        [own] = series.page(database, name=name).series
+        [point] = series.history(database, own.id).points
+        [cell] = (cell for cell in matrix.cells(database, None, []).finished if cell.name == name)
+        assert {(one.outcome, one.p50_ms) for one in (point, cell)} == {("pass", None if software else 7)}
+        assert jobs.get(database, job).runs[0].latency.p50_ms == 7
 
 
 def test_what_a_baseline_leads_to(database):

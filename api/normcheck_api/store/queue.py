@@ -259,6 +259,9 @@ def _end_attempt(connection: Connection, run: Row[Any], moment: datetime, ending
 def _end(connection: Connection, run: Row[Any], result: RunResult, ending: str) -> None:
     moment = now(connection)
     _end_attempt(connection, run, moment, ending)
+    # History and the matrix read these columns. A software device's times stay only in the run's own document.
+    is_software = result.environment and result.environment.software_device
+    latency, generation = (None, None) if is_software else (result.latency, result.generation)
     _set(
         connection,
         run,
@@ -271,8 +274,8 @@ def _end(connection: Connection, run: Row[Any], result: RunResult, ending: str) 
         result=result.model_dump(mode="json"),
         ratio=result.comparison.ratio if result.comparison else None,
         **result.worst_norms().model_dump(),
-        **(result.latency.model_dump(include=set(LATENCIES)) if result.latency else {}),
-        **(result.generation.model_dump(include=set(SPEEDS)) if result.generation else {}),
+        **(latency.model_dump(include=set(LATENCIES)) if latency else {}),
+        **(generation.model_dump(include=set(SPEEDS)) if generation else {}),
     )
     rows = [
         {"run_id": run.id, "check_name": check.name, "output": output.name}
