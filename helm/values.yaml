@@ -79,6 +79,8 @@ poolDefaults:
   # The groups, by number, that own the node's device files.
   supplementalGroups: []
   podAnnotations: {}
+  # A pool that needs certain nodes must name them here. Pools that name fewer labels then stay off those nodes, unless
+  # both have `exclusiveNode: false`.
   nodeSelector: {}
   tolerations: []
   volumes: []

@@ -92,3 +92,33 @@ env:
   valueFrom:
     secretKeyRef: {name: {{ index . 1 | quote }}, key: {{ index . 2 | quote }}}
 {{- end }}
+
+{{/*
+Takes only `pool` and all `pools`. A pod that came first would keep out a pool that has fewer nodes to choose from, as
+the CPU's would the NPU's. So a pool stays off the nodes of each that it cannot share with, and whose nodeSelector adds
+labels to its own. This gives, as JSON, the lists of conditions of which a node must meet one, or no list for any node.
+*/}}
+{{- define "normcheck.nodesLeftOver" -}}
+{{- $own := default dict .pool.nodeSelector }}
+{{- $terms := list list }}
+{{- range $other := .pools }}
+{{- $theirs := default dict $other.nodeSelector }}
+{{- $narrower := gt (len $theirs) (len $own) }}
+{{- range $key, $value := $own }}
+{{- $narrower = and $narrower (hasKey $theirs $key) (eq (get $theirs $key) $value) }}
+{{- end }}
+{{- if and $narrower $other.replicas (or $.pool.exclusiveNode $other.exclusiveNode) }}
+{{- /* A node is not theirs if it lacks any one of their labels. */}}
+{{- $longer := list }}
+{{- range $key, $value := $theirs }}
+{{- if not (hasKey $own $key) }}
+{{- range $terms }}
+{{- $longer = append $longer (append . (dict "key" $key "operator" "NotIn" "values" (list $value))) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- $terms = $longer }}
+{{- end }}
+{{- end }}
+{{- compact $terms | toJson }}
+{{- end }}

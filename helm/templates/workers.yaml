@@ -1,3 +1,4 @@
+{{- $pools := dict }}
 {{- range $name, $own := .Values.pools }}
 {{- /* `merge` would put a default in the place of the pool's own 0, false or []. */}}
 {{- $pool := deepCopy $.Values.poolDefaults }}
@@ -8,6 +9,10 @@
 {{- $_ := set $pool $key (mergeOverwrite $default $value) }}
 {{- end }}
 {{- end }}
+{{- $_ := set $pools $name $pool }}
+{{- end }}
+{{- range $name, $pool := $pools }}
+{{- $nodes := include "normcheck.nodesLeftOver" (dict "pool" $pool "pools" $pools) | fromJsonArray }}
 {{- $worker := dict "root" $ "component" "worker" "pool" $name "image" $pool.image "values" $pool }}
 ---
 apiVersion: apps/v1
@@ -32,8 +37,18 @@ spec:
       terminationGracePeriodSeconds: {{ int64 $pool.drainSeconds }}
       # The pause container is then process 1, and reaps what a crashed runtime leaves behind.
       shareProcessNamespace: true
-      {{- if $pool.exclusiveNode }}
+      {{- if or $pool.exclusiveNode $nodes }}
       affinity:
+      {{- end }}
+      {{- with $nodes }}
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              {{- range . }}
+              - matchExpressions: {{ toJson . }}
+              {{- end }}
+      {{- end }}
+      {{- if $pool.exclusiveNode }}
         podAntiAffinity:
           requiredDuringSchedulingIgnoredDuringExecution:
             - topologyKey: kubernetes.io/hostname

@@ -94,6 +94,20 @@ def test_a_pool_overrides_the_defaults_with_empty_values_too(helm, tmp_path):
     assert (variables(idle)["A"], variables(idle)["B"], variables(plain)["B"]) == ("20000000", 'it\'s: "#"\n', "b")
 
 
+def test_the_cpus_pool_leaves_the_accelerators_their_nodes(helm, cluster):
+    lab, gpu, npu = (
+        {"site": "lab"},
+        {"nvidia.com/gpu.present": "true"},
+        {"intel.feature.node.kubernetes.io/npu": "true"},
+    )
+    more = "poolDefaults.nodeSelector.site=lab,pools.gpu.nodeSelector.card=new"
+    made = render(helm, *ACCELERATORS, "--set", more)
+    pools = [made["Deployment", f"lab-worker-{name}"] for name in ("cpu", "npu", "gpu")]
+    nodes = {"npu": lab | npu, "gpu": lab | gpu | {"card": "new"}, "elsewhere": {}}
+    assert cluster.schedule(pools, nodes) == [None, "npu", "gpu"]
+    assert cluster.schedule(pools, nodes | {"old": lab | gpu | {"card": "old"}}) == ["old", "npu", "gpu"]
+
+
 def test_a_failed_migration_stops_the_install(cluster):
     cluster.add_secret("broken", {"database-url": "not a URL"})
     done = cluster.helm("install", "broken", CHART, "--set", "postgres.existingSecret=broken")

@@ -80,6 +80,28 @@ class Cluster(ExitStack):
         pod = {"metadata": pod["metadata"] | {"name": "trial"}, "spec": pod["spec"]}
         return self.http.post(self.path("pods"), json=pod, params={"dryRun": "All"})
 
+    def schedule(self, workloads, nodes):
+        """The node, or None, that a real scheduler gives a pod of each workload in turn. `nodes` has their labels."""
+        room = {"cpu": "8", "memory": "32Gi", "pods": "9", "nvidia.com/gpu": "1", "npu.intel.com/accel": "1"}
+        with ExitStack() as stack:
+            for name, labels in nodes.items():
+                node = {"metadata": {"name": name, "labels": labels | {"kubernetes.io/hostname": name}}}
+                self.http.post("/api/v1/nodes", json=node | {"status": {"capacity": room}}).raise_for_status()
+                stack.callback(self.http.delete, f"/api/v1/nodes/{name}")
+                # No controller lifts the taint of a new node.
+                self.http.put(f"/api/v1/nodes/{name}", json=node).raise_for_status()
+            flags = ["--kubeconfig=kubeconfig", "--leader-elect=false", "--secure-port=0"]
+            stack.callback(self._start("kube-scheduler", *flags).stop)
+            return [self._place(workload, stack) for workload in workloads]
+
+    def _place(self, workload, stack):
+        pod, name = workload["spec"]["template"], workload["metadata"]["name"]
+        pod = {"metadata": pod["metadata"] | {"name": name}, "spec": pod["spec"]}
+        self.http.post(self.path("pods"), json=pod).raise_for_status()
+        stack.callback(self.http.delete, f"{self.path('pods')}/{name}", params={"gracePeriodSeconds": 0})
+        eventually(lambda: self.all("pods")[name]["status"].get("conditions"))
+        return self.all("pods")[name]["spec"].get("nodeName")
+
     def helm(self, *arguments):
         """Runs the migration hook's pod when it appears, and reports its end as the Job controller would."""
         command = helm_command(self.folder, *arguments, "--timeout=100s")
