@@ -42,6 +42,7 @@ runs:
       uses: actions/setup-python@v5
       with:
         python-version: "3.12"
+        # The caller's later steps keep their own Python.
         update-environment: false
 
     - id: install
@@ -51,6 +52,10 @@ runs:
         PYTHON: ${{ steps.python.outputs.python-path }}
         EXTRAS: ${{ inputs.extras }}
       run: |
+        # This Python looks for its shared library where a hosted runner has it. A self-hosted one has it elsewhere.
+        libraries=${PYTHON%/bin/*}/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+        export LD_LIBRARY_PATH=$libraries
+        echo "libraries=$libraries" >> "$GITHUB_OUTPUT"
         "$PYTHON" -m venv "$RUNNER_TEMP/normcheck-venv"
         "$RUNNER_TEMP/normcheck-venv/bin/pip" install --quiet "$GITHUB_ACTION_PATH${EXTRAS:+[$EXTRAS]}"
         echo "program=$RUNNER_TEMP/normcheck-venv/bin/normcheck" >> "$GITHUB_OUTPUT"
@@ -60,6 +65,7 @@ runs:
       shell: bash
       env:
         PROGRAM: ${{ steps.install.outputs.program }}
+        LIBRARIES: ${{ steps.install.outputs.libraries }}
         INPUT_MODEL: ${{ inputs.model }}
         INPUT_FILE: ${{ inputs.file }}
         INPUT_TARGETS: ${{ inputs.targets }}
@@ -87,6 +93,7 @@ runs:
         words+=(--csv "$reports/runs.csv" --reproducers "$reports/reproducers")
         if [ -n "$INPUT_MODEL" ]; then words+=(-- "$INPUT_MODEL"); fi
 
+        if [ -n "$LIBRARIES" ]; then export LD_LIBRARY_PATH=$LIBRARIES; fi
         status=0
         "${PROGRAM:-normcheck}" "${words[@]}" || status=$?
         if [ -f "$reports/summary.md" ]; then

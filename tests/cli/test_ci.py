@@ -21,6 +21,11 @@ from support.servers import program
 
 ROOT = Path(__file__).parents[2]
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
+STAND_IN = """
+#include <stdio.h>
+extern int own, runners;
+int main(int count, char **words) { puts(words[count > 1]); return own + runners; }
+"""
 WRONG = "faulty:cpu,fault=wrong_last"
 
 
@@ -136,9 +141,9 @@ def test_actionlint_accepts_the_action_and_its_example():
     assert '"baseline" is not defined' in subprocess.run([program("actionlint")], capture_output=True, text=True).stdout
 
 
-def act(**inputs):
-    """The action's last step, as a runner starts it."""
-    step = ACTION["runs"]["steps"][-1]
+def act(step="check", **inputs):
+    """One of the action's steps, as a runner starts it. An earlier step's output goes by its whole expression."""
+    [step] = (one for one in ACTION["runs"]["steps"] if one["id"] == step)
     given = {name: inputs.get(value.split()[1].removeprefix("inputs."), "") for name, value in step["env"].items()}
     given |= {"RUNNER_TEMP": str(Path.cwd()), "GITHUB_OUTPUT": "outputs", "GITHUB_STEP_SUMMARY": "summary"}
     command = ["bash", "--noprofile", "--norc", "-eo", "pipefail", "-c", step["run"]]
@@ -154,6 +159,27 @@ def test_the_action_fails_with_the_model_and_expands_nothing():
     job = json.loads(Path(outputs["reports"], "job.json").read_text())
     assert (job["name"], job["labels"], len(job["runs"])) == (model.name, {"note": "$HOME and *"}, 2)
     assert "normcheck run './-a $(touch b).onnx'" in Path("summary").read_text()
+
+
+def test_the_action_finds_pythons_shared_library_and_keeps_the_runners_own(monkeypatch):
+    """A stand-in for Python needs a library beside its `bin`, and one that the runner names. It prints a word."""
+    for folder in ("python/lib", "python/bin", "cuda", "normcheck-venv/bin"):
+        Path(folder).mkdir(parents=True)
+    linked = ["-Lpython/lib", "-Lcuda", "-lown", "-lrunners"]
+    for source, *flags in (
+        ("int own;", "-shared", "-fPIC", "-o", "python/lib/libown.so"),
+        ("int runners;", "-shared", "-fPIC", "-o", "cuda/librunners.so"),
+        (STAND_IN, "-o", "python/bin/python", *linked),
+    ):
+        subprocess.run([program("cc"), "-xc", "-", *flags], input=source.encode(), check=True)
+    python = Path("python/bin/python").absolute()
+    for name in ("pip", "normcheck"):
+        Path("normcheck-venv/bin", name).symlink_to(python)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(Path("cuda").absolute()))
+    assert subprocess.run([python], capture_output=True).returncode != 0
+    installed, outputs = act("install", **{"steps.python.outputs.python-path": str(python)})
+    checked, _ = act(**{f"steps.install.outputs.{name}": value for name, value in outputs.items()})
+    assert (installed.stdout.split(), checked.stdout.split()) == (["-m", "install"], ["run"]), installed.stderr
 
 
 def test_the_action_stops_at_an_unmatched_quote():
