@@ -114,7 +114,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", nargs="?", type=Path)
     parser.add_argument("--model", action="append", default=[], choices=[*MODELS, "tuning", "held out", "none"])
     parser.add_argument("--precision", action="append", default=[], choices=PRECISIONS)
-    parser.add_argument("--target", action="append", default=[], help="default: all that open, but the browser")
+    parser.add_argument("--target", action="append", default=[], help="default: all that open, but the browser and QNN")
     parser.add_argument("--everywhere", action="store_true", help="each planted fault and conversion on every target")
     parser.add_argument("--results", type=Path, help="a JSON Lines file to resume, which several processes may share")
     parser.add_argument("--trials", type=int, default=20)

@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from trained import MODELS, PRECISIONS, Trained
 
 from normcheck import InputError, Options, verify
-from verdict_table.cases import Case, cases_of, open_targets, real_faults, targets_for
+from verdict_table.cases import SIMULATOR, Case, cases_of, open_targets, real_faults, targets_for
 from verdict_table.direct import survey
 from verdict_table.planting import planted
 from verdict_table.report import LEFT_OUT, Row, markdown, meets_goal, score
@@ -46,7 +46,7 @@ class Selection:
                 yield from ((model, precision) for precision in self.precisions or PRECISIONS)
 
     def targets_among(self, present: Iterable[str]) -> list[str]:
-        return self.targets or [target for target in present if not target.startswith("browser:")]
+        return self.targets or [target for target in present if not target.startswith(("browser:", SIMULATOR))]
 
 
 def table(selection: Selection, results: Path) -> bool:

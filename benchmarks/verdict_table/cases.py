@@ -15,8 +15,10 @@ from verdict_table.planting import FAULTS, choose_site
 
 # A pair of a model and a target is left out if one inference takes more processor time.
 MOST_SECONDS = 5
+# Qualcomm's simulator takes longer over nearly every model. It has a limit, and a table, of its own.
+SIMULATOR, MOST_SIMULATED_SECONDS = "onnxruntime:qnn", 25
 # The others widen an f16 model to f32.
-_COMPUTES_IN_F16 = "onnxruntime:webgpu"
+_COMPUTES_IN_F16 = ("onnxruntime:webgpu", SIMULATOR)
 
 # Runtimes that really are wrong on an unedited file, by model, precisions and target. Each figure is the l2_rel on the
 # model's examples from plain ONNX Runtime's answer for the same file, as `verdicts.py survey` prints it.
@@ -35,6 +37,7 @@ WRONG_RUNTIMES = {
     ("magika", "f32 f16", "mnn:cpu"): "off by 0.46, and others by 0.002 at most",
     ("magika", "f16", "onnxruntime:webgpu"): f"off by 1: {_OVERFLOWS}",
     ("magika", "f16", "onnx:cpu"): f"it gives NaN: {_OVERFLOWS}",
+    ("magika", "f16 int8", SIMULATOR): f"off by 0.61 and by 1e6: {_OVERFLOWS}",
     ("ocr_recogniser", "f32 f16", "onnx:cpu"): f"off by 0.22 and by 0.42: {_TRAINS}",
     ("ocr_recogniser", "int8", "mnn:cpu"): "60% of its output is not finite",
     ("ocr_classifier", "f32 f16", "onnx:cpu"): f"off by 0.038, and others by 0.005 at most: {_TRAINS}",
@@ -42,6 +45,7 @@ WRONG_RUNTIMES = {
     ("ocr_classifier", "f32 f16", "opencv:opencl"): _ONES,
     ("tashkeel", "f32 f16 int8 ir", "openvino:cpu"): f"off by 0.18 to 0.28, and WebGPU by 0.004 at most: {_LENGTHS}",
     ("tashkeel", "f32 f16", "onnx:cpu"): f"off by 0.28: {_LENGTHS}",
+    ("tashkeel", "f16 int8", SIMULATOR): "off by 0.56 and by 0.79",
 }
 # Conversions that really are unfaithful, by model and precision, with the l2_rel from the f32 model's answer.
 WRONG_CONVERSIONS = {
@@ -90,7 +94,8 @@ def cases_of(model: Trained, precision: str, targets: list[str], seed: int, ever
     if path is None:
         return
     surveys = {target: survey(model, precision, target) for target in targets_for(precision, targets)}
-    slow = {target for target, seen in surveys.items() if seen.get("seconds", 0) > MOST_SECONDS}
+    most = {target: MOST_SIMULATED_SECONDS if target.startswith(SIMULATOR) else MOST_SECONDS for target in surveys}
+    slow = {target for target, seen in surveys.items() if seen.get("seconds", 0) > most[target]}
     wrong = {target: _fault_of(model.name, precision, target) for target in surveys}
     sound = [t for t, seen in surveys.items() if "refusal" not in seen and t not in slow and not wrong[t]]
     real_f16 = [target for target in sound if precision == "f16" and target.startswith(_COMPUTES_IN_F16)]

@@ -4,8 +4,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-from verdict_table.cases import MOST_SECONDS
-
 Row: TypeAlias = dict[str, Any]
 LEFT_OUT = "left out"
 _TOOLS = {"normcheck": "outcome", "Polygraphy": "polygraphy"}
@@ -55,7 +53,7 @@ def markdown(rows: list[Row]) -> Iterator[str]:
         if group:
             yield _line(name, len(judged) - faulty, faulty, *counts, len(group) - len(judged))
     if left_out := [_name(row) for row in rows if row["outcome"] == LEFT_OUT]:
-        yield f"\nLeft out, since one inference takes over {MOST_SECONDS} s of processor time: {'; '.join(left_out)}."
+        yield f"\nLeft out, since one inference takes too long: {'; '.join(left_out)}."
     if missed := [row for row in ran if score(row) in _MISSES]:
         yield "\nnormcheck's misses:\n"
         yield from (f"- {score(row)}: {_name(row)}, {row['trial']}. {row['message']}" for row in missed)
