@@ -22,7 +22,7 @@ os.environ["PYTHONPATH"] = str(Path(__file__).parent / "plugins")
 forget_settings()
 
 _SLOW_FOLDERS = ("api", "cli", "compatibility", "conformance", "dashboard", "deploy", "docs", "service", "workers")
-pytest_plugins = ["support.servers", "support.postgres", "support.s3", "support.web"]
+pytest_plugins = ["support.servers", "support.postgres", "support.s3", "support.web", "support.boards"]
 
 
 def pytest_configure(config):

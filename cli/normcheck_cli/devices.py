@@ -15,7 +15,7 @@ from normcheck_cli.terminal import check_writable, note, progress, say, table, w
 
 
 def devices(json: JsonFile = None) -> None:
-    """List the targets that open on this machine, and say why the others do not."""
+    """List the targets that open on this machine and its boards, and say why the others do not."""
     check_writable(json)
     with progress() as report:
         report("probing devices")

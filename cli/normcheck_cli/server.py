@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import uvicorn
 
@@ -59,17 +60,19 @@ def serving(settings: Settings, listener: socket.socket, code: NativeCode | None
                 "a secret, such as one from `openssl rand -hex 24`, or use --host 127.0.0.1."
             )
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        offers = make_offers(probe_devices(), code) if settings.embedded else []
+        found = probe_devices() if settings.embedded else []
+        offers = make_offers(found, code) if found else []
         server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, timeout_graceful_shutdown=3))
         thread = threading.Thread(target=server.run, args=([listener],), name="api", daemon=True)
         running = Running(f"http://{f'[{host}]' if ':' in host else host}:{port}", [thread.is_alive])
         thread.start()
         stack.callback(thread.join, 10)
         stack.callback(setattr, server, "should_exit", True)
-        if offers:
+        if found:
             client = stack.enter_context(Client(running.url, service.authenticator.local_secret()))
             workers = WorkerGroup(offers, client, service.blobs.lend, code, IN_MEMORY)
             stack.callback(workers.stop, finish_runs=False)
             workers.start()
+            workers.await_boards(found, partial(make_offers, code=code))
             running.checks.append(workers.is_whole)
         yield running

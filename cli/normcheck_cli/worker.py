@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -29,7 +30,7 @@ logger = logging.getLogger("normcheck_workers")
 def worker(
     device: Annotated[
         list[str] | None,
-        typer.Option(metavar="ID", help="Such as cpu, gpu, npu or cuda.1. Default: a worker for each device."),
+        typer.Option(metavar="ID", help="Such as cpu, gpu, npu, cuda.1 or a board. Default: all devices."),
     ] = None,
     pool: Annotated[
         str | None,
@@ -67,13 +68,17 @@ def worker(
     with connect(patience=0) as client:
         # The CPU is always probed, for references.
         found = probe_devices({"cpu", *(name.lower().partition(".")[0] for name in device)} if device else ())
-        offers = make_offers(found, code, device or (), pool, host_name)
-        workers = WorkerGroup(offers, client, BlobCache(client).lend, code, broker_url, canary or ())
+        offers_for = partial(make_offers, code=code, only=device or (), pool=pool, host_name=host_name)
+        workers = WorkerGroup(offers_for(found), client, BlobCache(client).lend, code, broker_url, canary or ())
         if health_file:
             # The process ends when any part of it does, so its being awake is its health.
             threading.Thread(target=_keep_touching, args=(health_file,), daemon=True).start()
         try:
-            _supervise(workers)
+            _start(workers)
+            workers.await_boards(found, offers_for)
+            while workers.is_whole():
+                time.sleep(0.5)
+            raise ServiceError("a worker stopped; its log is above.")
         except KeyboardInterrupt:
             logger.info("finishing the current runs; a second signal drops them")
             workers.stop(finish_runs=True)
@@ -84,15 +89,12 @@ def worker(
             workers.stop(finish_runs=False)
 
 
-def _supervise(workers: "WorkerGroup") -> None:
+def _start(workers: "WorkerGroup") -> None:
     # The service may simply start later than its workers.
     for attempt in Retrying(retry=retry_if_exception_type(OutageError), wait=wait_fixed(2), before_sleep=_log_outage):
         with attempt:
             if workers.is_whole():
                 workers.start()
-    while workers.is_whole():
-        time.sleep(0.5)
-    raise ServiceError("a worker stopped; its log is above.")
 
 
 def _log_outage(state: RetryCallState) -> None:

@@ -132,8 +132,11 @@ def _probe(target: Target, settings: Settings) -> Environment:
 
 
 def _usual_processes(target: Target) -> int:
-    """How many cases run at a time. An accelerator gets one, since a fault can reset it under the others."""
-    return min(os.cpu_count() or 1, _MOST_PROCESSES) if target.device_type.kind == "cpu" else 1
+    """How many cases run at a time. An accelerator gets one, since a fault can reset it under the others.
+
+    So does a board, whose cores and memory are not this machine's.
+    """
+    return min(os.cpu_count() or 1, _MOST_PROCESSES) if target.device_type.kind == "cpu" and not target.board else 1
 
 
 def _verdict(totals: Counts, changes: Changes | None) -> Literal["pass", "fail", "inconclusive"]:

@@ -33,7 +33,7 @@ STATUS_OF: dict[Outcome | None, Status] = {
 # A refusal is better than a wrong answer, and that is better than taking the process down.
 _BADNESS: dict[Status, int] = {"pass": 0, "skipped": 1, "unsupported": 1, "mismatch": 2, "crash": 3}
 # Another build or another machine is what a baseline is for.
-_FREE_KEYS = ("env", "index", "pool", "threads")
+_FREE_KEYS = ("board", "env", "index", "pool", "threads")
 
 
 class CaseResult(Document):

@@ -6,11 +6,13 @@ No plan is blamed for what an earlier one left behind: a failure in a used proce
 import threading
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import replace
 from typing import NamedTuple
 
 from normcheck.engine.run import run_targets
 from normcheck.judge.outcome import agrees_but_proves_little
 from normcheck.plan import Plan
+from normcheck.sandbox.boards.transport import is_board_failure
 from normcheck.sandbox.supervision import ReusedChildren, RunError, Supervision
 from normcheck.schema.results import RunResult
 from normcheck.schema.targets import Target
@@ -42,6 +44,7 @@ def run_batch(
     Plans go by their model's name. A refusal is doubted too if that is among `passed_before`.
     """
     waiting, lock, cancel = iter(plans), threading.Lock(), threading.Event()
+    supervision = Supervision(cancel=cancel)  # one for all, so that they share a board
 
     def take() -> Plan | None:
         with lock:
@@ -49,7 +52,7 @@ def run_batch(
 
     def work() -> None:
         with ReusedChildren() as reuse:
-            process = _Process(target, reuse, cancel)
+            process = _Process(target, reuse, supervision)
             while plan := take():
                 settled = process.settle(plan, passed_before=plan.spec.model_name in passed_before)
                 with lock:
@@ -73,8 +76,8 @@ def _badness(result: RunResult) -> int:
 class _Process:
     """One thread's child, which is replaced whenever it is in doubt."""
 
-    def __init__(self, target: Target, reuse: ReusedChildren, cancel: threading.Event) -> None:
-        self._target, self._reuse, self._supervision = target, reuse, Supervision(cancel=cancel, reuse=reuse)
+    def __init__(self, target: Target, reuse: ReusedChildren, supervision: Supervision) -> None:
+        self._target, self._reuse, self._supervision = target, reuse, replace(supervision, reuse=reuse)
         self._used = False
         self._last_passed: Plan | None = None
 
@@ -105,6 +108,8 @@ class _Process:
         [result] = run_targets(plan, [self._target], self._supervision)
         if result.outcome == "cancelled":
             raise RunError("cancelled", result.message or "")
+        if is_board_failure(result.message):  # or the case would be skipped, and the batch might pass without it
+            raise RunError("error", result.message or "")
         return result
 
     def _replace(self) -> None:

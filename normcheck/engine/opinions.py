@@ -15,7 +15,8 @@ from normcheck.plan.pairs import Pairing
 from normcheck.records.expectation import Expectation, Expected
 from normcheck.records.placement import TargetFacts
 from normcheck.records.trace import Call, Trace
-from normcheck.sandbox.host import is_installed, lacks_vnni, this_host
+from normcheck.sandbox.host import is_installed, this_host
+from normcheck.sandbox.machine import lacks_vnni
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.options import Rule
 from normcheck.schema.results import Environment

@@ -26,7 +26,7 @@ from normcheck.judge.detections import with_boxes_matched
 from normcheck.judging import judge_closely
 from normcheck.plan import Plan
 from normcheck.records.trace import Trace
-from normcheck.sandbox.host import this_host
+from normcheck.sandbox.host import host_before_start
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.results import Environment, RunResult
 from normcheck.schema.targets import Target
@@ -43,7 +43,15 @@ def run_targets(
         staged = settle(as_written(unsettled), supervision)
         for target in targets:
             # The samples of a model that only a runtime can read may differ from target to target.
-            yield _run(unsettled, staged, target, supervision, None if plan.model.info.opaque else outputs, reproducers)
+            shared = None if plan.model.info.opaque else outputs
+            yield _unless_board_failed(_run(unsettled, staged, target, supervision, shared, reproducers), supervision)
+
+
+def _unless_board_failed(result: RunResult, supervision: Supervision) -> RunResult:
+    """A board that failed at any step makes the run an error, also where that step passes over a runtime's failure."""
+    if (loss := supervision.boards.take_loss()) and result.outcome != "cancelled":
+        result.outcome, result.message, result.diagnosis = "error", loss, None
+    return result
 
 
 def _run(
@@ -135,5 +143,5 @@ def _never_started(plan: Plan, target: Target, error: RunError) -> RunResult:
         log=error.log,
         warnings=plan.warnings,
         checks=unreached(plan.spec.checks),
-        environment=Environment(host=this_host(), runtime=target.runtime),
+        environment=Environment(host=host_before_start(target), runtime=target.runtime, board=target.board),
     )

@@ -10,7 +10,7 @@ from normcheck.plan.samples import Sample
 from normcheck.records.placement import TargetFacts
 from normcheck.records.trace import Call, Failure, Hints, Trace
 from normcheck.runtimes.values import identical, structure_of
-from normcheck.sandbox.host import lacks_vnni
+from normcheck.sandbox.machine import lacks_vnni
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, RuntimeRaisedError, Supervision
 from normcheck.schema.options import CheckName
@@ -31,6 +31,7 @@ def execute(plan: Plan, target: Target, supervision: Supervision, hints: Hints |
             log = session.log_tail()
     except RunError as error:
         failure = recorder.failure(error)
+    saturates = session.processor.lacks_vnni if session.processor else lacks_vnni()
     return Trace(
         target=recorder.target,
         environment=session.environment,
@@ -40,7 +41,7 @@ def execute(plan: Plan, target: Target, supervision: Supervision, hints: Hints |
         latency=session.latency if session.latency.load_ms is not None else None,
         failure=failure,
         log=log,
-        saturating_kernels=target.device_type.kind == "cpu" and lacks_vnni(),
+        saturating_kernels=target.device_type.kind == "cpu" and saturates,
     )
 
 

@@ -1,10 +1,12 @@
-"""Which devices really open on this machine."""
+"""Which devices really open on this machine, and on its boards."""
 
 import os
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import groupby
 
+from normcheck.sandbox.board_names import board_named, board_names
 from normcheck.sandbox.host import (
     environment_names,
     how_to_install,
@@ -14,7 +16,7 @@ from normcheck.sandbox.host import (
 )
 from normcheck.sandbox.launch import Launch
 from normcheck.sandbox.session import Session
-from normcheck.sandbox.supervision import RunError, Supervision
+from normcheck.sandbox.supervision import Child, RunError, Supervision
 from normcheck.schema.fleet import Device
 from normcheck.schema.targets import Target, known_targets
 
@@ -24,18 +26,40 @@ _PROBE_SECONDS = 120
 def probe_devices(only: Collection[str] = ()) -> list[Device]:
     """List each device that opens, and each target that has none with the reason.
 
-    `only` holds kinds or families, such as `cpu` or `cuda`. Named environments list only what they have.
+    `only` holds kinds or families, such as `cpu` or `cuda`, and names of boards. Named environments and boards list
+    only what they have.
     """
-    return _probe_everywhere(
-        [t for t in known_targets() if not only or {t.device_type.kind, t.device_type.family} & set(only)]
+    boards = [board_named(name).name for name in board_names() if not only or name in only]
+    targets = [t for t in known_targets() if not only or {t.device_type.kind, t.device_type.family} & set(only)]
+    with ThreadPoolExecutor(len(boards) or 1) as pool:
+        on_boards = pool.map(probe_board, boards)
+        return _probe_everywhere(targets) + [device for devices in on_boards for device in devices]
+
+
+def probe_board(name: str) -> list[Device]:
+    """The devices of a board. One that does not open, or has no runtime, is one entry that says why."""
+    targets, supervision = (
+        [target.having(board=name) for target in known_targets()],
+        Supervision(timeout=_PROBE_SECONDS),
     )
+    try:
+        with Child(targets[0], supervision) as child:
+            modules = sorted({target.adapter.module for target in targets})
+            installed = child.ask("installed", "starting", modules=modules)["found"]
+    except RunError as error:
+        said = error.log.rpartition("\n")[2]
+        return [_absent(targets[0], f"{error.message} {said}".strip(), None)]
+    # One after another, since a board may have little memory.
+    groups = _by_child([target for target in targets if target.adapter.module in installed])
+    found = [device for group in groups for device in _probe(group, supervision)]
+    return found or [_absent(targets[0], "the board's Python has no runtime. Install one there, with pip.", None)]
 
 
 def real_targets(formats: frozenset[str]) -> list[Target]:
     """Give one target for each piece of hardware and each runtime that opens it and reads all these formats.
 
     Software devices are left out, and so is ONNX's own evaluator, which is a slow statement of the standard.
-    A named environment counts only for a device that does not open without it.
+    A named environment counts only for a device that does not open without it, and a board never.
     """
     readers = [target for target in known_targets() if formats <= target.adapter.formats and target.runtime != "onnx"]
     found: dict[tuple[str, str, int], Target] = {}
@@ -52,20 +76,24 @@ def _probe_everywhere(targets: list[Target]) -> list[Device]:
     for name in environment_names():
         python_of(name)
     targets = targets + [target.having(env=name) for name in environment_names() for target in targets]
-    # Targets that would start the same child share it.
-    groups = groupby(targets, lambda target: Launch(target).key())
+    probe = partial(_probe, supervision=Supervision(timeout=_PROBE_SECONDS))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        found = [device for devices in pool.map(_probe, [list(group) for _, group in groups]) for device in devices]
+        found = [device for devices in pool.map(probe, _by_child(targets)) for device in devices]
     return [device for device in found if device.runtime_version or "env" not in Target.parse(device.target).keys]
 
 
-def _probe(targets: list[Target]) -> list[Device]:
+def _by_child(targets: list[Target]) -> list[list[Target]]:
+    """Group the targets that would start the same child, and so can share it."""
+    return [list(group) for _, group in groupby(targets, lambda target: Launch(target).key())]
+
+
+def _probe(targets: list[Target], supervision: Supervision) -> list[Device]:
     if not is_installed(targets[0]):
         return [_absent(target, how_to_install(target), None) for target in targets]
     found: list[Device] = []
     waiting = list(targets)
     while waiting:
-        session = Session(waiting[0], Supervision(timeout=_PROBE_SECONDS))
+        session = Session(waiting[0], supervision)
         try:
             with session.imported():
                 while waiting:
@@ -81,6 +109,7 @@ def _probe(targets: list[Target]) -> list[Device]:
 
 def _present(target: Target, session: Session) -> list[Device]:
     kind, family, version = target.device_type.kind, target.device_type.family, session.environment.runtime_version
+    place = f"{target.board}.{family}" if target.board else family
     try:
         found = session.probe(target.device)
     except RunError as error:
@@ -92,7 +121,8 @@ def _present(target: Target, session: Session) -> list[Device]:
             target=str(target.having(**hardware.options)),
             kind=kind,
             available=True,
-            id=family if kind == "cpu" else f"{family}.{hardware.index}",
+            id=place if kind == "cpu" else f"{place}.{hardware.index}",
+            board=target.board,
             index=hardware.index,
             name=hardware.name or session.environment.host.cpu,
             software=hardware.software,
@@ -104,7 +134,7 @@ def _present(target: Target, session: Session) -> list[Device]:
 
 
 def _absent(target: Target, message: str, version: str | None) -> Device:
-    reason = message.split(" is not available: ", 1)[-1]
+    reason, kind = message.split(" is not available: ", 1)[-1], target.device_type.kind
     return Device(
-        target=str(target), kind=target.device_type.kind, available=False, reason=reason, runtime_version=version
+        target=str(target), kind=kind, available=False, reason=reason, board=target.board, runtime_version=version
     )

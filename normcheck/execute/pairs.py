@@ -77,7 +77,7 @@ def time_pair(base: Side, candidate: Side, supervision: Supervision) -> Pair:
             side.launch(stack)
         for side in order:
             side.open(stack)
-        with quiet.turns.alone():
+        with quiet.alone(base.target, candidate.target):
             pair = take_turns(old.time_block, new.time_block, candidate.plan.spec.time)
         for side in order:
             side.close()

@@ -21,7 +21,7 @@ class CacheEntry:
     """Arrays that are kept by model, inputs, runtime and its version. A damaged or unwritable cache only costs time."""
 
     def __init__(self, what: str, model: Model, session: Session | None, inputs: Tensors) -> None:
-        host = this_host()
+        host = session.environment.host if session else this_host()
         facts = [
             what,
             model.hashes,

@@ -1,4 +1,4 @@
-"""The child's script: `boot.py child|fork PARENT_PID ADAPTER NAME=FILE...`.
+"""The child's script: `boot.py child|fork|board PARENT_PID ADAPTER NAME=FILE...`.
 
 It imports normcheck and the adapter's package by their paths, and nothing else of the parent's environment.
 """

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NoReturn
@@ -20,6 +21,7 @@ from normcheck.runtimes.base import Adapter, Setup, UnavailableError
 from normcheck.runtimes.decoder import Part
 from normcheck.runtimes.values import as_array, with_structure
 from normcheck.runtimes.wiring import Wiring
+from normcheck.sandbox import machine
 from normcheck.sandbox.fork_server import serve
 from normcheck.sandbox.generating import Generating
 from normcheck.sandbox.sampling import block, sample
@@ -38,15 +40,19 @@ class Handler:
         self._parts: list[Adapter] = []
         self._generating = Generating(scratch)
 
-    def start(self, address: str) -> dict[str, Any]:
+    def start(self, address: str, describe: bool = False) -> dict[str, Any]:
         if hasattr(self, "_adapter"):  # a kept child's last session ended early
             with suppress(Exception):
                 self.close()
         self._type = load_adapter(address)
+        described = {"machine": machine.describe()} if describe else {}
         try:
-            return {"version": self._type.version(), "python": platform.python_version()}
+            return {"version": self._type.version(), "python": platform.python_version(), **described}
         except (ImportError, OSError) as error:
             raise UnavailableError(f"the runtime does not import: {error}") from None
+
+    def installed(self, modules: list[str]) -> dict[str, Any]:
+        return {"found": [name for name in modules if find_spec(name)]}
 
     def probe(self, device: str, index: int | None = None) -> dict[str, Any]:
         """List the devices. A run holds only the one at its `index`, so no other is tried. Otherwise one must work."""
@@ -170,8 +176,17 @@ def main(role: str, parent: int, address: str) -> None:
         with suppress(Exception):
             load_adapter(address).preload()
         serve(_tie_to, lambda: _answer(address))
+    if role == "board":
+        _restart_with_variables(address)
     _tie_to(parent)
     _answer(address)
+
+
+def _restart_with_variables(address: str) -> None:
+    """Start anew if the adapter wants variables. It is asked on the board, since they may name files there."""
+    if variables := load_adapter(address).environment(*os.environ["NORMCHECK_CHILD"].split()):
+        python = os.environ["NORMCHECK_PYTHON"]
+        os.execve(python, [python, sys.argv[0], "child", *sys.argv[2:]], os.environ | variables)
 
 
 def _preload(address: str) -> None:
@@ -195,8 +210,11 @@ def _answer(address: str) -> NoReturn:
 
 def reply_to(handler: Handler, line: bytes) -> dict[str, Any]:
     request = json.loads(line)
+    with_sensors = request.pop("with_sensors", False)
     try:
         reply: dict[str, Any] = getattr(handler, request.pop("do"))(**request)
+        # At once, before an idle processor slows down and cools.
+        reply |= {"sensors": machine.sensors()} if with_sensors else {}
     except UnavailableError as error:
         reply = {"failure": "unavailable", "message": str(error)}
     except (InputError, ScratchError) as error:

@@ -2,7 +2,6 @@
 
 import os
 import platform
-import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
@@ -14,6 +13,8 @@ import psutil
 
 import normcheck
 from normcheck.errors import InputError, suggest
+from normcheck.sandbox.board_names import board_named
+from normcheck.sandbox.machine import cpu_info
 from normcheck.schema.results import Host
 from normcheck.schema.targets import Target
 
@@ -25,11 +26,19 @@ def this_host() -> Host:
     return Host(
         name=platform.node(),
         os=f"{platform.system()} {platform.release()} {platform.machine()}",
-        cpu=_cpu_info("model name") or platform.processor() or platform.machine(),
+        cpu=cpu_info("model name") or platform.processor() or platform.machine(),
         cores=os.cpu_count(),
         python=platform.python_version(),
         normcheck=normcheck.__version__,
     )
+
+
+def host_before_start(target: Target) -> Host:
+    """What is known of a target's machine before its child has told of it."""
+    if not target.board:
+        return this_host()
+    unknown = dict.fromkeys(("os", "cpu", "python"), "unknown")
+    return this_host().model_copy(update={"name": target.board, "cores": None, **unknown})
 
 
 @cache
@@ -39,19 +48,6 @@ def usable_memory() -> int:
     with suppress(OSError, ValueError):  # without a limit, it says "max"
         return min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return total
-
-
-def lacks_vnni() -> bool:
-    """Whether this is an x86 processor whose 8-bit instructions add pairs of products in 16 bits."""
-    flags = _cpu_info("flags") or ""
-    return "avx2" in flags and "vnni" not in flags
-
-
-def _cpu_info(key: str) -> str | None:
-    with suppress(OSError):
-        if match := re.search(rf"^{key}\s*: (.+)", Path("/proc/cpuinfo").read_text(), re.MULTILINE):
-            return match[1].strip()
-    return None
 
 
 def environment_names() -> list[str]:
@@ -74,8 +70,8 @@ def python_of(name: str) -> Path:
 
 
 def is_installed(target: Target) -> bool:
-    """Whether the target's runtime is installed. For another environment it is assumed: only its child can tell."""
-    return "env" in target.keys or find_spec(target.adapter.module) is not None
+    """Whether the target's runtime is installed. For another Python it is assumed: only its child can tell."""
+    return target.has_own_python or find_spec(target.adapter.module) is not None
 
 
 def require_installed(targets: Iterable[Target]) -> None:
@@ -83,6 +79,8 @@ def require_installed(targets: Iterable[Target]) -> None:
     for target in targets:
         if "env" in target.keys:
             python_of(target.keys["env"])
+        if target.board:
+            board_named(target.board)
         if not is_installed(target):
             raise InputError(f"{target}: {how_to_install(target)}")
 

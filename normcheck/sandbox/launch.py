@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from normcheck.sandbox.host import python_of
 from normcheck.schema.targets import Target
 
-_ALWAYS = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "PYTHONUNBUFFERED": "1"}
+ALWAYS = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1", "PYTHONUNBUFFERED": "1"}
 _SETTING = re.compile(r"(NORMCHECK|CELERY|AWS|REDIS|REDISCLI|POSTGRES|DATABASE|S3)_|PG[A-Z]+$", re.IGNORECASE)
 _SECRET = re.compile(
     r"SECRET|PASSW|PASSPHRASE|CREDENTIAL|(TOKEN|APIKEY|(?<![A-Z])(KEY|AUTH|JWT|PASS|PAT|DSN))S?(?![A-Z])", re.IGNORECASE
@@ -40,13 +40,13 @@ class Launch(NamedTuple):
 
     def key(self) -> str:
         """A text that is equal for all targets that start the same child."""
-        return repr((self.target.runtime, self.command(), self.variables()))
+        return repr((self.target.runtime, self.target.board, self.command(), self.variables()))
 
     def variables(self) -> dict[str, str]:
         target = self.target
         withheld = ("PYTHONPATH", "PYTHONHOME") if "env" in target.keys else ()
         inherited = {key: value for key, value in without_secrets(os.environ).items() if key not in withheld}
-        return inherited | target.adapter.environment(target.device, target.precision) | _ALWAYS
+        return inherited | target.adapter.environment(target.device, target.precision) | ALWAYS
 
 
 def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:

@@ -14,7 +14,7 @@ import psutil
 
 from normcheck.sandbox.forks import Forked, ForkServers
 from normcheck.sandbox.launch import Launch
-from normcheck.sandbox.transport import Start
+from normcheck.sandbox.transport import Process, Start
 
 
 class LocalTransport:
@@ -46,7 +46,7 @@ class LocalTransport:
                 process.kill()
 
 
-class LocalProcess:
+class LocalProcess(Process):
     """A child on this machine. Its working directory is `folder` itself, so no file has to move."""
 
     def __init__(self, head: "subprocess.Popen[bytes] | Forked", folder: Path) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter
 
@@ -13,7 +13,7 @@ from normcheck.runtimes.base import Hardware, Observation, Setup
 from normcheck.runtimes.layers import Layer
 from normcheck.runtimes.torch.route import Route
 from normcheck.runtimes.wiring import Wiring
-from normcheck.sandbox.host import this_host
+from normcheck.sandbox.host import host_before_start, this_host
 from normcheck.sandbox.sampling import percentile
 from normcheck.sandbox.supervision import Child, RunError, RuntimeRaisedError, Supervision
 from normcheck.sandbox.wire import Packed, pack, pack_many, unpack, unpack_many
@@ -28,12 +28,22 @@ MOST_NAMED_NODES = 200
 _MOST_ALIKE = 4
 
 
+class Processor(NamedTuple):
+    """What bears on a verdict, of a processor that may not be this process's."""
+
+    emulated: bool
+    is_arm: bool
+    lacks_vnni: bool
+
+
 class Session:
     """One model on one target. `environment` and `latency` fill as they are learnt, so that they outlast a crash."""
 
     def __init__(self, target: Target, supervision: Supervision, *, timed: bool = False) -> None:
         self.target = target
-        self.environment = Environment(host=this_host(), runtime=target.runtime)
+        self.environment = Environment(host=host_before_start(target), runtime=target.runtime, board=target.board)
+        # Known once the child of a target with its own Python has started.
+        self.processor: Processor | None = None
         self.latency = Latency()
         self._supervision, self._timed = supervision, timed
 
@@ -52,20 +62,42 @@ class Session:
                 self._child = reuse.child(self.target, self._supervision, timed=self._timed)
             else:
                 self._child = stack.enter_context(Child(self.target, self._supervision, timed=self._timed))
-            reply = self._child.ask("start", "starting", address=self.target.address)
-            self.environment.runtime_version = reply["version"]
-            self.environment.host = this_host().model_copy(update={"python": reply["python"]})
+            self._start()
             try:
                 yield self
             finally:
                 self.latency.peak_memory_mb = round(self._child.peak_mb, 1)
+                self.environment.temperature_c = self._child.sensors.get("temperature_c")
+                self.environment.clock_mhz = self._child.sensors.get("clock_mhz")
+
+    def _start(self) -> None:
+        target = self.target
+        try:
+            reply = self._child.ask("start", "starting", address=target.address, describe=target.has_own_python)
+        except RunError as error:
+            if target.board and error.outcome == "crash":  # it has not seen the model yet
+                said = error.log.rpartition("\n")[2]
+                message = f"{target} is not available: its runtime does not start. {error.message} {said}"
+                raise RunError("unavailable", message.strip(), error.log) from None
+            raise
+        seen = {"python": reply["python"]}
+        if machine := reply.get("machine"):
+            self.processor = Processor(*(machine.pop(name) for name in Processor._fields))
+            seen |= machine if target.board or self.processor.emulated else {}
+        self.environment.runtime_version = reply["version"]
+        self.environment.host = this_host().model_copy(update=seen)
 
     def probe(self, device: str, index: int | None = None) -> list[Hardware]:
         try:
             reply = self._child.ask("probe", "probing the device", device=device, index=index)
         except RuntimeRaisedError as error:
             raise RunError("unavailable", error.message, error.log) from None
-        return [Hardware(**found) for found in reply["found"]]
+        found = [Hardware(**one) for one in reply["found"]]
+        if self.processor and self.processor.emulated:
+            # A runtime names the processor that the emulator claims to be.
+            is_cpu = self.target.adapter.devices[device].kind == "cpu"
+            return [replace(one, software=True, name=None if is_cpu else one.name) for one in found]
+        return found
 
     def unpickle(self, file: Path) -> tuple[list[list[str | int]], list[Array]]:
         """The keys and indexes that lead to each tensor of a file from `torch.save`, and those tensors."""
@@ -89,11 +121,11 @@ class Session:
         environment.device_index, environment.driver_version = hardware.index, hardware.driver
         environment.software_device = hardware.software
         if hardware.software and not self._supervision.allow_software:
-            raise RunError(
-                "unavailable",
-                f"{target} is not available: {environment.device_name} is a software device, not an accelerator. "
-                "Check the driver, or accept it with --allow-software.",
-            )
+            why = "not an accelerator. Check the driver, or accept it"
+            if self.processor and self.processor.emulated:
+                why = "whose times mean nothing. Accept it"
+            message = f"{environment.device_name} is a software device, {why} with --allow-software."
+            raise RunError("unavailable", f"{target} is not available: {message}")
 
     def open(self, setup: Setup) -> None:
         self.latency.first_ms, setup = None, self._as_the_child_sees(setup)
@@ -136,7 +168,7 @@ class Session:
     def decoding(self, verb: str, step: str, *, timed_for: float = 0, **arguments: object) -> dict[str, Any]:
         """One request to `generating.py`, with the whole time limit. Any logits in its reply come as an array."""
         self._child.renew_time_limit()
-        with self._refusals(), self._supervision.turns.alone() if timed_for else nullcontext():
+        with self._refusals(), self._supervision.alone(self.target) if timed_for else nullcontext():
             reply = self._child.ask("decoding", step, timed_for=timed_for, verb=verb, **arguments)
         self.latency.peak_memory_mb = round(self._child.peak_mb, 1)
         if "logits" in reply:
@@ -165,7 +197,7 @@ class Session:
 
     def time(self, inputs: Tensors, seconds: float) -> None:
         self._feed(inputs)
-        with self._supervision.turns.alone():
+        with self._supervision.alone(self.target):
             reply = self._child.ask("sample", "being timed", timed_for=seconds, seconds=seconds)
         latency = self.latency
         latency.warmup_calls, latency.samples_ms = reply["warmup_calls"], reply["samples"]
@@ -185,7 +217,7 @@ class Session:
 
     def profile(self, calls: int) -> list[tuple[str, str, float]]:
         """Each node's name, operator and ms in a call, on the last inputs."""
-        with self._supervision.turns.alone():
+        with self._supervision.alone(self.target):
             return [tuple(row) for row in self._child.ask("profile", "being profiled", calls=calls)["nodes"]]
 
     def record(self, inputs: Tensors) -> Iterator[tuple[Layer, Tensors]]:

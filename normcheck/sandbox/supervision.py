@@ -1,6 +1,7 @@
 """The parent's side: start a child, hold it to its limits, and turn every way that it can end into an outcome."""
 
 import json
+import math
 import os
 import re
 import signal
@@ -9,15 +10,16 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from queue import Empty, SimpleQueue
 from typing import IO, Any, Self
 
-from normcheck.sandbox.host import usable_memory
+from normcheck.sandbox.boards.transport import BoardTransport
 from normcheck.sandbox.launch import Launch
 from normcheck.sandbox.local import LocalTransport
-from normcheck.sandbox.transport import Start, Transport
+from normcheck.sandbox.transport import Process, Start, Transport
+from normcheck.sandbox.transport import RunError as RunError
 from normcheck.sandbox.turns import Turns
 from normcheck.sandbox.wire import MARK
 from normcheck.schema.options import Options
@@ -33,14 +35,6 @@ _LOG_TAIL_BYTES = 4000
 _MESSAGE_CHARACTERS = 700
 # A line of the log repeats an error if it ends with this much of it. Its start is the logger's own.
 _REPEATED_CHARACTERS = 40
-
-
-class RunError(Exception):
-    """What ends a run early, with the outcome that it gives."""
-
-    def __init__(self, outcome: Outcome, message: str, log: str = "") -> None:
-        super().__init__(message)
-        self.outcome, self.message, self.log = outcome, message, log
 
 
 class RuntimeRaisedError(RunError):
@@ -64,6 +58,12 @@ class Supervision:
     # If set, a child that ends its session in good health serves the next one.
     reuse: "ReusedChildren | None" = None
     turns: Turns = field(default_factory=Turns)
+    # For targets with `board=`. All other children go through `transport`.
+    boards: BoardTransport = field(default_factory=BoardTransport)
+
+    def alone(self, *timed: Target) -> AbstractContextManager[None]:
+        """Keep the other workers of this host still while these targets are timed, unless all are on boards."""
+        return nullcontext() if all(target.board for target in timed) else self.turns.alone()
 
     def within(self, options: Options) -> "Supervision":
         """The same with a job's limits on time, memory and devices."""
@@ -80,18 +80,21 @@ class Supervision:
 class Child:
     """A child under supervision. Use it as a context manager, and from one thread: Linux ends it with that thread."""
 
+    process: Process
+
     def __init__(self, target: Target, supervision: Supervision, *, timed: bool = False) -> None:
         self._target, self._timed = target, timed
         self._replies: SimpleQueue[bytes | None] = SimpleQueue()
         self._log: IO[bytes] | None = None
         self._asked = self._paused = False
+        # On a board: its temperature and clock after the last timing, or else at the start.
+        self.sensors: dict[str, float | None] = {}
         self.begin(target, supervision)
 
     def begin(self, target: Target, supervision: Supervision) -> None:
         """Start the limits and the log afresh."""
         self._label, self._supervision = str(target), supervision
         self.renew_time_limit()
-        self._memory_mb = min(filter(None, (supervision.memory_mb, int(usable_memory() * 0.8 / 2**20))))
         self.peak_mb = 0.0
         if self._log:
             self._log.truncate(0)
@@ -122,9 +125,14 @@ class Child:
                 # The mode "a" does not reach the descriptor of an unnamed file, and parent and child share its offset.
                 fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
             how = Start(self._target, self._log.fileno(), supervision.inherit, self._timed, supervision.cancel)
-            self.process = stack.enter_context(supervision.transport.start(how))
-            supervision.turns.brakes.append(self.pause)
-            stack.callback(supervision.turns.brakes.remove, self.pause)
+            if self._target.board:
+                how = replace(how, patience=supervision.timeout, progress=supervision.progress)
+                with supervision.turns.aside():
+                    self.process = stack.enter_context(supervision.boards.start(how))
+            else:
+                self.process = stack.enter_context(supervision.transport.start(how))
+                supervision.turns.brakes.append(self.pause)
+                stack.callback(supervision.turns.brakes.remove, self.pause)
             threading.Thread(target=self._read_replies, daemon=True).start()
             self._stack = stack.pop_all()
         return self
@@ -143,15 +151,19 @@ class Child:
         self._resume()
         if timed_for:
             self.process.leave_alone(timed_for)
+        if self._target.board and (timed_for or do == "start"):
+            arguments["with_sensors"] = True
         with suppress(OSError):  # a dead child is found below
             self.process.requests.write(json.dumps({"do": do, **arguments}).encode() + b"\n")
             self.process.requests.flush()
         deadline = time.monotonic() + self._seconds_left + timed_for
         self._asked = True
-        line, stood_still = self._await_reply(step, deadline)
+        with self._supervision.turns.aside() if self._target.board else nullcontext():
+            line, stood_still, silent = self._await_reply(step, deadline)
+            self._seconds_left = min(self._seconds_left, deadline + stood_still + silent - time.monotonic())
         self._asked = False
-        self._seconds_left = min(self._seconds_left, deadline + stood_still - time.monotonic())
         reply: dict[str, Any] = json.loads(line)
+        self.sensors = reply.pop("sensors", self.sensors)
         if stood_still and reply.get("ms", 0) > stood_still * 1000:
             reply["ms"] -= stood_still * 1000
         self._note_memory(reply["peak_mb"] or self.process.resident_mb(), step)
@@ -170,15 +182,17 @@ class Child:
         self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
         return re.sub(r"\x1b\[[0-9;]*m|\x00", "", self._log.read().decode(errors="replace")).strip()
 
-    def _await_reply(self, step: str, deadline: float) -> tuple[bytes, float]:
-        """The reply, and the seconds for which the child was stopped meanwhile."""
+    def _await_reply(self, step: str, deadline: float) -> tuple[bytes, float, float]:
+        """The reply, and the seconds for which the child was stopped meanwhile, and its machine was silent."""
         started, stood_still, told_at = time.monotonic(), 0.0, _LONG_SECONDS - 1
+        silent_before = self.process.silent_seconds()
         while True:
+            silent = self.process.silent_seconds() - silent_before
             # Read before the queue, so that a reply written just before the end is not missed.
             ended = self.process.exit_code() is not None
             with suppress(Empty):
                 if line := self._replies.get(timeout=_POLL_SECONDS):
-                    return line, stood_still
+                    return line, stood_still, silent
                 self.process.exit_code(wait=1)
                 ended = True
             if ended:
@@ -187,10 +201,10 @@ class Child:
             self._note_memory(self.process.resident_mb(), step)
             if (seconds := int(time.monotonic() - started)) > told_at:
                 self._supervision.progress(f"{self._label}: {step}, for {(told_at := seconds)} s")
-            if time.monotonic() - started > _PATIENCE_SECONDS:
+            if time.monotonic() - started > _PATIENCE_SECONDS and not self._target.board:
                 stood_still += self._supervision.turns.give_way()
                 self._resume()
-            if time.monotonic() > deadline + stood_still:
+            if time.monotonic() > deadline + stood_still + silent:
                 limit = self._supervision.timeout
                 raise self._stop("timeout", f"was still {step} at its time limit of {limit:g} s (--timeout)")
 
@@ -212,8 +226,9 @@ class Child:
 
     def _note_memory(self, megabytes: float, step: str) -> None:
         self.peak_mb = max(self.peak_mb, megabytes)
-        if megabytes > self._memory_mb:
-            raise self._stop("crash", f"went over its memory limit of {self._memory_mb} MiB (--memory) while {step}")
+        limit = min(self._supervision.memory_mb or math.inf, int(self.process.usable_memory() * 0.8 / 2**20))
+        if megabytes > limit:
+            raise self._stop("crash", f"went over its memory limit of {limit} MiB (--memory) while {step}")
 
     def _stop_if_cancelled(self) -> None:
         if self._supervision.cancel.is_set():
@@ -221,7 +236,9 @@ class Child:
 
     def _stop(self, outcome: Outcome, what: str) -> RunError:
         self.process.kill()
-        return RunError(outcome, f"{self._label} {what}.", self.log_tail())
+        error = self.process.fault() or RunError(outcome, f"{self._label} {what}.")
+        error.log = self.log_tail()
+        return error
 
 
 def _said_once(error: str, log: str) -> tuple[str, str]:

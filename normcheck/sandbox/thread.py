@@ -44,7 +44,7 @@ def _started(how: Start) -> Iterator["ThreadProcess"]:
             process.kill()
 
 
-class ThreadProcess:
+class ThreadProcess(Process):
     """A thread that answers requests as a child does."""
 
     def __init__(self, folder: Path, log: int) -> None:

@@ -1,13 +1,23 @@
 """The transport: how a child is started, and how files are exchanged with it. `local.py` has the plain one."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Protocol
 
+from normcheck.sandbox.host import usable_memory
+from normcheck.schema.results import Outcome
 from normcheck.schema.targets import Target
+
+
+class RunError(Exception):
+    """What ends a run early, with the outcome that it gives."""
+
+    def __init__(self, outcome: Outcome, message: str, log: str = "") -> None:
+        super().__init__(message)
+        self.outcome, self.message, self.log = outcome, message, log
 
 
 @dataclass(frozen=True)
@@ -22,6 +32,9 @@ class Start:
     # Whether the child will be timed, and so must be a process like any that a user starts.
     timed: bool
     cancel: threading.Event
+    # The seconds for which it may wait for a machine that someone else has, and who is told of that.
+    patience: float = 0
+    progress: Callable[[str], None] = lambda step: None
 
 
 class Process(Protocol):
@@ -46,6 +59,18 @@ class Process(Protocol):
 
     def resident_mb(self) -> float:
         """The memory that it uses now."""
+
+    def usable_memory(self) -> int:
+        """The bytes of memory that its machine has."""
+        return usable_memory()
+
+    def silent_seconds(self) -> float:
+        """For how long in all its machine has not answered. That time is not the model's."""
+        return 0
+
+    def fault(self) -> RunError | None:
+        """After `kill`: the error of its machine, if that has failed. How the child ended then means nothing."""
+        return None
 
     def leave_alone(self, seconds: float) -> None:
         """Do nothing for this long that could disturb the child's timing."""

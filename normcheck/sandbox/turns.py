@@ -101,6 +101,11 @@ class Turns:
     def alone(self) -> Iterator[None]:
         yield
 
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Let others time while this run only waits for a board."""
+        yield
+
 
 class HostTurns(Turns):
     """The turns of a run among the other workers of its host. Call `give_way` to begin and `close` to end."""
@@ -127,6 +132,14 @@ class HostTurns(Turns):
 
     def close(self) -> None:
         self._busy.close()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        self.close()
+        try:
+            yield
+        finally:
+            self.give_way()
 
     @contextmanager
     def alone(self) -> Iterator[None]:

@@ -28,7 +28,8 @@ class Device(Document):
     kind: Literal["cpu", "gpu", "npu"]
     available: bool
     reason: str | None = Field(default=None, description="Why it is not available.")
-    id: Text | None = Field(default=None, description="The hardware, such as 'cpu' or 'cuda.0'.")
+    id: Text | None = Field(default=None, description="The hardware, such as 'cpu', 'cuda.0' or 'pi.cpu'.")
+    board: Text | None = None
     index: int = 0
     name: str | None = None
     software: bool = False

@@ -189,7 +189,10 @@ class Host(Document):
 class Environment(Document):
     """Where the run took place, as observed. Fields stay null when it ended before they could be read."""
 
-    host: Host
+    host: Host = Field(description="The machine that ran the target. With `board=` that is the board.")
+    board: str | None = None
+    temperature_c: float | None = Field(default=None, description="A board's hottest sensor, as its timing ended.")
+    clock_mhz: float | None = Field(default=None, description="A board's fastest core, at the same moment.")
     runtime: str
     runtime_version: str | None = None
     device: str | None = None

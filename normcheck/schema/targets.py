@@ -10,7 +10,7 @@ from normcheck.errors import InputError, suggest
 from normcheck.runtimes.base import Adapter, DeviceType
 
 PRECISIONS = ("f32", "tf32", "f16", "bf16")
-_COMMON_KEYS = ("precision", "threads", "optimize", "index", "pool", "env")
+_COMMON_KEYS = ("precision", "threads", "optimize", "index", "pool", "env", "board")
 _BOOLEANS = {"true": "true", "1": "true", "on": "true", "false": "false", "0": "false", "off": "false"}
 _WORD = re.compile(r"[A-Za-z0-9][\w.-]{0,63}", re.ASCII)
 
@@ -41,6 +41,8 @@ class Target:
                 if key.lower() in keys:
                     raise InputError(f"{key!r} is given twice")
                 keys[key.lower()] = bare._canonical_value(key.lower(), value)
+            if {"env", "board"} <= keys.keys():
+                raise InputError("env names a Python on this machine. For another one on a board, name a second board")
         except InputError as error:
             raise InputError(f"target {text!r}: {error}") from None
         defaults = {"precision": bare.device_type.precision, "optimize": "true", "index": "0"}
@@ -67,7 +69,7 @@ class Target:
             return str(int(value))
         if key == "pool":
             return check_word(key, value)
-        if key == "env":
+        if key in ("env", "board"):
             # It is part of a variable's name, where letter case and dashes do not survive.
             return check_word(key, value).lower().replace("-", "_").replace(".", "_")
         option = self.adapter.options.get(key)
@@ -108,6 +110,15 @@ class Target:
         return int(self.keys.get("index", 0))
 
     @property
+    def board(self) -> str | None:
+        return self.keys.get("board")
+
+    @property
+    def has_own_python(self) -> bool:
+        """Whether it runs in another Python than the caller's, and so perhaps on another processor."""
+        return "env" in self.keys or "board" in self.keys
+
+    @property
     def own_options(self) -> dict[str, str]:
         return {key: value for key, value in self.keys.items() if key in self.adapter.options}
 
@@ -121,8 +132,8 @@ class Target:
         return {key: value for key, value in self.own_options.items() if self.adapter.options[key].check_file}
 
     def as_probed(self) -> "Target":
-        """Keep only what a probe finds out: the device, the environment and the build's back end."""
-        return self.without(*(self.keys.keys() - self.probed_options.keys() - {"env"}))
+        """Keep only what a probe finds out: the device, the board, the environment and the build's back end."""
+        return self.without(*(self.keys.keys() - self.probed_options.keys() - {"env", "board"}))
 
     def having(self, **keys: str) -> "Target":
         return replace(self, keys=self.keys | keys)

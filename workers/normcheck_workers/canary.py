@@ -6,7 +6,8 @@ It runs:
   been idle for 10 s, and a software device waits for that moment or for its first run;
 - at the service's interval, between runs, on all runtimes;
 - after a crash or a timeout, before that result is reported, on the runtimes used since the last good canary;
-- on the same after a mismatch, a refusal, a fallback or an absent device, at most once a minute.
+- on the same after a mismatch, a refusal, a fallback or an absent device, at most once a minute;
+- on a board, on the same after every run that ends as `error` or `unavailable`.
 
 The device is quarantined if it gives a wrong answer on any runtime; if it crashes, hangs for 120 s or finds no device
 twice in a row; or if every runtime refuses it, or one that has run it before. If it cannot be set up, as on a full
@@ -27,6 +28,7 @@ from onnx import TensorProto, helper, numpy_helper
 from normcheck.errors import InputError
 from normcheck.plan import make_plan
 from normcheck.plan.request import JobRequest, make_request
+from normcheck.sandbox.boards.transport import is_board_failure
 from normcheck.schema.fleet import CanaryResult, Standing
 from normcheck.schema.options import Options, Rule
 from normcheck.schema.results import Outcome, RunResult
@@ -81,7 +83,8 @@ class Canary:
         if standing.canary_wanted or moment - self._all_checked_at >= period or (quiet and left_out):
             return list(self._jobs)
         # Software devices share the CPU, and would hold up its first run.
-        if not self._has_run and (work_waits or not self._engine.offer.devices[0].software):
+        own = self._engine.offer.devices[0]
+        if not self._has_run and (work_waits or own.board or not own.software):
             return list(self._jobs)[:1]
         return None
 
@@ -91,6 +94,8 @@ class Canary:
         self._used.add(runtime)
         lately = runtime in self._tried and self._active_at - self._checked_at < _SOON_SECONDS
         doubt = outcome in ("crash", "timeout") or (outcome in ("mismatch", "unavailable", *_REFUSALS) and not lately)
+        # A board that is gone would end every queued run in moments.
+        doubt |= bool(self._engine.offer.devices[0].board) and outcome in ("error", "unavailable")
         return ([one for one in self._jobs if one in self._used] or list(self._jobs)[:1]) if doubt else None
 
     def check(self, targets: Sequence[str], cancel: threading.Event) -> CanaryResult:
@@ -116,7 +121,7 @@ class Canary:
             if run.outcome == "pass":
                 right.append(target)
                 self._proven.add(target)
-            elif run.outcome in ("error", "cancelled", "inconclusive"):
+            elif run.outcome in ("error", "cancelled", "inconclusive") and not is_board_failure(run.message):
                 return _result(None, f"The canary could not be run on {target}: {run.message}")
             elif run.outcome in _REFUSALS and target not in self._proven:
                 # A back end may lack an operator. One that has run the model before has no such excuse.
@@ -128,11 +133,13 @@ class Canary:
     def _try(self, target: str, cancel: threading.Event) -> RunResult:
         job = self._jobs[target]
         # A worker that offers a real device fails its canary when a software one has taken that one's place.
-        spec = job.spec.model_copy(update={"allow_software": self._engine.offer.devices[0].software})
+        offered = next(device for device in self._engine.offer.devices if device.target == target)
+        spec = job.spec.model_copy(update={"allow_software": offered.software})
         attempt = partial(self._engine.run, spec, lambda spec: nullcontext(job.locate), target, cancel)
         run = attempt()
         # A wrong answer gets no second chance. A device that was only out of breath does.
-        if run.outcome in ("crash", "timeout", "unavailable") or (run.outcome in _REFUSALS and target in self._proven):
+        faltered = run.outcome in ("crash", "timeout", "unavailable") or is_board_failure(run.message)
+        if faltered or (run.outcome in _REFUSALS and target in self._proven):
             cancel.wait(_SETTLE_SECONDS)
             run = attempt()
         return run

@@ -44,8 +44,9 @@ class DeviceEngine:
         reproducers: Path | None = None,
     ) -> RunResult:
         """Do one run. Whatever goes wrong is a result, except an outage of the service while files are fetched."""
-        # A software device is the CPU.
-        device = "cpu" if self.offer.devices[0].software else self.offer.devices[0].id
+        # A software device is its machine's CPU.
+        own = self.offer.devices[0]
+        device = f"{own.board}.cpu" if own.board and own.software else "cpu" if own.software else own.id
         try:
             own_target = self._on_own_device(target)
             own_reference = self._on_own_device(reference) if reference else None

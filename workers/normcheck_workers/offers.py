@@ -18,6 +18,12 @@ class NativeCode:
     allow_uploaded: bool = False
 
 
+def absent_boards(devices: Sequence[Device]) -> dict[str, str]:
+    """Give the boards on which nothing opened, each with the reason."""
+    opened = {device.board for device in devices if device.available}
+    return {one.board: one.reason or "" for one in reversed(devices) if one.board and one.board not in opened}
+
+
 def make_offers(
     devices: Sequence[Device],
     code: NativeCode,
@@ -27,17 +33,20 @@ def make_offers(
 ) -> list[WorkerOffer]:
     """Make one worker's offer for each piece of hardware.
 
-    `only` holds device ids such as `cuda.1`, or kinds such as `gpu`.
+    `only` holds device ids such as `cuda.1`, kinds such as `gpu`, or names of boards. A board that does not open now
+    is no error, since it may yet come.
     """
     by_id: dict[str, list[Device]] = {}
-    for device in devices:
+    # The first of each stands for its hardware, and so must not be a Python under an emulator.
+    for device in sorted(devices, key=lambda device: device.software and device.kind == "cpu"):
         if device.id:
             by_id.setdefault(device.id, []).append(device)
-    names = {key: {key, key.partition(".")[0], own[0].kind} for key, own in by_id.items()}
-    wanted = {name.lower() for name in only}
+    names = {key: {key, key.partition(".")[0], own[0].board or own[0].kind} for key, own in by_id.items()}
+    wanted, awaited = {name.lower() for name in only}, absent_boards(devices)
     for name in wanted.difference(*names.values()):
-        raise InputError(f"no device {name!r} opens here (`normcheck devices` says why): {suggest(name, by_id)}")
-    if not by_id:
+        if name.partition(".")[0] not in awaited:
+            raise InputError(f"no device {name!r} opens here (`normcheck devices` says why): {suggest(name, by_id)}")
+    if not (by_id or awaited):
         raise InputError("no device opens here. `normcheck devices` says why.")
     if host_name and not (host_name.isprintable() and len(host_name) <= 200):
         raise InputError("--host-name must be up to 200 printable characters.")

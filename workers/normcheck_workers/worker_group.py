@@ -3,23 +3,27 @@
 import logging
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from celery import Celery
 
 from normcheck.cache.blobs import Lend
-from normcheck.client import Client
+from normcheck.client import Client, OutageError
+from normcheck.errors import InputError, ServiceError
+from normcheck.execute.devices import probe_board
 from normcheck.schema.broker import CLAIM_TASK, celery_settings
-from normcheck.schema.fleet import WorkerOffer
+from normcheck.schema.fleet import Device, WorkerOffer
 from normcheck_workers.canary import Canary, built_in_job, job_from_file
 from normcheck_workers.device_engine import DeviceEngine
-from normcheck_workers.offers import NativeCode
+from normcheck_workers.offers import NativeCode, absent_boards
 from normcheck_workers.worker import DeviceWorker
 
 logger = logging.getLogger(__name__)
 # Longer than one poll of Redis. Without it, a connection that died in silence is never noticed.
 _SOCKET_SECONDS = 30
+# The longest pause between two tries of a board that is off.
+_LOOK_SECONDS = 30
 
 
 class WorkerGroup:
@@ -35,14 +39,44 @@ class WorkerGroup:
         canaries: Sequence[Path] = (),
     ) -> None:
         self._scratch = tempfile.TemporaryDirectory(prefix="normcheck-canary-")
-        self._workers = []
-        for offer in offers:
-            engine, target = DeviceEngine(offer, code), offer.devices[0].target
-            jobs = [job_from_file(model, target) for model in canaries]
-            jobs.append(built_in_job(Path(tempfile.mkdtemp(dir=self._scratch.name)), target))
-            self._workers.append(DeviceWorker(engine, Canary(engine, jobs), client, lend))
+        self._client, self._lend, self._code, self._canaries = client, lend, code, canaries
+        self._workers = list(map(self._worker_for, offers))
         self._broker_url = broker_url
         self._consumers: list[threading.Thread] = []
+        self._stopping, self._changing = threading.Event(), threading.Lock()
+
+    def _worker_for(self, offer: WorkerOffer) -> DeviceWorker:
+        engine, target = DeviceEngine(offer, self._code), offer.devices[0].target
+        jobs = [job_from_file(model, target) for model in self._canaries]
+        jobs.append(built_in_job(Path(tempfile.mkdtemp(dir=self._scratch.name)), target))
+        return DeviceWorker(engine, Canary(engine, jobs), self._client, self._lend)
+
+    def await_boards(self, found: Sequence[Device], offers_for: Callable[[list[Device]], list[WorkerOffer]]) -> None:
+        """Keep trying each board that did not open among the `found` devices, and start its workers once it does."""
+        for name, reason in absent_boards(found).items():
+            logger.warning("the board %s does not open, and is tried again until it does: %s", name, reason)
+            others = [device for device in found if device.board != name]
+            threading.Thread(target=self._await_board, args=(name, others, offers_for), daemon=True).start()
+
+    def _await_board(
+        self, name: str, others: list[Device], offers_for: Callable[[list[Device]], list[WorkerOffer]]
+    ) -> None:
+        pause = 1
+        while not self._stopping.wait(pause) and absent_boards(own := probe_board(name)):
+            pause = min(2 * pause, _LOOK_SECONDS)
+        while not self._stopping.is_set():
+            try:
+                with self._changing:
+                    known = {worker.offer.name for worker in self._workers}
+                    new = (one for one in offers_for([*others, *own]) if one.name not in known)
+                    self._workers += map(self._worker_for, () if self._stopping.is_set() else new)
+                    self.start()
+                return
+            except OutageError:
+                self._stopping.wait(2)
+            except (InputError, ServiceError) as error:
+                logger.error("the board %s gets no worker: %s", name, error)
+                return
 
     def start(self) -> None:
         """Register and start each worker that is not running yet. After an outage, call it again for the rest."""
@@ -61,6 +95,8 @@ class WorkerGroup:
         return all(worker.is_working() and consumer.is_alive() for worker, consumer in started)
 
     def stop(self, *, finish_runs: bool) -> None:
+        with self._changing:
+            self._stopping.set()
         for worker in self._workers:
             worker.stop() if finish_runs else worker.abandon()
         for worker in self._workers:

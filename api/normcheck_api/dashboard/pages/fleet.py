@@ -22,13 +22,20 @@ def fleet_page(request: Request, service: TheService) -> Response:
         for target in {device.target for device in worker.devices}
     )
     known = {device.target for worker in fleet for device in worker.devices}
+    targets = sorted(known | waiting.keys(), key=lambda target: (target not in waiting, target))
     return render(
         request,
         "fleet.html",
         workers=sorted(fleet, key=lambda worker: (worker.state != "quarantined", worker.state == "offline")),
         states=Counter(worker.state for worker in fleet),
         runs=overview.run_names(service.database, [worker.run_id for worker in fleet if worker.run_id]),
-        targets=sorted(known | waiting.keys(), key=lambda target: (target not in waiting, target)),
+        targets=targets,
         waiting=waiting,
-        serving=serving,
+        serving={target: serving[_on_its_machine(target)] for target in targets},
     )
+
+
+def _on_its_machine(target: str) -> str:
+    """Give a target with only those keys that say where it runs. It is not parsed, as only a worker may know it."""
+    head, *keys = target.split(",")
+    return ",".join([head, *(key for key in keys if key.startswith("board="))])
