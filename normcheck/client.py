@@ -23,6 +23,7 @@ from normcheck.schema.fleet import (
     Heartbeat,
     HeartbeatReply,
     LeaseReply,
+    MadeExpectation,
     Registration,
     Standing,
     WorkerList,
@@ -151,6 +152,10 @@ class Client:
     def heartbeat(self, worker_id: str, beat: Heartbeat) -> HeartbeatReply:
         response = self._send("POST", f"/workers/{worker_id}/heartbeat", json=beat.model_dump(), timeout=10)
         return self._read(HeartbeatReply, response)
+
+    def finish_expectation(self, worker_id: str, made: MadeExpectation) -> bool:
+        answer = self._send("POST", f"/workers/{worker_id}/expectation", json=made.model_dump(mode="json"))
+        return self._read(LeaseReply, answer).held
 
     def report_canary(self, worker_id: str, result: CanaryResult) -> Standing:
         return self._read(Standing, self._send("POST", f"/workers/{worker_id}/canary", json=result.model_dump()))

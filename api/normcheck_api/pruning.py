@@ -8,7 +8,7 @@ from functools import partial
 from normcheck.errors import ServiceError
 from normcheck.schema.service import Amount, PruneReport
 from normcheck_api.service import Service
-from normcheck_api.store import retention
+from normcheck_api.store import expectations, retention
 
 logger = logging.getLogger(__name__)
 _PERIOD_SECONDS = 3600
@@ -49,13 +49,24 @@ def prune(service: Service, days: float, *, dry_run: bool, stop: threading.Event
     return report
 
 
+def remove_spent_expectations(service: Service) -> None:
+    """Remove the expectations of jobs that have ended. They are no record, so they need no period of retention."""
+    if spent := expectations.spent_blobs(service.database):
+        survey = retention.survey(service.database, lambda branch: True)
+        for sha256 in spent & survey.unneeded.keys():
+            retention.remove_blob(service.database, sha256, survey.moment, service.blobs.remove)
+        expectations.forget_blobs(service.database, spent - survey.only_held.keys())
+
+
 def prune_until(service: Service, stop: threading.Event) -> None:
-    """Prune by the hour until `stop` is set, if the operator has set a period of retention."""
+    """Prune by the hour until `stop` is set. With no period of retention, only spent expectations go."""
     days = service.settings.retention_days
     # Not at start: an operator who has just set the period gets time for a dry run.
-    while days and not stop.wait(min(_PERIOD_SECONDS, max(1, days * 86400))):
+    while not stop.wait(min(_PERIOD_SECONDS, max(1, days * 86400)) if days else _PERIOD_SECONDS):
         try:
-            prune(service, days, dry_run=False, stop=stop)
+            if days:
+                prune(service, days, dry_run=False, stop=stop)
+            remove_spent_expectations(service)
         except (ServiceError, OSError) as error:
             logger.warning("pruning stopped until its next turn: %s", error)
         except Exception:

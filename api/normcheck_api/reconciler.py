@@ -5,7 +5,7 @@ import threading
 import time
 
 from normcheck_api.service import Service
-from normcheck_api.store import queue, workers
+from normcheck_api.store import expectations, queue, workers
 from normcheck_api.store.database import DatabaseDownError
 
 logger = logging.getLogger(__name__)
@@ -19,6 +19,7 @@ def reconcile(service: Service, *, judge_workers: bool = True) -> None:
     if judge_workers:
         workers.remove_replaced(database, _HEARTBEATS_OF_GRACE * settings.heartbeat_seconds)
         queue.expire_leases(database)
+        expectations.expire_leases(database)
     waiting = queue.backlog(database)
     if not waiting:
         return
@@ -28,10 +29,11 @@ def reconcile(service: Service, *, judge_workers: bool = True) -> None:
         paused_timeout = _PAUSED_TIMEOUT if settings.queue_timeout is None else 0
         queue.watch_unserved(database, waiting, active, paused, paused_timeout)
     # The broker may have lost the task, or never have got it.
-    tasks = []
+    tasks, unmade = [], expectations.backlog(database)
     for one in queues:
         capabilities = one.offer.capabilities()
         suitable = sum(group.runs for group in waiting if group.needs <= capabilities)
+        suitable += one.offer.is_hosts_cpu and any(needs <= capabilities for needs in unmade)
         tasks += [one.name] * min(one.states["idle"], suitable)
     service.dispatcher.wake(tasks)
 

@@ -1,14 +1,16 @@
 """The parts that a request or the reconciler works with, and the way of a job into them."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from starlette.exceptions import HTTPException
 
 from normcheck.errors import InputError, quoted
+from normcheck.plan import Plan
 from normcheck.schema.broker import IN_MEMORY
-from normcheck.schema.fleet import can_serve, needs
+from normcheck.schema.fleet import WorkerOffer, can_serve, expectation_needs, needs
 from normcheck.schema.results import Job
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
@@ -88,6 +90,7 @@ class Service:
             wanted = [its_needs(target, reference, online) for target in targets]
         timeout = self.settings.default_queue_timeout if spec.queue_timeout is None else spec.queue_timeout
         admit = partial(self.quota.admit, caller.token_id)
+        shared = _expectation_needs(plan, reference)
         job = jobs.create(
             self.database,
             spec,
@@ -98,12 +101,27 @@ class Service:
             caller.token_id,
             admit,
             plan.needs_of_files,
+            shared,
         )
         logger.info("accepted %s", spec.model_name, extra={"job_id": job.id})
-        self.dispatcher.wake(name for each in wanted for name, offer in offers.items() if can_serve([offer], each))
+        self.wake([*wanted, *filter(None, [shared])], offers)
         return job
+
+    def wake(self, wanted: Sequence[frozenset[str]], offers: Mapping[str, WorkerOffer]) -> None:
+        """Wake a worker for each of these needs, in each queue that can serve it."""
+        self.dispatcher.wake(name for each in wanted for name, offer in offers.items() if can_serve([offer], each))
 
     def cancel(self, job_id: str, caller: Caller) -> None:
         if not caller.may("admin") and tokens.sender_of(self.database, job_id) not in (None, caller.token_id):
             raise HTTPException(403, "another token sent this job. Only that one or an admin's can cancel it.")
         queue.cancel(self.database, job_id)
+
+
+def _expectation_needs(plan: Plan, reference: Target | None) -> frozenset[str] | None:
+    """List what making the job's expectation asks of a worker. None if its runs have nothing to share."""
+    if plan.model.info.opaque:  # only a run's device can tell what its inputs are
+        return None
+    # Stored outputs need no reference, but their floors are measured on the format's usual one.
+    if reference is None and plan.model.format.name == "onnx" and set(plan.spec.checks) - {"signature"}:
+        reference = Target.parse(plan.model.format.references[0])
+    return expectation_needs(plan.spec, reference, plan.needs_of_files) if reference else None

@@ -52,7 +52,7 @@ def drain(
     """Let workers finish their runs and take no others, even after a restart."""
     with connect(admin=True) as client:
         ids = {one.id for one in _order(client, which, "drain")}
-        while wait and any(one.id in ids and one.run_id for one in client.workers().workers):
+        while wait and any(one.id in ids and one.job_id for one in client.workers().workers):
             time.sleep(0.5)
 
 
@@ -88,7 +88,7 @@ def _row(worker: Worker) -> tuple[str, ...]:
         worker.state + (", drained" if worker.drained and not worker.state.startswith("drain") else ""),
         f"{_span(worker.heartbeat_age_seconds)} ago",
         canary,
-        worker.run_id or "-",
+        worker.run_id or ("a job's reference" if worker.job_id else "-"),
         f"{device.name or device.kind}{' (software)' if device.software else ''}",
         worker.pool or "-",
         worker.host.normcheck,

@@ -32,6 +32,13 @@ def find_change(plan: Plan, base: Model, base_target: Target, run: Callable[[Pla
     return measured_change(result, str(reference))
 
 
+def plan_against(plan: Plan, base: Model) -> Plan | None:
+    """The first plan that `find_change` runs, if the base then is on a plain runtime."""
+    if plan.spec.checks and plan.model.hashes != base.hashes and (reference := _plain_runtime(plan, base)):
+        return replace(with_original(_for_answers(plan), base), reference=reference)
+    return None
+
+
 def _for_answers(plan: Plan) -> Plan:
     """The job with only the calls that give new answers, and with no expected outputs of its own."""
     checks = ["first_run", *(check for check in plan.spec.checks if check == "changed_input")]
@@ -49,8 +56,11 @@ def _for_answers(plan: Plan) -> Plan:
 
 def _references(plan: Plan, base: Model, base_target: Target) -> Iterator[Target]:
     """Where to run the base: on a plain runtime or, if that cannot, where it is timed."""
-    plain = filter(None, (plan.reference, *map(Target.parse, base.format.references)))
-    first = next((one for one in plain if base.format.name in one.adapter.formats and is_installed(one)), None)
-    if first and first != base_target:
+    if (first := _plain_runtime(plan, base)) and first != base_target:
         yield first
     yield base_target
+
+
+def _plain_runtime(plan: Plan, base: Model) -> Target | None:
+    plain = filter(None, (plan.reference, *map(Target.parse, base.format.references)))
+    return next((one for one in plain if base.format.name in one.adapter.formats and is_installed(one)), None)

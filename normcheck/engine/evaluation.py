@@ -17,6 +17,7 @@ from normcheck.errors import InputError
 from normcheck.execute import readable_by
 from normcheck.execute.placement import observe_fallback, stage_for
 from normcheck.execute.stream import answers
+from normcheck.expect.cache import OfMachine
 from normcheck.expect.predictions import Predicted, Readings, kept_predictions
 from normcheck.judge.tally import Tally
 from normcheck.metrics import Answer, choose_metrics, load_metric, uses_labels
@@ -118,6 +119,11 @@ class Evaluation:
         self._supervision.progress("judging the metrics")
         return [self._result(tally) for tally in tallies]
 
+    def ask(self, rival: Rival) -> None:
+        """Only have a rival's predictions made and kept."""
+        with self._opinion(rival):
+            pass
+
     def _tally(self, stream: Iterator[Answer], readings: Readings, opinions: Sequence[_Opinion]) -> list[Tally]:
         classes, metrics = self._dataset.classes, list(zip(self._names, readings, self._labelled, strict=True))
         readers = [load_metric(name)(classes, reading) for name, reading, _ in metrics]
@@ -171,9 +177,10 @@ class Evaluation:
                     facts = [
                         [self._key(feed, spec), feed.batch_size, self._names, _versions(self._names)],
                         [model.hashes, list(model.outputs), paired and repr(paired.pairing.outputs)],
-                        [(name, str(path), path.stat().st_mtime_ns) for name, path in model.custom_ops.items()],
-                        [str(rival.target), seen.runtime_version, seen.device_name, seen.driver_version],
-                        [host.cpu, host.normcheck],
+                        str(rival.target),
+                        OfMachine((name, str(at), at.stat().st_mtime_ns) for name, at in model.custom_ops.items()),
+                        OfMachine([seen.runtime_version, seen.device_name, seen.driver_version]),
+                        OfMachine([host.cpu, host.normcheck]),
                     ]
                     readings, predicted = stack.enter_context(kept_predictions(facts, predict))
             except RunError as error:

@@ -19,7 +19,7 @@ from normcheck.sandbox.host import is_installed, this_host
 from normcheck.sandbox.machine import lacks_vnni
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.options import Rule
-from normcheck.schema.results import Environment
+from normcheck.schema.results import Environment, RunResult
 from normcheck.schema.targets import Target
 from normcheck.signature import COMPARABLE, Tensors
 
@@ -34,6 +34,13 @@ def with_other_opinions(judged: Judged, target: Target, trace: Trace, supervisio
     if _needs_second_opinion(judged, target):
         return _with_second_opinion(judged, target, trace, supervision)
     return judged
+
+
+def hear_witnesses(plan: Plan, expectation: Expectation, target: Target, supervision: Supervision) -> None:
+    """Get the second opinion that a target would need if it gave the reference's own answers, for the cache."""
+    judged = Judged(plan, expectation, RunResult(outcome="pass"))
+    if plan.reference and _needs_second_opinion(judged, target):
+        _with_second_opinion(judged, target, _as_trace(plan.reference, expectation.samples, expectation), supervision)
 
 
 def _may_be_stale(judged: Judged, trace: Trace) -> bool:

@@ -16,7 +16,7 @@ from normcheck.tensors.shapes import spelt
 def add_sweep(result: RunResult, plan: Plan, target: Target, run: Callable[[Plan], RunResult]) -> None:
     """Add each point to a run's result as it comes. The worst one then decides. `run` judges a plan."""
     for point in plan.sweep:
-        with replace(point, reference=plan.reference or _reference_for(point, target)).staged() as staged:
+        with with_reference(point, plan, target).staged() as staged:
             found = run(staged)
         if found.outcome == "cancelled":
             raise RunError("cancelled", found.message or "")
@@ -34,6 +34,10 @@ def add_sweep(result: RunResult, plan: Plan, target: Target, run: Callable[[Plan
             if verdict_of([one.outcome]) == verdict:
                 weigh(result, one.outcome, f"At {spelt(one.shapes)} of the sweep: {one.message}")
                 return
+
+
+def with_reference(point: Plan, plan: Plan, target: Target) -> Plan:
+    return replace(point, reference=plan.reference or _reference_for(point, target))
 
 
 def _reference_for(point: Plan, target: Target) -> Target | None:

@@ -1,20 +1,18 @@
 """A reference's predictions on a data set, in a file of the cache. They are written and read a part at a time."""
 
-import hashlib
 import json
-import os
 import shutil
 import tempfile
-import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from normcheck.cache import cache_folder, trim_cache
+from normcheck.expect.cache import CachedFile
 from normcheck.sandbox.wire import joined, split
 from normcheck.signature import Array
 
@@ -32,23 +30,27 @@ class Predicted(NamedTuple):
 
 @contextmanager
 def kept_predictions(
-    facts: object, predict: Callable[[], tuple[Readings, Iterable[Predicted]]]
+    facts: Sequence[object], predict: Callable[[], tuple[Readings, Iterable[Predicted]]]
 ) -> Iterator[tuple[Readings, Iterator[Predicted]]]:
     """What `predict` gives, or gave for the same facts. A damaged or unwritable cache only costs time.
 
-    The file stays open, so a trim of the cache cannot take it away in the middle of a run.
+    The file stays open, so a trim of the cache cannot take it away in the middle of a run. Give the facts of
+    this machine as `OfMachine`, so that other workers can use the predictions too.
     """
-    name = f"{hashlib.sha256(json.dumps(facts).encode()).hexdigest()}.zip"
+    kept = CachedFile(facts, ".zip")
     with ExitStack() as stack:
         archive = None
-        with suppress(OSError, EOFError, zipfile.BadZipFile, zlib.error):
-            found = stack.enter_context(zipfile.ZipFile(cache_folder("references") / name))
-            archive = found if found.testzip() is None and found.namelist()[:1] == ["readings"] else None
-            os.utime(cache_folder("references") / name)
+        for path in kept.places():
+            with suppress(OSError, EOFError, zipfile.BadZipFile, zlib.error):
+                found = stack.enter_context(zipfile.ZipFile(path))
+                if found.testzip() is None and found.namelist()[:1] == ["readings"]:
+                    archive = found
+                    kept.note_use(path)
+                    break
         if archive is None:
             file = stack.enter_context(tempfile.TemporaryFile())
             _write(file, *predict())
-            _keep(file, name)
+            kept.write(partial(_copy, file))
             archive = stack.enter_context(zipfile.ZipFile(file))
         yield json.loads(archive.read("readings")), _read(archive)
 
@@ -92,13 +94,6 @@ def _read(archive: zipfile.ZipFile) -> Iterator[Predicted]:
         yield from map(Predicted, samples.tolist(), zip(*columns, strict=True))
 
 
-def _keep(file: IO[bytes], name: str) -> None:
-    with suppress(OSError):
-        partial = cache_folder("references") / f"{uuid.uuid4().hex}.zip"
-        try:
-            file.seek(0)
-            with partial.open("wb") as copy:
-                shutil.copyfileobj(file, copy)
-            trim_cache(partial.replace(partial.with_name(name)))
-        finally:
-            partial.unlink(missing_ok=True)
+def _copy(file: IO[bytes], to: IO[bytes]) -> None:
+    file.seek(0)
+    shutil.copyfileobj(file, to)

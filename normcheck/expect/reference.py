@@ -114,7 +114,7 @@ class Reference:
         inputs = plan.to_reference(sample.inputs)
         entry = CacheEntry("truth, and whether it was widened", model, session, inputs)
         if (arrays := entry.read()) is not None:
-            self.was_widened = bool(arrays.pop())
+            self.was_widened, self.version = bool(arrays.pop()), entry.version
             return plan.from_reference(dict(zip(model.outputs, arrays, strict=True)))
         if not self.is_open:
             self._open(replace(model, as_truth=True), inputs)

@@ -10,6 +10,7 @@ import numpy as np
 
 from normcheck.expect.cache import CacheEntry
 from normcheck.expect.outlined import outlined
+from normcheck.expect.sharing import borrowed
 from normcheck.formats import onnx
 from normcheck.formats.onnx.simulation import MOST_GROWTH, PER_REDUCED_TERM, PER_TERM, Simulation, Trial, Upstream
 from normcheck.plan import Plan
@@ -77,8 +78,8 @@ class RoundedModel:
     def __init__(self, plan: Plan, simulation: Simulation, session: Session, stack: ExitStack) -> None:
         self._plan, self._session, self._stack = plan, session, stack
         self.simulation = simulation
-        # Then the reference's outputs are this model's exact ones.
-        self.is_on_reference = session.target == plan.reference
+        # Then the reference's outputs are this model's exact ones. Another machine's would add its own rounding.
+        self.is_on_reference = session.target == plan.reference and not borrowed()
         self.is_open = False
 
     @cached_property

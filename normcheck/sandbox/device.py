@@ -14,8 +14,11 @@ from normcheck.sandbox.turns import HostTurns, Lock
 
 
 @contextmanager
-def hold_device(device: str, cancel: threading.Event, transport: Transport) -> Iterator[Supervision]:
-    """Wait until no other run has the device, and hold it. A cancelled run stops waiting, and then starts nothing."""
+def hold_device(device: str | None, cancel: threading.Event, transport: Transport) -> Iterator[Supervision]:
+    """Wait until no other run has the device, and hold it. A cancelled run stops waiting, and then starts nothing.
+
+    Work that needs no device names none, and only takes its turns with the others.
+    """
     if sys.platform == "win32":
         yield Supervision(cancel=cancel, transport=transport)
         return
@@ -24,7 +27,8 @@ def hold_device(device: str, cancel: threading.Event, transport: Transport) -> I
     hosts = Path(os.environ.get("NORMCHECK_LOCK_DIR") or own).absolute()
     hosts.mkdir(parents=True, exist_ok=True)
     with closing(Lock(own / f"{device}.lock")) as lock, closing(HostTurns(hosts, cancel)) as turns:
-        lock.acquire(cancel)
+        if device:
+            lock.acquire(cancel)
         turns.give_way()
         # The children inherit the lock, so it outlasts a killed worker while they die.
         inherit = () if lock.descriptor is None else (lock.descriptor,)

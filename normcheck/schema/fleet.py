@@ -18,6 +18,8 @@ _REAL_DEVICE = "a device that is not software"
 # A worker ignores the fields of a job that it does not know, and keeps its own defaults. So each change that bears on a
 # verdict has a name here, workers list those that they have, and `needs` asks for them.
 FEATURES = ("placement", "base answers", "chain", "pytorch", "metrics")
+# The first member of the zip file that holds a job's expectation.
+EXPECTATION_MANIFEST = "normcheck-expectation.json"
 WorkerState: TypeAlias = Literal["idle", "busy", "draining", "drained", "quarantined", "offline"]
 
 
@@ -50,6 +52,14 @@ class WorkerOffer(Document):
     custom_ops: list[Text] = Field(default=[], description="The libraries that its operator installed.")
     allows_uploaded_code: bool = False
     features: list[Text] = Field(default=[], description="The changes to verdicts that its version has.")
+    expects_for: list[Text] = Field(
+        default=[],
+        description="The runtimes for whose runs it can make an expectation. With none, it uses none either.",
+    )
+
+    @property
+    def is_hosts_cpu(self) -> bool:
+        return self.devices[0].kind == "cpu" and not self.devices[0].board
 
     def capabilities(self) -> frozenset[str]:
         """List what the worker can do. It can take a run whose `needs` are all among these."""
@@ -57,6 +67,7 @@ class WorkerOffer(Document):
         found |= {f"custom op {name}" for name in self.custom_ops}
         found |= {UPLOADED_CODE} if self.allows_uploaded_code else set()
         found |= set(map(_feature, self.features))
+        found |= {f"expectations for {runtime}" for runtime in self.expects_for}
         found |= {_REAL_DEVICE} if self.devices[0].kind != "cpu" and not self.devices[0].software else set()
         for role, devices in (("target", self.devices), ("reference", self.references)):
             for device in devices:
@@ -126,6 +137,22 @@ def needs(
     return anywhere if can_serve(online, anywhere) and not can_serve(online, real) else real
 
 
+def expectation_needs(spec: JobSpec, reference: Target, of_files: frozenset[str]) -> frozenset[str] | None:
+    """List what a worker must have to make a job's expectation. None where each run had better make its own."""
+
+    def is_on_hosts_cpu(target: Target) -> bool:
+        return target.device_type.kind == "cpu" and not target.board
+
+    targets = list(map(Target.parse, spec.targets))
+    if not is_on_hosts_cpu(reference) or (len(targets) == 1 and is_on_hosts_cpu(targets[0])):
+        return None
+    if spec.base and spec.base.target:  # it need not have that device, but must know the adapter
+        targets.append(Target.parse(spec.base.target))
+        spec = spec.model_copy(update={"base": spec.base.model_copy(update={"target": None})})
+    found = needs(spec, reference.without("pool"), reference, of_files=of_files)
+    return found.union(f"expectations for {target.runtime}" for target in targets)
+
+
 def in_words(wanted: frozenset[str]) -> str:
     """Describe the worker that has these needs, for the message of a run that waits."""
     spelt = {UPLOADED_CODE: "leave to run uploaded code (--allow-uploaded-code)"}
@@ -159,7 +186,7 @@ class Worker(WorkerOffer):
     state: WorkerState
     drained: bool = Field(default=False, description="By an operator. It stays so through restarts, until resumed.")
     run_id: str | None = None
-    job_id: str | None = None
+    job_id: str | None = Field(default=None, description="With no `run_id`, it is making that job's expectation.")
     canary: Canary | None = Field(default=None, description="The latest.")
     last_good_canary: datetime | None = None
     last_heartbeat: datetime
@@ -211,6 +238,10 @@ class Claim(Lease):
     target: str
     reference: str | None
     spec: JobSpec
+    makes_expectation: bool = Field(default=False, description="Then it is for no run, and `run_id` is the job's id.")
+    expectation_sha256: str | None = Field(
+        default=None, description="The blob that another claim has made for the job."
+    )
 
 
 class Heartbeat(Document):
@@ -224,6 +255,11 @@ class LeaseReply(Document):
 
 class HeartbeatReply(LeaseReply, Standing):
     canary_seconds: float
+
+
+class MadeExpectation(Document):
+    lease: Lease
+    sha256: str | None = Field(pattern=SHA256, description="Already uploaded. Null if each run is to make its own.")
 
 
 class Finish(Document):

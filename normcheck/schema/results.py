@@ -205,6 +205,7 @@ class Environment(Document):
     fallback_nodes: list[str] = Field(default=[], description="Nodes that ran elsewhere; the first 200.")
     fallback_arithmetic: list[str] = Field(default=[], description="Those of them that do real arithmetic.")
     reference_version: str | None = None
+    expectation_from: str | None = Field(default=None, description="The worker that ran the reference for the job.")
 
 
 class Norms(Document):

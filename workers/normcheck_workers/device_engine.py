@@ -2,19 +2,24 @@
 
 import logging
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from normcheck.cache.blobs import Lend
 from normcheck.client import OutageError
 from normcheck.engine.pickled_tensors import unpickled
+from normcheck.engine.preparation import prepare
 from normcheck.engine.run import run_targets
 from normcheck.errors import InputError, ServiceError
-from normcheck.plan import make_plan
+from normcheck.expect.sharing import borrowing, making
+from normcheck.plan import Plan, make_plan
 from normcheck.sandbox.device import hold_device
 from normcheck.sandbox.forks import ForkServers
 from normcheck.sandbox.host import is_installed
 from normcheck.sandbox.local import LocalTransport
+from normcheck.sandbox.supervision import Supervision
 from normcheck.sandbox.transport import Transport
 from normcheck.schema.fleet import UPLOADED_CODE, WorkerOffer, needs
 from normcheck.schema.results import RunResult
@@ -42,26 +47,24 @@ class DeviceEngine:
         cancel: threading.Event,
         reference: str | None = None,
         reproducers: Path | None = None,
+        expectation: Path | None = None,
     ) -> RunResult:
-        """Do one run. Whatever goes wrong is a result, except an outage of the service while files are fetched."""
+        """Do one run. Whatever goes wrong is a result, except an outage of the service while files are fetched.
+
+        `expectation` is the file that a worker's `make_expectation` has written for the job.
+        """
         # A software device is its machine's CPU.
         own = self.offer.devices[0]
         device = f"{own.board}.cpu" if own.board and own.software else "cpu" if own.software else own.id
         try:
             own_target = self._on_own_device(target)
-            own_reference = self._on_own_device(reference) if reference else None
-            self._refuse_code(needs(spec, own_target, own_reference))
-            # Fetching and hashing the files would disturb another worker's timing too.
-            with hold_device(str(device), cancel, self.transport) as supervision, lend(spec) as locate:
-                plan = make_plan(self._with_base_here(spec), locate, self.code.installed)
-                # Planning starts nothing, and tells what the files really are.
-                self._refuse_code(plan.needs_of_files)
-                if plan.pickled_tensors:
-                    plan = make_plan(plan.spec, unpickled(spec, locate, supervision), self.code.installed)
-                    # The service could not see whether the stored outputs are enough.
-                    needed = plan.choose_reference(is_installed)
-                    own_reference = needed and (own_reference or needed)
-                [result] = run_targets(replace(plan, reference=own_reference), [own_target], supervision, reproducers)
+            with (
+                self._planned(spec, lend, own_target, reference, str(device), cancel) as (plan, supervision),
+                borrowing(expectation) if expectation else nullcontext() as shared,
+            ):
+                [result] = run_targets(plan, [own_target], supervision, reproducers)
+                if shared and shared.was_used and result.environment:
+                    result.environment.expectation_from = shared.maker
                 return result
         except OutageError:
             raise
@@ -70,6 +73,49 @@ class DeviceEngine:
         except Exception as error:
             logger.exception("internal error", extra={"worker": self.offer.name})
             return RunResult(outcome="error", message=f"Internal error on {self.offer.name}: {error!r}")
+
+    def make_expectation(
+        self, spec: JobSpec, lend: Lend, reference: str | None, cancel: threading.Event, file: Path
+    ) -> None:
+        """Write what the job's references give to a file, without the device. If that fails, the runs will say why."""
+        try:
+            targets = list(map(Target.parse, spec.targets))
+            with (
+                self._planned(spec, lend, targets[0], reference, None, cancel) as (plan, supervision),
+                making(file, self.offer.name),
+            ):
+                prepare(plan, targets, supervision)
+        except OutageError:
+            raise
+        except Exception as error:
+            file.unlink(missing_ok=True)
+            is_usual = isinstance(error, InputError | ServiceError | OSError)
+            logger.warning("no expectation: %s", error, exc_info=not is_usual, extra={"worker": self.offer.name})
+
+    @contextmanager
+    def _planned(
+        self,
+        spec: JobSpec,
+        lend: Lend,
+        target: Target,
+        reference: str | None,
+        device: str | None,
+        cancel: threading.Event,
+    ) -> Iterator[tuple[Plan, Supervision]]:
+        """Hold the device and the job's files, and give the job's plan for this worker."""
+        own_reference = self._on_own_device(reference) if reference else None
+        self._refuse_code(needs(spec, target, own_reference))
+        # Fetching and hashing the files would disturb another worker's timing too.
+        with hold_device(device, cancel, self.transport) as supervision, lend(spec) as locate:
+            plan = make_plan(self._with_base_here(spec), locate, self.code.installed)
+            # Planning starts nothing, and tells what the files really are.
+            self._refuse_code(plan.needs_of_files)
+            if plan.pickled_tensors:
+                plan = make_plan(plan.spec, unpickled(spec, locate, supervision), self.code.installed)
+                # The service could not see whether the stored outputs are enough.
+                needed = plan.choose_reference(is_installed)
+                own_reference = needed and (own_reference or needed)
+            yield replace(plan, reference=own_reference), supervision
 
     def _refuse_code(self, wanted: frozenset[str]) -> None:
         """The service should never send code that is not allowed here, but this machine's operator decides that."""

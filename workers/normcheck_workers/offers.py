@@ -7,7 +7,7 @@ from pathlib import Path
 from normcheck.errors import InputError, suggest
 from normcheck.sandbox.host import this_host
 from normcheck.schema.fleet import FEATURES, Device, WorkerOffer
-from normcheck.schema.targets import check_word
+from normcheck.schema.targets import check_word, known_targets
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ def make_offers(
             custom_ops=sorted(code.installed),
             allows_uploaded_code=code.allow_uploaded,
             features=list(FEATURES),
+            expects_for=sorted({target.runtime for target in known_targets()}),
             devices=own,
             references=own + (by_id.get("cpu", []) if key != "cpu" else []),
         )

@@ -17,10 +17,10 @@ from typing import TypeAlias, TypeVar
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, retry_if_not_exception_type, wait_fixed
 
 from normcheck.cache import Cache, trim_cache
-from normcheck.cache.blobs import Lend, sha256_of
+from normcheck.cache.blobs import BlobFolder, Lend, sha256_of
 from normcheck.client import Client, NotFoundError, OutageError
 from normcheck.errors import InputError, ServiceError
-from normcheck.schema.fleet import Claim, Finish, Heartbeat, Lease, Standing
+from normcheck.schema.fleet import Claim, Finish, Heartbeat, Lease, MadeExpectation, Standing
 from normcheck.schema.results import RunResult
 from normcheck.schema.spec import File, JobSpec, Locate
 from normcheck_workers.canary import Canary
@@ -160,14 +160,16 @@ class DeviceWorker:
             self._stopping.wait(_RETRY_SECONDS)
             return
         about = {"run_id": claim.run_id, "job_id": claim.job_id, "target": claim.target, "attempt": claim.attempt}
-        about["worker"] = self.offer.name
+        about = ({"job_id": claim.job_id} if claim.makes_expectation else about) | {"worker": self.offer.name}
         log = logging.LoggerAdapter(logger, about)
-        log.info("running %s", claim.spec.model_name)
+        log.info("making the expectation for %s" if claim.makes_expectation else "running %s", claim.spec.model_name)
         self._work = work
         try:
             if self._abandoning.is_set():
                 return
-            if outcome := self._run_and_report(claim, work, log):
+            if claim.makes_expectation:
+                self._make_expectation(claim, work, log)
+            elif outcome := self._run_and_report(claim, work, log):
                 logger.info("finished", extra=about | {"outcome": outcome})
             else:
                 log.info("dropped, as it is no longer this worker's")
@@ -177,12 +179,41 @@ class DeviceWorker:
         finally:
             self._work = None
 
+    def _make_expectation(self, claim: Claim, work: _Work, log: _Log) -> None:
+        """Make a job's expectation and store it. Whatever goes wrong, the job's runs are let go ahead."""
+        sha256 = None
+        try:
+            with tempfile.TemporaryDirectory(prefix="normcheck-", ignore_cleanup_errors=True) as scratch:
+                file = Path(scratch, "expectation.zip")
+                make = partial(
+                    self._engine.make_expectation, claim.spec, self._lend, claim.reference, work.cancel, file
+                )
+                _despite_outages(make, work.cancel, log)
+                if file.exists():
+                    _despite_outages(partial(self._client.upload, found := sha256_of(file), file), work.cancel, log)
+                    sha256 = found
+        except (ServiceError, InputError, OSError) as error:
+            log.warning("the expectation could not be stored: %s", error)
+        made = MadeExpectation(lease=work.lease, sha256=sha256)
+        _despite_outages(partial(self._client.finish_expectation, self._id, made), work.cancel, log)
+
+    def _fetch_expectation(self, claim: Claim, folder: Path, work: _Work, log: _Log) -> Path | None:
+        if not (sha256 := claim.expectation_sha256):
+            return None
+        try:
+            _despite_outages(partial(self._client.download, sha256, blobs := BlobFolder(folder)), work.cancel, log)
+        except (ServiceError, InputError, OSError) as error:
+            log.warning("the job's expectation cannot be had, so its reference runs here: %s", error)
+            return None
+        return blobs.path(sha256)
+
     def _run_and_report(self, claim: Claim, work: _Work, log: _Log) -> str | None:
         """Do a run and report its result. Gives the outcome, if the service took it."""
         try:
             with tempfile.TemporaryDirectory(prefix="normcheck-", ignore_cleanup_errors=True) as scratch:
                 run = partial(self._engine.run, claim.spec, self._lend, claim.target, work.cancel, claim.reference)
-                result = _despite_outages(lambda: run(Path(scratch)), work.cancel, log)
+                expectation = self._fetch_expectation(claim, Path(scratch, "blobs"), work, log)
+                result = _despite_outages(lambda: run(Path(scratch), expectation), work.cancel, log)
                 if result is None:
                     return None
                 # Before the report, so that a result from a broken device is never seen without its flag.

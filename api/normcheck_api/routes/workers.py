@@ -1,19 +1,22 @@
 """The fleet. Workers do everything through these routes, so lab machines hold no database password."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Path, Request, Response
 
 import normcheck
+from normcheck.cache.blobs import WrongContentError
 from normcheck.errors import InputError
 from normcheck.schema.fleet import (
+    EXPECTATION_MANIFEST,
     CanaryResult,
     Claim,
     Finish,
     Heartbeat,
     HeartbeatReply,
     LeaseReply,
+    MadeExpectation,
     Registration,
     Standing,
     Worker,
@@ -23,10 +26,12 @@ from normcheck.schema.fleet import (
 )
 from normcheck_api.routes import TheService, problems
 from normcheck_api.service import Service
-from normcheck_api.store import queue, totals, workers
+from normcheck_api.store import expectations, queue, totals, workers
 
 router = APIRouter(tags=["workers"])
 WorkerId = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
+# The name of a zip file's first member follows these.
+_ZIP_HEADER_BYTES = 30
 _UNKNOWN = problems({404: "The worker is not registered."})
 _INCOMPATIBLE = problems({409: "The worker's version does not suit the service's."})
 
@@ -94,16 +99,39 @@ def heartbeat(worker_id: WorkerId, beat: Heartbeat, service: TheService) -> Hear
     responses={204: {"description": "No queued run suits this worker, or it is paused."}, **_UNKNOWN, **_INCOMPATIBLE},
 )
 def claim_run(worker_id: WorkerId, service: TheService) -> Claim | Response:
-    """Give a worker its next run.
+    """Give a worker its next run, or a job's expectation to make.
 
     A worker that holds a run gets that one again, since the last answer may never have reached it.
     """
     presence = _heard_from(service, worker_id, Heartbeat())
     _require_compatible(presence.version)
-    claim = queue.held_by(service.database, worker_id)
+    database, seconds = service.database, service.settings.lease_seconds
+    claim = queue.held_by(database, worker_id) or expectations.held_by(database, worker_id)
     if claim is None and presence.standing.takes_runs:
-        claim = queue.claim(service.database, worker_id, presence.offer(), service.settings.lease_seconds)
+        offer = presence.offer()
+        if offer.expects_for and expectations.backlog(database):
+            active = [one.offer for one in workers.queues(database) for _ in range(one.active)]
+            claim = expectations.claim(database, worker_id, offer, active, seconds)
+        claim = claim or queue.claim(database, worker_id, offer, seconds)
     return claim or Response(status_code=204)
+
+
+@router.post("/workers/{worker_id}/expectation")
+def finish_expectation(worker_id: WorkerId, made: MadeExpectation, service: TheService) -> LeaseReply:
+    """Take a job's expectation, and let its runs start. A blob that is missing or no expectation counts as none."""
+    sha256 = made.sha256 if made.sha256 and _is_expectation(service, made.sha256) else None
+    wanted = expectations.finish(service.database, worker_id, made.lease, sha256)
+    if wanted:
+        service.wake(wanted, service.offers.by_queue(wanted))
+    return LeaseReply(held=wanted is not None)
+
+
+def _is_expectation(service: Service, sha256: str) -> bool:
+    """The workers of the job's runs may read that blob, so it must not be another job's model."""
+    if service.blobs.has(sha256):
+        with suppress(WrongContentError, FileNotFoundError), closing(service.blobs.read(sha256)) as chunks:
+            return next(chunks).startswith(EXPECTATION_MANIFEST.encode(), _ZIP_HEADER_BYTES)
+    return False
 
 
 @router.post("/workers/{worker_id}/finish")

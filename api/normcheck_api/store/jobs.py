@@ -21,7 +21,7 @@ from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
 from normcheck_api.store import metrics, queue
 from normcheck_api.store.database import Database, clock
-from normcheck_api.store.schema import attempts, dataset_runs, has_label, job_labels, jobs, runs
+from normcheck_api.store.schema import attempts, dataset_runs, expectations, has_label, job_labels, jobs, runs, workers
 
 _INSERT_RUNS = insert(runs)
 _HEADER = [jobs.c[name] for name in JobSummary.model_fields if name in jobs.c]
@@ -31,6 +31,11 @@ _RUNS_OF = (
     select(runs.c.job_id, *(runs.c[name] for name in _RUN_FIELDS))
     .where(runs.c.job_id.in_(bindparam("jobs")))
     .order_by(runs.c.number)
+)
+_MAKER = (
+    select(workers.c.name)
+    .join_from(expectations, workers, workers.c.id == expectations.c.worker_id)
+    .where(expectations.c.job_id == bindparam("job"), expectations.c.state == "running")
 )
 _BATCH = 2000
 _sibling = runs.alias("sibling")
@@ -96,8 +101,12 @@ def create(
     token_id: str | None = None,
     admit: Callable[[Connection], None] = lambda connection: None,
     of_files: frozenset[str] = frozenset(),
+    of_expectation: frozenset[str] | None = None,
 ) -> Job:
-    """Store a job and queue its runs. `admit` may refuse the job, inside the transaction that would store it."""
+    """Store a job and queue its runs, and its expectation if there are needs `of_expectation`.
+
+    `admit` may refuse the job, inside the transaction that would store it.
+    """
     job = {
         "id": uuid.uuid4().hex,
         "state": "queued",
@@ -127,6 +136,9 @@ def create(
                     {"id": uuid.uuid4().hex, "target": target, "needs": queue.encode(wanted), **fixed, **waiting}
                 )
             connection.execute(_INSERT_RUNS, rows)
+            if of_expectation:
+                queued = {"job_id": job["id"], "state": "queued", "attempt": 0, "queued_at": moment}
+                connection.execute(insert(expectations), queued | {"needs": queue.encode(of_expectation)})
     except IntegrityError:
         if earlier := idempotency_key and find_by_key(database, idempotency_key, spec):
             return earlier
@@ -165,6 +177,10 @@ def get(database: Database, job_id: str) -> Job | None:
             Run.model_validate({**(run["result"] or {}), **run, "attempts": tried[run["id"]]})
             for run in found.mappings()
         ]
+        waiting = [run for run in its_runs if run.state == "queued" and not run.message]
+        if waiting and (maker := connection.scalar(_MAKER, {"job": job_id})):
+            for run in waiting:
+                run.message = f"Waiting for {maker}, which runs the job's reference."
     return Job.model_validate({**row, "labels": row["spec"]["labels"], "runs": its_runs})
 
 

@@ -9,6 +9,7 @@
    its last run.
 4. Every second, the reconciler requeues runs whose lease has ended, and ends those that no worker offered in time.
 
+Between 1 and 2, a worker may make the job's expectation: see `expectations.py`.
 All times come from the database's clock.
 """
 
@@ -17,13 +18,26 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, and_, bindparam, func, insert, select, update
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Row,
+    Select,
+    and_,
+    bindparam,
+    delete,
+    exists,
+    func,
+    insert,
+    select,
+    update,
+)
 
 from normcheck.schema.fleet import Claim, Lease, WorkerOffer, can_serve, in_words
 from normcheck.schema.results import RunResult, verdict_of
 from normcheck_api.store import matrix, metrics, series, totals
 from normcheck_api.store.database import Database, now
-from normcheck_api.store.schema import LATENCIES, NORMS, OPEN, SPEEDS, attempts, comparisons, jobs, runs
+from normcheck_api.store.schema import LATENCIES, NORMS, OPEN, SPEEDS, attempts, comparisons, expectations, jobs, runs
 
 logger = logging.getLogger(__name__)
 MOST_ATTEMPTS = 3
@@ -34,7 +48,16 @@ _SET_RUN = update(runs).where(runs.c.id == bindparam("run"))
 _SET_JOB = update(jobs).where(jobs.c.id == bindparam("job"))
 _START_JOB = _SET_JOB.where(jobs.c.state == "queued").values(state="running")
 _LOCK_JOB = select(jobs.c.id).where(jobs.c.id == bindparam("job")).with_for_update(key_share=True)
-_ASKED = select(jobs.c.spec, jobs.c.reference).where(jobs.c.id == bindparam("job"))
+_ASKED = (
+    select(jobs.c.spec, jobs.c.reference, expectations.c.sha256)
+    .outerjoin_from(jobs, expectations, and_(expectations.c.job_id == jobs.c.id, expectations.c.state == "made"))
+    .where(jobs.c.id == bindparam("job"))
+)
+_UNMADE = expectations.c.state.in_(OPEN)
+_IS_READY = ~exists().where(expectations.c.job_id == runs.c.job_id, _UNMADE)
+_ITS_EXPECTATION = expectations.c.job_id == bindparam("job")
+_DROP_EXPECTATION = delete(expectations).where(_ITS_EXPECTATION, _UNMADE)
+_SPEND_EXPECTATION = update(expectations).where(_ITS_EXPECTATION, expectations.c.state == "made").values(state="spent")
 _OUTCOMES = select(runs.c.state, runs.c.outcome).where(runs.c.job_id == bindparam("job"))
 _END_ATTEMPT = update(attempts).where(attempts.c.run_id == bindparam("run"), attempts.c.ended_at.is_(None))
 _QUEUED_NEEDS = select(runs.c.needs).where(runs.c.state == "queued").group_by(runs.c.needs)
@@ -53,7 +76,7 @@ def encode(needs: frozenset[str]) -> str:
     return "\n".join(sorted(needs))
 
 
-def _decode(needs: str) -> frozenset[str]:
+def decode(needs: str) -> frozenset[str]:
     return frozenset(needs.split("\n"))
 
 
@@ -69,7 +92,7 @@ def waiting(needs: frozenset[str], moment: datetime, timeout: float, *, served: 
 
 def backlog(database: Database) -> list[Queued]:
     with database.read() as connection:
-        return [Queued(_decode(needs), *counts) for needs, *counts in connection.execute(_BACKLOG)]
+        return [Queued(decode(needs), *counts) for needs, *counts in connection.execute(_BACKLOG)]
 
 
 def open_jobs(database: Database, ids: Sequence[str]) -> set[str]:
@@ -77,12 +100,26 @@ def open_jobs(database: Database, ids: Sequence[str]) -> set[str]:
         return set(connection.scalars(select(jobs.c.id).where(jobs.c.id.in_(ids), jobs.c.state.in_(OPEN))))
 
 
+def possible_needs(connection: Connection, offer: WorkerOffer) -> list[str]:
+    """Give the needs of the queued runs that a worker can do."""
+    capabilities = offer.capabilities()
+    return [needs for needs in connection.scalars(_QUEUED_NEEDS) if decode(needs) <= capabilities]
+
+
+def has_run_before(connection: Connection, possible: Sequence[str], priority: int, number: int) -> bool:
+    """Tell whether a run with one of these needs can start, and comes before this place in the queue."""
+    ahead = (runs.c.priority > priority) | and_(runs.c.priority == priority, runs.c.number < number)
+    query = select(runs.c.id).where(runs.c.state == "queued", runs.c.needs.in_(possible), _IS_READY, ahead)
+    return connection.scalar(query.limit(1)) is not None
+
+
 def claim(database: Database, worker_id: str, offer: WorkerOffer, lease_seconds: float) -> Claim | None:
     """Give the worker the best queued run that it can do: by priority, then by age."""
-    capabilities = offer.capabilities()
     with database.write() as connection:
-        possible = [needs for needs in connection.scalars(_QUEUED_NEEDS) if _decode(needs) <= capabilities]
+        possible = possible_needs(connection, offer)
         queued = _locked(runs.c.state == "queued", runs.c.needs.in_(possible), skip=True)
+        # An older worker would wait for an expectation that it cannot use.
+        queued = queued.where(_IS_READY) if offer.expects_for else queued
         best = queued.order_by(None).order_by(runs.c.priority.desc(), runs.c.number).limit(1)
         run = connection.execute(best).first() if possible else None
         if run is None:
@@ -226,7 +263,13 @@ def _log(level: int, message: str, run: Row[Any], **more: object) -> None:
 def _as_claim(connection: Connection, run: Row[Any], attempt: int) -> Claim:
     job = connection.execute(_ASKED, {"job": run.job_id}).one()
     return Claim(
-        run_id=run.id, attempt=attempt, job_id=run.job_id, target=run.target, reference=job.reference, spec=job.spec
+        run_id=run.id,
+        attempt=attempt,
+        job_id=run.job_id,
+        target=run.target,
+        reference=job.reference,
+        spec=job.spec,
+        expectation_sha256=job.sha256,
     )
 
 
@@ -301,3 +344,5 @@ def _settle_job(connection: Connection, job_id: str) -> None:
         state = "cancelled" if "cancelled" in states else "finished"
         ending = {"state": state, "verdict": verdict_of(run.outcome for run in found), "finished_at": now(connection)}
         connection.execute(_SET_JOB, {"job": job_id, **ending})
+        connection.execute(_DROP_EXPECTATION, {"job": job_id})
+        connection.execute(_SPEND_EXPECTATION, {"job": job_id})

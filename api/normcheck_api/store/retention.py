@@ -14,7 +14,7 @@ from sqlalchemy import ColumnElement, Connection, Executable, Text, and_, cast, 
 from normcheck.schema.results import OutputResult, RunResult
 from normcheck_api.store import baselines
 from normcheck_api.store.database import Database, now, upsert
-from normcheck_api.store.schema import NORMS, blobs, comparisons, has_label, jobs, runs
+from normcheck_api.store.schema import NORMS, blobs, comparisons, expectations, has_label, jobs, runs
 
 _JOBS_AT_ONCE = 50
 _LAYERS_KEPT = 10
@@ -100,7 +100,8 @@ def survey(database: Database, keeps_branch: Callable[[str], bool], as_if_before
             for sha256 in re.findall('"([0-9a-f]{64})"', spec[0]):
                 spare.pop(sha256, None)
         reproducers = select(runs.c.reproducer_sha256).join(jobs).where(whole, runs.c.reproducer_sha256.is_not(None))
-        for sha256 in connection.scalars(reproducers):
+        in_use = select(expectations.c.sha256).where(expectations.c.state == "made")
+        for sha256 in connection.scalars(reproducers.union_all(in_use)):
             spare.pop(sha256, None)
         only_baselines = {}
         for job in _stream(connection, baselines.current().add_columns(jobs.c.spec)):

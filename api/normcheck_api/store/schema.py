@@ -166,6 +166,20 @@ runs = Table(
     Index(None, "worker_id", "started_at"),
 )
 
+# What the runs of a job share. `store/expectations.py` has its states.
+expectations = Table(
+    "expectations",
+    metadata,
+    Column("job_id", ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True),
+    *(Column(name, Text, nullable=False) for name in ("needs", "state")),
+    Column("attempt", Integer, nullable=False),
+    Column("queued_at", Moment, nullable=False),
+    *(Column(name, Text) for name in ("worker_id", "sha256")),
+    *(Column(name, Moment) for name in ("started_at", "lease_ends_at")),
+    Index(None, "state", "needs"),
+    Index(None, "worker_id", "started_at"),
+)
+
 comparisons = Table(
     "comparisons",
     metadata,

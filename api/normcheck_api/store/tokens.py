@@ -13,7 +13,7 @@ from sqlalchemy.exc import IntegrityError
 from normcheck.schema.service import Role, Token
 from normcheck.schema.spec import JobSpec
 from normcheck_api.store.database import Database, now
-from normcheck_api.store.schema import jobs, runs, tokens, worker_owners, workers
+from normcheck_api.store.schema import expectations, jobs, runs, tokens, worker_owners, workers
 
 _SHOWN = [tokens.c[name] for name in Token.model_fields]
 _VALID = tokens.c.revoked_at.is_(None)
@@ -82,15 +82,18 @@ def take_worker(database: Database, worker_id: str, token_id: str) -> str | None
 
 
 def held_blobs(database: Database, token_id: str) -> set[str]:
-    query = (
-        select(jobs.c.spec)
-        .join(runs)
-        .join(worker_owners, worker_owners.c.worker_id == runs.c.worker_id)
-        .where(runs.c.state == "running", worker_owners.c.token_id == token_id)
+    """Give the files and the expectations of the jobs that this token's workers are at work on."""
+    own = select(worker_owners.c.worker_id).where(worker_owners.c.token_id == token_id)
+    on_runs, on_expectations = (
+        select(table.c.job_id).where(table.c.state == "running", table.c.worker_id.in_(own))
+        for table in (runs, expectations)
     )
+    query = select(jobs.c.spec, expectations.c.sha256).outerjoin_from(jobs, expectations)
     with database.read() as connection:
-        specs = connection.scalars(query).all()
-    return {file.sha256 for spec in specs for file in JobSpec.model_validate(spec).files()}
+        held = list(connection.scalars(on_runs.union_all(on_expectations)))
+        found = connection.execute(query.where(jobs.c.id.in_(held))).all()
+    files = {file.sha256 for job in found for file in JobSpec.model_validate(job.spec).files()}
+    return files | {job.sha256 for job in found if job.sha256}
 
 
 def sender_of(database: Database, job_id: str) -> str | None:

@@ -19,6 +19,7 @@ from sqlalchemy import (
     exists,
     func,
     insert,
+    null,
     or_,
     select,
     update,
@@ -34,9 +35,10 @@ from normcheck.schema.fleet import (
     WorkerState,
     can_serve,
 )
-from normcheck_api.store import queue
+from normcheck_api.store import expectations, queue
 from normcheck_api.store.database import Database, now
-from normcheck_api.store.schema import runs, workers
+from normcheck_api.store.schema import OPEN, runs, workers
+from normcheck_api.store.schema import expectations as shared
 
 logger = logging.getLogger(__name__)
 _LISTED_FOR = timedelta(days=1)
@@ -83,8 +85,12 @@ class Queue:
     states: Counter[WorkerState]
 
     @property
+    def active(self) -> int:
+        return self.states["idle"] + self.states["busy"]
+
+    @property
     def takes_runs(self) -> bool:
-        return bool(self.states["idle"] or self.states["busy"])
+        return bool(self.active)
 
 
 class OfferCache:
@@ -164,7 +170,9 @@ def heard_from(database: Database, worker_id: str, seconds: float, beat: Heartbe
         row = connection.execute(_HEARD, {"worker": worker_id, "stopping": beat.stopping, **seen}).first()
         if row is None:
             return None
-        held = beat.lease is not None and queue.renew(connection, worker_id, beat.lease, seen["online_until"])
+        held = beat.lease is not None and any(
+            kind.renew(connection, worker_id, beat.lease, seen["online_until"]) for kind in (queue, expectations)
+        )
     return Presence(row.offer, _standing(row), held)
 
 
@@ -266,8 +274,10 @@ def _seen(moment: datetime, online_seconds: float) -> dict[str, Any]:
 
 
 def _running(connection: Connection) -> dict[str, Row[Any]]:
-    found = connection.execute(select(runs.c.worker_id, runs.c.id, runs.c.job_id).where(runs.c.state == "running"))
-    return {run.worker_id: run for run in found}
+    """Give each busy worker's run. One that makes an expectation has only a job."""
+    on_runs = select(runs.c.worker_id, runs.c.id, runs.c.job_id).where(runs.c.state == "running")
+    others = select(shared.c.worker_id, null(), shared.c.job_id).where(shared.c.state == "running")
+    return {run.worker_id: run for run in connection.execute(on_runs.union_all(others))}
 
 
 def _state(row: Row[Any], moment: datetime, *, busy: bool) -> WorkerState:
@@ -284,12 +294,26 @@ def _sign_off(connection: Connection, ids: list[str]) -> None:
     connection.execute(update(workers).where(workers.c.id.in_(ids)).values(signed_off=True))
     dropped = (runs.c.worker_id.in_(ids), runs.c.state == "running")
     connection.execute(update(runs).where(*dropped).values(lease_ends_at=runs.c.started_at))
+    expectations.end_leases(connection, ids)
 
 
 def _flag_runs(connection: Connection, worker: Row[Any]) -> int:
-    """Mark as suspect the runs that the device began after its last good canary, in this process or an earlier one."""
+    """Mark as suspect the runs that the device began after its last good canary, in this process or an earlier one.
+
+    So are those that were judged by an expectation which it began since, and no further run gets such a one.
+    """
     family = connection.execute(select(workers.c.id, workers.c.last_good_canary).where(_same_device(worker))).all()
-    query = update(runs).where(runs.c.worker_id.in_([one.id for one in family]), ~runs.c.suspect)
-    if good := [one.last_good_canary for one in family if one.last_good_canary]:
-        query = query.where(runs.c.started_at >= max(good))
-    return connection.execute(query.where(runs.c.state != "cancelled").values(suspect=True)).rowcount
+    ids, good = [one.id for one in family], [one.last_good_canary for one in family if one.last_good_canary]
+    its_runs, its_expectations = (
+        and_(table.c.worker_id.in_(ids), *([table.c.started_at >= max(good)] if good else []))
+        for table in (runs, shared)
+    )
+    judged_by_it = runs.c.job_id.in_(select(shared.c.job_id).where(its_expectations, shared.c.state.not_in(OPEN)))
+    flag = update(runs).where(~runs.c.suspect, runs.c.state.in_(("running", "finished"))).values(suspect=True)
+    flagged = sum(connection.execute(flag.where(these)).rowcount for these in (its_runs, judged_by_it))
+    # Without the worker's id, a later failure does not flag the runs that did without it.
+    state = case((shared.c.state == "made", "spent"), else_=shared.c.state)
+    connection.execute(
+        update(shared).where(its_expectations, shared.c.state.not_in(OPEN)).values(state=state, worker_id=None)
+    )
+    return flagged

@@ -1,0 +1,42 @@
+"""A real worker with a board behind a real sshd, on Postgres and Redis with tokens."""
+
+from pathlib import Path
+
+from support import models
+from support.running import eventually
+from support.servers import Lab
+
+PI = "onnxruntime:cpu,board=pi"
+
+
+def test_a_board_that_comes_late_takes_runs_and_returns_after_a_power_cut(sshd, postgres, tmp_path):
+    model = models.two_outputs(tmp_path / "m.onnx")
+    with Lab(tmp_path, database_url=postgres(), canary_seconds=2, admin_token="an-admin-token-for-tests") as lab:
+
+        def row():
+            return next((one for one in lab.http.get("/workers").json()["workers"] if "pi" in one["name"]), {})
+
+        lab.start_redis()
+        lab.start_api()
+        sshd.switch_off()
+        # Without the tests' own adapters, each of which would get a canary.
+        settings = sshd.settings(pi="") | {"PYTHONPATH": str(Path(__file__).parents[1] / "plugins/few_runtimes")}
+        flags = ("--device", "cpu", "--device", "pi", "--host-name", "bench")
+        lab.start_worker(*flags, NORMCHECK_TOKEN=lab.token("worker"), **settings)
+        assert row() == {}
+        sshd.switch_on()
+        eventually(lambda: row().get("last_good_canary"), 120)
+        assert (row()["name"], "board pi" in lab.http.get("/ui/fleet").text) == ("bench/pi.cpu", True)
+
+        [run] = lab.finished(lab.submit(model, PI))["runs"]
+        assert (run["outcome"], run["attempts"][0]["worker"]) == ("pass", "bench/pi.cpu"), run["message"]
+        assert (run["environment"]["board"], run["environment"]["expectation_from"]) == ("pi", "bench/cpu")
+
+        job = lab.submit(model, PI, time=600)
+        # The folder of the model's files is there only once the child has started.
+        eventually(lambda: lab.get(job)["state"] == "running" and list(sshd.cache.glob("runs/*/*/*.onnx")))
+        sshd.switch_off()
+        assert (lab.finished(job)["runs"][0]["outcome"], row()["state"]) == ("error", "quarantined")
+        waiting = lab.submit(model, PI)
+        sshd.switch_on()
+        assert lab.finished(waiting)["verdict"] == "pass"
