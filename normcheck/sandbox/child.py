@@ -178,7 +178,7 @@ def main(role: str, parent: int, address: str) -> None:
         serve(_tie_to, lambda: _answer(address))
     if role == "board":
         _restart_with_variables(address)
-    _tie_to(parent)
+    _tie_to(parent or os.getppid())
     _answer(address)
 
 

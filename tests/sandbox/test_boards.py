@@ -259,8 +259,9 @@ def test_devices_lists_what_each_board_has_and_the_users_configuration_counts(bo
 
 def test_an_adapters_variables_are_set_on_the_board_and_no_others(board, model, tmp_path, monkeypatch):
     monkeypatch.setenv("ONLY_HERE", "1")
-    board.name(pi=str(script(tmp_path / "python", f'env >> {tmp_path}/seen; exec python3 "$@"')))
-    assert run_one(model, "opencv:cpu,board=pi", checks=[]).outcome == "unavailable"
+    board.name(pi=str(script(tmp_path / "python", f'env >> {tmp_path}/seen; python3 "$@"')))
+    run = run_one(model, "opencv:cpu,board=pi", checks=[])
+    assert (run.outcome, "cv2" in run.message) == ("unavailable", True)
     seen = (tmp_path / "seen").read_text()
     assert ("OPENCV_OPENCL_RUNTIME=disabled" in seen, "ONLY_HERE" in seen) == (True, False)
 

@@ -61,7 +61,7 @@ class Agent:
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "normcheck-board")
         self._store = Store(Path(cache or usual).expanduser().absolute(), cache_mb * 2**20, self._progress)
         holder = self._store.take(owner)
-        return {"holder": holder, "scratch": str(self._store.scratch), "memory": usable_memory(), "pid": os.getpid()}
+        return {"holder": holder, "scratch": str(self._store.scratch), "memory": usable_memory()}
 
     def lend(self, name: str, sha256: str, link: bool) -> bool:
         assert self._store

@@ -51,7 +51,7 @@ class Family:
         self.signal(signal.SIGSTOP)
 
     def kill(self) -> None:
-        """End them all. One that is stuck in a driver cannot be killed, and keeps the board's lock."""
+        """End them all. One that is stuck in a driver cannot be killed, and must not hold up the agent."""
         deadline = time.monotonic() + _KILL_SECONDS
         self._search()
         self.signal(signal.SIGKILL)

@@ -121,7 +121,8 @@ class BoardProcess(Process):
         content, packages = _childs_code(target.adapter.__module__.partition(".")[0])
         (archive := self.folder / "code.zip").write_bytes(content)
         self._lay_out(_CODE, {archive.name: archive}, {archive.name: remembered_sha256(archive)})
-        arguments = ["board", str(self._agent["pid"]), target.address, *(f"{n}={code}/{file}" for n, file in packages)]
+        # It is given no parent to check, since the board's Python may be a script that stays in between.
+        arguments = ["board", "0", target.address, *(f"{n}={code}/{file}" for n, file in packages)]
         self._call(
             "start",
             code=f"{_CODE}/{archive.name}",
