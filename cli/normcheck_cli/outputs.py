@@ -16,6 +16,7 @@ from normcheck.reports.wording import (
     WORST_FIRST,
     details,
     figures,
+    generation_table,
     input_notes,
     job_notes,
     metric_table,
@@ -90,6 +91,9 @@ def show_job(job: Job) -> None:
     if (metrics := metric_table(runs)).rows:
         say()
         table(metrics.header, metrics.rows, [_STYLES[metric_standing(one)] for run in runs for one in run.metrics])
+        say()
+    if (generations := generation_table(runs)).rows:
+        table(generations.header, generations.rows, [_STYLES[standing(run)] for run in runs if run.generation])
         say()
     rows = [figures(run) for run in runs]
     header = [name for name in rows[0] if name != "over base" or any(run.comparison for run in runs)]

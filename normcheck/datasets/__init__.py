@@ -6,11 +6,17 @@ The readers are imported where they are used, so that a job with no data set doe
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import TYPE_CHECKING
 
 from normcheck.datasets.base import DataSet, Feed
 from normcheck.formats.base import ModelInfo
 from normcheck.schema.spec import JobSpec, Locate
 
+if TYPE_CHECKING:
+    from normcheck.datasets.source import Source
+
+# For a language model, a file with one of these suffixes has a text on each line.
+PLAIN_TEXT = (".txt", ".raw", ".md")
 _HOLD: ContextVar[Callable[[str, int], None] | None] = ContextVar("hold", default=None)
 
 
@@ -21,13 +27,18 @@ def open_dataset(spec: JobSpec, locate: Locate, *, own_files: bool = False) -> D
     """
     from normcheck.datasets.classes import read_classes
     from normcheck.datasets.samples import Samples
+
+    listed = read_classes(spec.classes.filename, locate(spec.classes)) if spec.classes else None
+    whole = Samples.of(open_table(spec, locate, own_files=own_files), spec.metrics, listed)
+    return whole.subset(spec.limit, spec.seed) if spec.limit else whole
+
+
+def open_table(spec: JobSpec, locate: Locate, *, own_files: bool = False) -> "Source":
+    """The job's data set as it is stored, with no meaning given to its columns."""
     from normcheck.datasets.sources import open_source
 
     assert spec.dataset
-    listed = read_classes(spec.classes.filename, locate(spec.classes)) if spec.classes else None
-    source = open_source(locate(spec.dataset), spec.dataset.filename, own_files=own_files, hold=_HOLD.get())
-    whole = Samples.of(source, spec.metrics, listed)
-    return whole.subset(spec.limit, spec.seed) if spec.limit else whole
+    return open_source(locate(spec.dataset), spec.dataset.filename, own_files=own_files, hold=_HOLD.get())
 
 
 def open_feed(

@@ -1,8 +1,8 @@
 """A model's inputs of tokens, from a column of text or a pair of them."""
 
 import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from normcheck.datasets.source import Chunk
 from normcheck.errors import InputError
 from normcheck.formats.base import ModelInfo
 from normcheck.schema.options import Options
-from normcheck.schema.spec import JobSpec, Locate
+from normcheck.schema.spec import File, JobSpec, Locate
 from normcheck.signature import Array
 from normcheck.tensors.drawing import Drawer, Recipe
 
@@ -44,11 +44,23 @@ def token_slots(slots: Sequence[Slot]) -> dict[str, Slot]:
     return found if "ids" in found else {}
 
 
+@contextmanager
+def reading_tokenizer(file: File, locate: Locate) -> Iterator[Any]:
+    """A tokenizer, to be set up and compiled within the block. Some faults of its file show only then."""
+    from tokenizers import Tokenizer
+
+    try:
+        with locate(file).open("rb") as opened:
+            yield Tokenizer.from_str(opened.read(MOST_BYTES).decode("utf-8-sig"))
+    except ValueError as error:
+        raise InputError(f"{file.filename} is not a readable tokenizer.json: {error}") from None
+
+
 class TextFiller(Filler):
     def __init__(
         self, slots: dict[str, Slot], columns: Sequence[str], spec: JobSpec, locate: Locate, model: ModelInfo
     ) -> None:
-        from tokenizers import Tokenizer, Truncation
+        from tokenizers import Truncation
 
         if not spec.tokenizer:
             raise InputError("the data set has text, and the model takes tokens. Give its tokenizer.json: --tokenizer.")
@@ -56,15 +68,11 @@ class TextFiller(Filler):
         self.batched = len(slots["ids"].info.shape or (None, None)) == 2
         lengths = ((slot.info.shape or (None,))[-1] for slot in self.slots)
         self._fixed = next((length for length in lengths if isinstance(length, int)), None)
-        try:
-            with locate(spec.tokenizer).open("rb") as file:
-                tokenizer = Tokenizer.from_str(file.read(MOST_BYTES).decode("utf-8-sig"))
+        with reading_tokenizer(spec.tokenizer, locate) as tokenizer:
             own = tokenizer.truncation and tokenizer.truncation.max_length
             self.length: int = self._fixed or _longest(model, slots) or own or _USUAL_LENGTH
             padding, tokenizer.padding, tokenizer.truncation = tokenizer.padding, None, Truncation(self.length)
             self._tokenizer = tokenizer.compile()
-        except ValueError as error:
-            raise InputError(f"{spec.tokenizer.filename} is not a readable tokenizer.json: {error}") from None
         known = (found for token in _PAD_TOKENS if (found := self._tokenizer.token_to_id(token)) is not None)
         pad = padding.pad_id if padding else next(known, 0)
         # What each input is padded with. Without a mask, padding changes the answer, so only a fixed length gets any.

@@ -20,7 +20,8 @@ def find_change(plan: Plan, base: Model, base_target: Target, run: Callable[[Pla
     if not plan.spec.checks or plan.model.hashes == base.hashes:
         return None
     try:
-        against = with_original(_for_answers(plan), base)
+        own = _for_answers(plan)
+        against = replace(own, original=base, between=()) if plan.language else with_original(own, base)
     except InputError as error:
         return Change(changed=True, message=f"The model no longer pairs with the base: {error}")
     for reference in _references(plan, base, base_target):

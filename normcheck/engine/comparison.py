@@ -8,12 +8,12 @@ from normcheck.engine.change import find_change
 from normcheck.execute import readable_by
 from normcheck.execute.pairs import Pair, Side, as_base, time_pair
 from normcheck.judge.change import judge_change
-from normcheck.judge.latency import CONFIDENCE, LEAST_PAIRS, Interval, judge_comparison, judge_software, ratio_interval
+from normcheck.judge.latency import CONFIDENCE, LEAST_PAIRS, Interval, judge_comparison, judge_software, ratio_interval, verdict_on
 from normcheck.judge.outcome import weigh
 from normcheck.plan import Plan
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import Supervision
-from normcheck.schema.results import Comparison, RunResult
+from normcheck.schema.results import Comparison, FirstTokenRatio, RunResult
 from normcheck.schema.targets import Target
 
 
@@ -38,7 +38,7 @@ def add_comparison(
         else:
             result.comparison = _compare(Side(base, base_target), Side(candidate, target), supervision)
             latency = judge_comparison(result.comparison)
-        answers = None if plan.dataset else find_change(plan, base.model, base_target, run)
+        answers = None if spec.dataset else find_change(plan, base.model, base_target, run)
         if result.comparison:
             result.comparison.answers = answers
     weigh(result, *judge_change(answers, latency, allowed=spec.allow_change))
@@ -74,7 +74,18 @@ def _compare(base: Side, candidate: Side, supervision: Supervision) -> Compariso
         base_model=base.plan.model.filename,
         base_target=str(base.target),
         base_runtime_version=pairs[-1].base_runtime_version,
+        first_token=_first_token(pairs),
         seconds=round(monotonic() - started, 3),
+    )
+
+
+def _first_token(pairs: Sequence[Pair]) -> FirstTokenRatio | None:
+    if not (firsts := [pair.first_token for pair in pairs if pair.first_token]):
+        return None
+    return FirstTokenRatio(
+        **ratio_interval([pair.ratio for pair in firsts])._asdict(),
+        base_ms=median(pair.base_ms for pair in firsts),
+        candidate_ms=median(pair.candidate_ms for pair in firsts),
     )
 
 
@@ -88,5 +99,5 @@ def measure_pairs(
         pairs.append(measure(pairs))
         if len(pairs) >= LEAST_PAIRS:
             interval = ratio_interval([pair.ratio for pair in pairs])
-            if interval.verdict(margin) != "inconclusive" or clock() - started >= seconds:
+            if verdict_on(interval, _first_token(pairs), margin) != "inconclusive" or clock() - started >= seconds:
                 return pairs, interval

@@ -189,7 +189,7 @@ class Evaluation:
                 raise RunError(
                     "error", f"No reference value from {model.filename}, as {error.message}", error.log
                 ) from None
-            yield _Opinion(rival, readings, predicted, is_paired=bool(paired))
+            yield _Opinion(rival, readings, predicted(), is_paired=bool(paired))
 
     def _fed_as(self, feeding: Feeding) -> JobSpec:
         spec, dataset = feeding.applied_to(self._spec), self._dataset

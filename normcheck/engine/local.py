@@ -41,6 +41,7 @@ def verify(
     classes: Source | None = None,
     preprocessor: Source | None = None,
     tokenizer: Source | None = None,
+    prompts: Source | None = None,
     base_model: Source | None = None,
     base_config: Source | None = None,
     base_target: str | None = None,
@@ -54,6 +55,7 @@ def verify(
     nearest first, of which the last is the truth. That one may be a PyTorch module or function, which is run eagerly
     in this process, in eval mode, and left as it was.
     With a `dataset`, the metrics of `options` judge the model.
+    With `options.generate`, the model is a language model, and `prompts` may name a file of them.
     With `base_model` or `base_target`, each run is also a paired comparison of answers and latency.
     Bad input raises `InputError`. Whatever a runtime does is an outcome, never an exception.
     """
@@ -69,6 +71,7 @@ def verify(
         classes=classes,
         preprocessor=preprocessor,
         tokenizer=tokenizer,
+        prompts=prompts,
         base_model=base_model,
         base_config=base_config,
         base_target=base_target,

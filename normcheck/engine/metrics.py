@@ -73,16 +73,21 @@ def add_metrics(
         findings.insert(0, (device.outcome, f"The target does not run the model as it is written: {device.message}"))
     elif device.outcome == "inconclusive":
         findings.append((device.outcome, f"No verdict on whether the target runs it as written: {device.message}"))
-    findings.sort(key=lambda finding: _WORST_FIRST.index(verdict_of([finding[0]])))
-    outcome: Outcome = findings[0][0]
-    result.outcome = "pass" if outcome == "measured" and device.outcome == "pass" else outcome
-    result.message = " ".join(message for _, message in findings)
+    conclude_by(result, findings)
     # A 16-bit model that overflows fails the device's check too, since the truth is computed in float32.
     may_overflow = bool(plan.model.info.narrowing) or target.precision in ("f16", "bf16")
     if plan.spec.diagnose and (device.outcome != "mismatch" or may_overflow):
         found = _explain(result.metrics, plan, target, rivals, supervision)
         if found and (device.outcome != "mismatch" or (found.probes and found.layers)):
             result.diagnosis = found
+
+
+def conclude_by(result: RunResult, findings: list[tuple[Outcome, str]]) -> None:
+    """Give a run the worst outcome of these. A metric with nothing to compare leaves the pass of its device check."""
+    findings = sorted(findings, key=lambda finding: _WORST_FIRST.index(verdict_of([finding[0]])))
+    has_passed = result.device_check and result.device_check.outcome == "pass"
+    result.outcome = "pass" if findings[0][0] == "measured" and has_passed else findings[0][0]
+    result.message = " ".join(message for _, message in findings)
 
 
 def _covered(metrics: list[MetricResult], plan: Plan, target: Target, rivals: list[Rival], doubt: str) -> str | None:

@@ -26,7 +26,9 @@ def request_with(
 ) -> Iterator[JobRequest]:
     """Complete a request with these arguments of `verify`. It is valid until the block ends."""
     files, forward = _originals(originals, folder)
-    model, *others = _signatures(request(reference_model=files))
+    if (without_tensors := request(reference_model=files)).spec.decodes and forward:
+        raise InputError("a live module cannot generate. Give an export of it as reference_model: ONNX, or a program.")
+    model, *others = _signatures(without_tensors)
     names, known = [info.name for info in others[-1].inputs] if others else [], [info.name for info in model.inputs]
     count = len(model.outputs)
     answers = split(expected, "expected", count, count.__ge__, [info.name for info in model.outputs])

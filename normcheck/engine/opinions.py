@@ -90,7 +90,7 @@ def _with_second_opinion(judged: Judged, target: Target, trace: Trace, supervisi
 
     said: dict[str, str] = {}
     dissenters: list[Target] = []
-    for witness in _witnesses(plan, target):
+    for witness in witnesses(plan, target):
         said[str(witness)], theirs = "cannot run the model", None
         with _unless_it_fails():
             answers, _ = ExpectedOutputs().get(replace(plan, reference=witness), supervision.within(plan.spec))
@@ -134,7 +134,7 @@ def _gaps(runtime: Target, plan: Plan) -> str:
     return " and ".join(sorted(runtime.adapter.ignores & plan.reference_model.info.features))
 
 
-def _witnesses(plan: Plan, target: Target) -> Iterator[Target]:
+def witnesses(plan: Plan, target: Target) -> Iterator[Target]:
     involved = {one.adapter.codebase() for one in (plan.reference, target) if one}
     for witness in map(Target.parse, _WITNESSES):
         if witness.adapter.codebase() not in involved and not _gaps(witness, plan) and is_installed(witness):

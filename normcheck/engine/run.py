@@ -40,6 +40,9 @@ def run_targets(
     """One run for each target, one after another. They share the staged model and the expected outputs."""
     outputs = ExpectedOutputs()
     with plan.staged() as unsettled:
+        if plan.language:
+            yield from (_generate(unsettled, target, supervision, reproducers) for target in targets)
+            return
         staged = settle(as_written(unsettled), supervision)
         for target in targets:
             # The samples of a model that only a runtime can read may differ from target to target.
@@ -52,6 +55,16 @@ def _unless_board_failed(result: RunResult, supervision: Supervision) -> RunResu
     if (loss := supervision.boards.take_loss()) and result.outcome != "cancelled":
         result.outcome, result.message, result.diagnosis = "error", loss, None
     return result
+
+
+def _generate(plan: Plan, target: Target, supervision: Supervision, reproducers: Path | None) -> RunResult:
+    from normcheck.engine.generation import run_generation  # with the readers of data sets
+
+    one_call = partial(_reach_verdict, target=target, supervision=supervision, reproducers=reproducers, confirm=False)
+    try:
+        return run_generation(readable_by(plan, target, supervision), target, supervision, one_call, reproducers)
+    except RunError as error:
+        return _never_started(plan, target, error)
 
 
 def _run(

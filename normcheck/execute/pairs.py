@@ -9,10 +9,12 @@ import random
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
+from normcheck.execute.generation import open_generator
 from normcheck.execute.placement import observe_fallback, stage_for
 from normcheck.plan import Plan
 from normcheck.sandbox.session import Session
@@ -24,6 +26,8 @@ from normcheck.schema.targets import Target
 _BLOCK_SECONDS = 0.02
 _LEAST_ROUNDS = 4
 _WARMUP_SHARE = 0.1
+# The turns in which a generation is timed, and the share of a pair's time that goes to its first token.
+_TURNS, _FIRST_TOKEN_SHARE = 16, 0.4
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Pair:
     base_ms: float
     candidate_ms: float
     base_runtime_version: str | None = None
+    # For a generation, whose own figures are of the time per token.
+    first_token: "Pair | None" = None
 
 
 def take_turns(
@@ -71,14 +77,15 @@ def time_pair(base: Side, candidate: Side, supervision: Supervision) -> Pair:
     """Time both sides for the candidate's `time`. A side that fails, or runs elsewhere, raises `RunError`."""
     quiet = replace(supervision.within(candidate.plan.spec), progress=lambda step: None)
     with ExitStack() as stack:
-        old, new = _TimedSide(base, quiet, as_base), _TimedSide(candidate, quiet, nullcontext)
+        kind = _GeneratingSide if candidate.plan.language else _TimedSide
+        old, new = kind(base, quiet, as_base), kind(candidate, quiet, nullcontext)
         order = random.sample([old, new], 2)
         for side in order:
             side.launch(stack)
         for side in order:
             side.open(stack)
         with quiet.alone(base.target, candidate.target):
-            pair = take_turns(old.time_block, new.time_block, candidate.plan.spec.time)
+            pair = new.time_against(old)
         for side in order:
             side.close()
     return replace(pair, base_runtime_version=old.session.environment.runtime_version)
@@ -119,6 +126,9 @@ class _TimedSide:
             self._confirm_placement()
         self.session.pause()
 
+    def time_against(self, base: Self) -> Pair:
+        return take_turns(base.time_block, self.time_block, self._plan.spec.time)
+
     def time_block(self) -> float:
         with self._blame():
             return self.session.time_block(_BLOCK_SECONDS)
@@ -131,3 +141,48 @@ class _TimedSide:
     def _confirm_placement(self) -> None:
         if reason := observe_fallback(self.session, self._model, self._plan.spec.fallback):
             raise RunError("fallback", reason, self.session.log_tail())
+
+
+class _GeneratingSide(_TimedSide):
+    """A language model's process. Its block is of first tokens."""
+
+    def open(self, stack: ExitStack) -> None:
+        assert self._plan.language
+        self._prompt, self._steps = self._plan.language.prompts[0].tokens, self._plan.language.steps
+        with self._blame():
+            self._generator = stack.enter_context(open_generator(self._plan, self.session))
+            # A runtime prepares each new length of the cache once.
+            for _ in self._generator.freely(self._prompt, self._steps):
+                pass
+            self._confirm_placement()
+        self.session.pause()
+
+    def time_against(self, base: Self) -> Pair:
+        """Both sides go through whole generations in turns, so that each turn has the same cache length on both."""
+        seconds, later = self._plan.spec.time, self._steps - 1
+        first = take_turns(base.time_block, self.time_block, seconds * (_FIRST_TOKEN_SHARE if later else 1))
+        if not later:
+            return first
+        size, started = -(-later // _TURNS), monotonic()
+        turns: dict[int, list[tuple[float, float]]] = {start: [] for start in range(0, later, size)}
+        while True:
+            for start, rounds in turns.items():
+                its, ours = (partial(side.time_steps, min(size, later - start)) for side in (base, self))
+                rounds.append(_round(its, ours, random.random() < 0.5))
+            if monotonic() - started >= seconds * (1 - _FIRST_TOKEN_SHARE):
+                break
+            for side in (base, self):
+                side.time_block(0)
+        old, new = (sum(median(one[side] for one in rounds) for rounds in turns.values()) / later for side in (0, 1))
+        return Pair(new / old, old, new, first_token=first)
+
+    def time_block(self, seconds: float = _BLOCK_SECONDS) -> float:
+        with self._blame():
+            return self._generator.time_first_tokens(self._prompt, seconds)
+
+    def time_steps(self, steps: int) -> float:
+        with self._blame():
+            return self._generator.time_next_tokens(steps)
+
+    def _confirm_placement(self) -> None:
+        self._generator.confirm_placement()

@@ -22,7 +22,7 @@ from normcheck.signature import Array
 from normcheck.tensors import text
 from normcheck.tensors.norms import in_order
 
-_ALL_PATTERNS = 8
+ALL_PATTERNS = 8
 _GENTLE_TRIALS = (Trial(size=1 / 4), Trial(size=1 / 16), Trial(size=1 / 64))
 _QUANTISED_TYPES = ("int8", "uint8", "int16", "uint16")
 
@@ -68,7 +68,7 @@ def measure_floors(
     thorough: bool = False,
 ) -> dict[str, Floor]:
     """The floor of each of these outputs that has one, from the cache if it is there."""
-    patterns = _ALL_PATTERNS if thorough else 1
+    patterns = ALL_PATTERNS if thorough else 1
     entry = model.cache_entry(f"floors of {sorted(names)} in {patterns} patterns", sample.inputs)
     if (found := entry.read_json()) is None:
         try:
@@ -105,13 +105,13 @@ def _measure(
     for trial in (*trials, *probes) if movements else ():
         outputs = model.run(sample.inputs, trial)
         for name, movement in movements.items():
-            movement.add(trial, outputs[name])
+            movement.add(trial, outputs[name], exact[name])
     # Errors of the full size may tip a length, such as a spoken sound's. Smaller ones give a stricter floor.
     for trial in _GENTLE_TRIALS:
         if lacking := [name for name, movement in movements.items() if movement.takes_gentler_trial]:
             outputs = model.run(sample.inputs, trial)
             for name in lacking:
-                movements[name].add(trial, outputs[name])
+                movements[name].add(trial, outputs[name], exact[name])
     return {name: floor for name, movement in movements.items() if (floor := movement.floor())}
 
 

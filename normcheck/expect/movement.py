@@ -29,7 +29,8 @@ class Movement:
     """How one output moved in each trial. `own` is the precision in which the output itself may be held."""
 
     def __init__(self, exact: Array, upstream: Upstream, own: str) -> None:
-        self._exact, self._upstream, self._own = exact, upstream, own
+        self._size, self._is_float = exact.size, exact.dtype.kind == "f"
+        self._upstream, self._own = upstream, own
         self._is_fine = upstream.precision == "f32"
         self._allowed: float = _ALLOWED_FINE if self._is_fine else _ALLOWED_COARSE
         if upstream.quantised and upstream.precision == "tf32":
@@ -47,15 +48,15 @@ class Movement:
     @property
     def takes_gentler_trial(self) -> bool:
         """Whether no trial so far has counted, and none of another size has been made."""
-        return not (self._whole or self._is_fine) and self._exact.size > 0
+        return not (self._whole or self._is_fine) and self._size > 0
 
-    def add(self, trial: Trial, rounded: Array) -> None:
-        if rounded.shape != self._exact.shape or (trial in JUMP_PROBES and not self.needs_probes):
+    def add(self, trial: Trial, rounded: Array, exact: Array) -> None:
+        if rounded.shape != exact.shape or (trial in JUMP_PROBES and not self.needs_probes):
             return
-        if (whole := measure(rounded, self._exact, masks=self._masks)).compared:
+        if (whole := measure(rounded, exact, masks=self._masks)).compared:
             self._whole[trial] = whole
             if self._split:
-                self._minor[trial] = measure_minor(rounded, self._exact, self._masks, *self._split)
+                self._minor[trial] = measure_minor(rounded, exact, self._masks, *self._split)
 
     def floor(self) -> Floor | None:
         """The output's floor. None if every trial changed its shape, or left nothing finite."""
@@ -101,7 +102,7 @@ class Movement:
 
     def _least(self, own: Difference) -> _Sizes:
         """The least floor: one rounding of the output itself, and never 0."""
-        if self._exact.dtype.kind != "f":  # one element may be one step off
+        if not self._is_float:  # one element may be one step off
             return _Sizes(1.01 / math.sqrt(own.compared) / self._allowed, 1 / self._allowed)
         unit = 2.0 ** (DROPPED_BITS[self._own] - 24) * (_ALLOWED_FINE / self._allowed if self._own == "f32" else 1)
         if not own.max_expected:  # nothing tells its scale

@@ -31,11 +31,11 @@ class Predicted(NamedTuple):
 @contextmanager
 def kept_predictions(
     facts: Sequence[object], predict: Callable[[], tuple[Readings, Iterable[Predicted]]]
-) -> Iterator[tuple[Readings, Iterator[Predicted]]]:
-    """What `predict` gives, or gave for the same facts. A damaged or unwritable cache only costs time.
+) -> Iterator[tuple[Readings, Callable[[], Iterator[Predicted]]]]:
+    """What `predict` gives, or gave for the same facts, with a call that reads the predictions from their start.
 
-    The file stays open, so a trim of the cache cannot take it away in the middle of a run. Give the facts of
-    this machine as `OfMachine`, so that other workers can use the predictions too.
+    A damaged or unwritable cache only costs time. The file stays open, so a trim cannot take it away during a run.
+    Give the facts of this machine as `OfMachine`, so that other workers can use the predictions too.
     """
     kept = CachedFile(facts, ".zip")
     with ExitStack() as stack:
@@ -52,7 +52,7 @@ def kept_predictions(
             _write(file, *predict())
             kept.write(partial(_copy, file))
             archive = stack.enter_context(zipfile.ZipFile(file))
-        yield json.loads(archive.read("readings")), _read(archive)
+        yield json.loads(archive.read("readings")), lambda: _read(archive)
 
 
 def _write(file: IO[bytes], readings: Readings, predicted: Iterable[Predicted]) -> None:

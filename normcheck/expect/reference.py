@@ -117,7 +117,7 @@ class Reference:
             self.was_widened, self.version = bool(arrays.pop()), entry.version
             return plan.from_reference(dict(zip(model.outputs, arrays, strict=True)))
         if not self.is_open:
-            self._open(replace(model, as_truth=True), inputs)
+            open_as_truth(session, model, inputs, self._stack)
             self.is_open = True
         outputs = session.infer(inputs)
         # PyTorch widens each call if it can.
@@ -131,23 +131,25 @@ class Reference:
         entry.write([*(outputs[name] for name in model.outputs), np.array(self.was_widened)])
         return plan.from_reference(outputs)
 
-    def _open(self, model: Model, inputs: Tensors) -> None:
-        """Load the model, widened to float32 if it asks for 16 bits: a 16-bit run is one more approximation."""
-        target = self._session.target
-        widens = target.precision == "f32" and any(one.computed != "f32" for one in model.info.narrowing.values())
-        is_large = model.path.stat().st_size > _LARGE_BYTES
-        if model.format is onnx.FORMAT and target.runtime in _READ_OUTLINES and (widens or is_large):
-            # An operator may have no float32 kernel, and ONNX's tools refuse some models that runtimes accept.
-            with suppress(RuntimeRaisedError, ValueError, LookupError, InferenceError):
-                self._session.open(self._rewritten(model, target, widens=widens).setup(target, inputs))
-                return
-        self._session.open(self._stack.enter_context(stage(model)).setup(target, inputs))
 
-    def _rewritten(self, model: Model, target: Target, *, widens: bool) -> Model:
-        written, proto = self._stack.enter_context(outlined(model, target))
-        if widens:
-            from normcheck.formats.onnx.widening import widened  # with onnx-ir, which is slow to import
+def open_as_truth(session: Session, model: Model, inputs: Tensors, stack: ExitStack) -> None:
+    """Load a model, widened to float32 if it asks for 16 bits: a 16-bit run is one more approximation."""
+    model, target = replace(model, as_truth=True), session.target
+    widens = target.precision == "f32" and any(one.computed != "f32" for one in model.info.narrowing.values())
+    is_large = model.path.stat().st_size > _LARGE_BYTES
+    if model.format is onnx.FORMAT and target.runtime in _READ_OUTLINES and (widens or is_large):
+        # An operator may have no float32 kernel, and ONNX's tools refuse some models that runtimes accept.
+        with suppress(RuntimeRaisedError, ValueError, LookupError, InferenceError):
+            session.open(_rewritten(model, target, stack, widens=widens).setup(target, inputs))
+            return
+    session.open(stack.enter_context(stage(model)).setup(target, inputs))
 
-            proto = widened(proto)
-        save(proto, written.path)
-        return replace(written, info=replace(written.info, precision="f32")) if widens else written
+
+def _rewritten(model: Model, target: Target, stack: ExitStack, *, widens: bool) -> Model:
+    written, proto = stack.enter_context(outlined(model, target))
+    if widens:
+        from normcheck.formats.onnx.widening import widened  # with onnx-ir, which is slow to import
+
+        proto = widened(proto)
+    save(proto, written.path)
+    return replace(written, info=replace(written.info, precision="f32")) if widens else written

@@ -76,7 +76,7 @@ class RoundedModel:
     """
 
     def __init__(self, plan: Plan, simulation: Simulation, session: Session, stack: ExitStack) -> None:
-        self._plan, self._session, self._stack = plan, session, stack
+        self._plan, self.session, self._stack = plan, session, stack
         self.simulation = simulation
         # Then the reference's outputs are this model's exact ones. Another machine's would add its own rounding.
         self.is_on_reference = session.target == plan.reference and not borrowed()
@@ -94,25 +94,29 @@ class RoundedModel:
         return CacheEntry(
             f"{what} {self.simulation} {plan.pairing} {plan.reference_names}",
             plan.reference_model,
-            self._session,
+            self.session,
             inputs,
         )
 
     def run(self, inputs: Tensors, trial: Trial) -> Tensors:
         inputs = self._plan.to_reference(inputs) | trial.feed()
         if not self.is_open:
-            self._session.open(self._written[0].setup(self._session.target, inputs))
+            self.session.open(self._written[0].setup(self.session.target, inputs))
             self.is_open = True
-        outputs, unordered = self._plan.from_reference(self._session.infer(inputs)), self._plan.unordered
+        outputs, unordered = self._plan.from_reference(self.session.infer(inputs)), self._plan.unordered
         return {name: in_order(array, unordered.get(name)) for name, array in outputs.items()}
 
     @cached_property
     def _written(self) -> tuple[Model, dict[str, Upstream]]:
+        return self.write(self._plan.reference_model)
+
+    def write(self, model: Model) -> tuple[Model, dict[str, Upstream]]:
+        """Write one file with its roundings. It uses the session, in which no model may be open."""
         # Imported only when a floor is not cached: onnx-ir brings SymPy, which doubles a small run's time.
         from normcheck.formats.onnx.rounding import TooOldError, write_rounded
 
-        session = self._session
-        written, proto = self._stack.enter_context(outlined(self._plan.reference_model, session.target))
+        session = self.session
+        written, proto = self._stack.enter_context(outlined(model, session.target))
         written = replace(written, as_truth=True)
 
         def ask_types(names: list[str]) -> dict[str, str]:
@@ -150,7 +154,7 @@ class RoundedProgram(RoundedModel):
         return {name: Upstream(precision, jumps) for name, jumps in found.items()}
 
     def run(self, inputs: Tensors, trial: Trial) -> Tensors:
-        inputs, session = self._plan.to_reference(inputs), self._session
+        inputs, session = self._plan.to_reference(inputs), self.session
         if not self.is_open:
             model = self._stack.enter_context(stage(replace(self._plan.reference_model, as_truth=True)))
             session.open(model.setup(session.target, inputs))

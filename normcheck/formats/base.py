@@ -57,6 +57,8 @@ class ModelInfo:
     # The tensors behind quantised arithmetic, each with the size of one step in its own values, or 0 if it has none.
     # ONNX needs none, as its quantisers are simulated.
     steps: Mapping[str, float] = field(default_factory=dict)
+    # Whether it quantises other tensors than weights. Only a format that is not simulated says so.
+    quantises: bool = False
     # The scale and the zero point of each input and output whose integers stand for (value - zero point) * scale.
     quantised: Mapping[str, tuple[float, int]] = field(default_factory=dict)
     # The tensors that depend on an order which the format leaves open, with its axis if they still have one.

@@ -63,6 +63,7 @@ def read(path: Path, config: Path | None) -> ModelInfo:
         else frozenset(),
         random_operators=tuple(f"{layer.get('type')} {layer.get('name')!r}" for layer in draws),
         narrowing=_narrowing(layers, tensors, sources),
+        quantises=any(layer.get("type") in ("FakeConvert", "FakeQuantize") for layer in net.iter("layer")),
         config_bytes=max((int(data.attrib["offset"]) + int(data.attrib["size"]) for data in weights), default=0),
     )
 

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from normcheck.schema.results import Comparison, Outcome
+from normcheck.schema.results import Comparison, FirstTokenRatio, Outcome
 
 CONFIDENCE = 0.95
 LEAST_PAIRS = 5
@@ -39,13 +39,25 @@ def ratio_interval(ratios: Sequence[float]) -> Interval:
     return Interval(*(math.exp(min(value, 700)) for value in (mean, mean - radius, mean + radius)))
 
 
+def verdict_on(
+    interval: Interval, first_token: FirstTokenRatio | None, margin: float
+) -> Literal["slower", "pass", "inconclusive"]:
+    """The worse verdict of a latency and, for a generation, of its first token."""
+    own = interval.verdict(margin)
+    first = Interval(first_token.ratio, first_token.low, first_token.high).verdict(margin) if first_token else own
+    return "slower" if "slower" in (own, first) else own if own == first else "inconclusive"
+
+
 def judge_comparison(comparison: Comparison) -> tuple[Outcome, str]:
     """A comparison's outcome and message. Only an interval that lies on one side of the margin decides."""
-    outcome = Interval(comparison.ratio, comparison.low, comparison.high).verdict(comparison.margin)
+    first = comparison.first_token
+    outcome = verdict_on(Interval(comparison.ratio, comparison.low, comparison.high), first, comparison.margin)
     found = (
-        f"Latency is {comparison.ratio:.3f} times the base's "
+        f"{'The time per token' if first else 'Latency'} is {comparison.ratio:.3f} times the base's "
         f"({comparison.low:.3f} to {comparison.high:.3f}, {len(comparison.ratios)} pairs)"
     )
+    if first:
+        found += f", and that to the first token {first.ratio:.3f} times ({first.low:.3f} to {first.high:.3f})"
     margin = f"the margin of {comparison.margin * 100:g}%"
     if outcome == "inconclusive":
         return outcome, f"{found}, which may lie on either side of {margin}. Raise --compare-time."

@@ -1,8 +1,9 @@
 """The check `signature`, which compares the views of a model: the file's, the runtime's, and the declared one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from normcheck.formats.base import ModelInfo
 from normcheck.judge.sizes import broken_sizes
 from normcheck.records.expectation import Expectation
 from normcheck.records.trace import Trace
@@ -24,23 +25,27 @@ def check_signature(expectation: Expectation, trace: Trace) -> tuple[Check, list
         and name not in first.unshaped
         and not TensorInfo(name, shape=info.shape).fits(TensorInfo.of(name, first.outputs[name]), loose=True)
     }
-    views = _problems(replace(expectation, outputs=outputs | stale), seen, loose)
+    in_file = ModelInfo(expectation.signature, unused_inputs=expectation.unused_inputs)
+    views = signature_problems(in_file, outputs | stale, expectation.declared, seen, loose)
     problems = dict.fromkeys([*views, *broken_sizes(expectation, trace)])
     warnings = [f"The file declares {name!r} as {outputs[name]}, unlike its expected output." for name in stale]
     return Check(name="signature", passed=not problems, message="; ".join(problems) or None), warnings
 
 
-def _problems(expectation: Expectation, seen: Signature, loose: bool) -> Iterator[str]:
-    in_file, outputs = expectation.signature, expectation.outputs
-    yield from _compare("input", in_file.inputs, seen.inputs, "the file", loose, expectation.unused_inputs)
+def signature_problems(
+    model: ModelInfo, outputs: Mapping[str, TensorInfo], wanted: Declared, seen: Signature, loose: bool
+) -> Iterator[str]:
+    """Where a runtime's view differs from the file's, with these outputs, and where either differs from the job's."""
+    in_file = model.signature
+    yield from _compare("input", in_file.inputs, seen.inputs, "the file", loose, model.unused_inputs)
     # Outputs that are not compared may be there or not.
     others = {info.name for info in in_file.outputs} - outputs.keys()
     asked = [info for info in seen.outputs if info.name not in others]
     yield from _compare("output", list(outputs.values()), asked, "the file", loose, frozenset())
-    yield from declared_problems(expectation.declared, in_file)
+    yield from declared_problems(wanted, in_file)
     for side, declared, found in (
-        ("input", expectation.declared.inputs, seen.inputs),
-        ("output", expectation.declared.outputs, seen.outputs),
+        ("input", wanted.inputs, seen.inputs),
+        ("output", wanted.outputs, seen.outputs),
     ):
         names = {info.name for info in declared} & {info.name for info in found}
         ours, theirs = ([info for info in infos if info.name in names] for infos in (declared, found))

@@ -11,6 +11,7 @@ from normcheck.metrics.base import Answer, MeanMetric, Metric
 from normcheck.metrics.classes import Agreement, Top1, Top5
 from normcheck.metrics.dense import Cosine, MeanIou, Psnr
 from normcheck.metrics.detection import MeanAveragePrecision
+from normcheck.metrics.perplexity import Perplexity
 from normcheck.signature import TensorInfo
 
 __all__ = ["Answer", "MeanMetric", "Metric", "choose_metrics", "load_metric"]
@@ -23,6 +24,7 @@ _BUILT_IN: dict[str, type[Metric]] = {
     "miou": MeanIou,
     "psnr": Psnr,
     "cosine": Cosine,
+    "perplexity": Perplexity,
 }
 _SPELLINGS = {"accuracy": "top1", "cocomap": "map", "meaniou": "miou", "meancosine": "cosine"}
 _BY_LABELS: dict[LabelKind, str] = {"class": "top1", "mask": "miou", "boxes": "map"}

@@ -49,6 +49,12 @@ def make_plan(
             f"the reference {spec.reference} does not read {its_format.title} models. "
             "Leave --reference out, or give --expected."
         )
+    if spec.decodes or spec.dataset:
+        from normcheck.plan import language  # with the readers of data sets, which other jobs need not wait for
+
+        if language.is_for_language(spec, model):
+            base_model = _base_model(spec, model, spec.base, reader) if spec.base else None
+            return _plan_language(spec, locate, [model, *originals], base_model, own_files=own_files)
     if any(is_pickled(file, locate(file)) for file in (*spec.inputs, *spec.expected)):
         base = Plan(spec, locate, _base_model(spec, model, spec.base, reader)) if spec.base else None
         unread = Obstacle("error", "The job's tensors from torch.save have not been read.")
@@ -95,6 +101,23 @@ def _plan_on(dataset: DataSet, spec: JobSpec, locate: Locate, model: Model, orig
         with suppress(InputError):
             return pairing.with_original(plan, original)
     return plan
+
+
+def _plan_language(spec: JobSpec, locate: Locate, chain: list[Model], base: Model | None, *, own_files: bool) -> Plan:
+    """Each model is wired by itself, so they need only share their token ids."""
+    from normcheck.plan.language import open_texts, plan_language, wired
+
+    model, *originals = (wired(one, spec, is_own=one is chain[0]) for one in chain)
+    base = base and wired(base, spec)
+    models = [model, *originals, *filter(None, [base])]
+    language = plan_language(spec, locate, models, open_texts(spec, locate, own_files=own_files))
+    plan = Plan(spec, locate, model, originals[-1] if originals else None, tuple(originals[:-1]), language=language)
+    if not (base and spec.base):
+        return plan
+    if not (spec.time or spec.dataset):
+        raise InputError("a comparison of latency needs --time above 0.")
+    changes = _ALONE | _ONLY_TIMED | ({"targets": [spec.base.target]} if spec.base.target else {})
+    return replace(plan, base=Plan(spec.model_copy(update=changes), locate, base, language=language))
 
 
 def _sweep_point(plan: Plan, point: Mapping[str, Sequence[int]]) -> Plan:

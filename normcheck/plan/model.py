@@ -12,6 +12,8 @@ from normcheck.errors import InputError, suggest
 from normcheck.formats import onnx
 from normcheck.formats.base import Format, ModelInfo
 from normcheck.runtimes.base import Setup
+from normcheck.runtimes.decoder import call_inputs, empty_cache
+from normcheck.runtimes.wiring import Wiring
 from normcheck.schema.spec import File, JobSpec, Locate
 from normcheck.schema.targets import Target
 from normcheck.signature import COMPARABLE, CONTAINERS, TensorInfo, Tensors
@@ -42,6 +44,21 @@ class Model:
     staged: bool = False
     # Whether it is run for the right answer, and not to test the runtime.
     as_truth: bool = False
+    # For a language model: how it takes its tokens and its cache, and its other file if it has two.
+    wiring: Wiring | None = None
+    partner: "Model | None" = None
+
+    @property
+    def parts(self) -> list["Model"]:
+        """A language model's files, first the one that takes the prompt."""
+        files = [replace(self, partner=None), *filter(None, [self.partner])]
+        return sorted(files, key=lambda one: not (one.wiring and one.wiring.starts_only))
+
+    def first_inputs(self, prompt: Sequence[int]) -> Tensors:
+        """Those of the first call on one file of a language model, for which a runtime may compile it."""
+        assert self.wiring
+        inputs = call_inputs(self.wiring, prompt[: self.wiring.tokens_per_call], 0) | empty_cache(self.wiring)
+        return self.in_file_order(inputs)
 
     def returning(self, names: Sequence[str]) -> "Model":
         """The model with these tensors as its outputs or, with no name, with those of its file."""
@@ -98,6 +115,9 @@ class ModelReader:
     def read(self, spec: JobSpec, file: File, config: File | None, data: Sequence[File]) -> Model:
         path, second = self.locate(file), self.locate(config) if config else None
         model_format, info = formats.read_model(file.filename, path, second, spec.targets)
+        if config and model_format is onnx.FORMAT and spec.decodes:
+            own, partner = (self.read(spec, one, None, data) for one in (file, config))
+            return replace(own, hashes=(*own.hashes, config.sha256), partner=partner)
         libraries = {
             op.name: self.locate(op.file) if op.file else self.installed_ops.get(op.name) for op in spec.custom_ops
         }
@@ -181,6 +201,10 @@ def _sent_as(name: str, files: Sequence[File], all_names: Collection[str]) -> Fi
 @contextmanager
 def stage(model: Model) -> Iterator[Model]:
     """Lay the model's files out as runtimes expect them, until the block ends. Staging it again costs nothing."""
+    if model.partner:
+        with stage(replace(model, partner=None)) as own, stage(model.partner) as partner:
+            yield replace(own, partner=partner)
+        return
     final = {info.name for info in model.info.signature.outputs}
     inner = [name for name in model.outputs if name not in final] if model.format is onnx.FORMAT else []
     if model.staged or (not (inner or model.fixed_noise) and _usable_in_place(model)):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from normcheck.datasets.base import DataSet
 from normcheck.errors import InputError, suggest
@@ -21,6 +21,9 @@ from normcheck.schema.targets import Target
 from normcheck.signature import Signature, Tensors
 from normcheck.tensors.drawing import Drawer, drawer_for, with_zeros
 from normcheck.tensors.given import given_inputs, stored_outputs
+
+if TYPE_CHECKING:
+    from normcheck.plan.language import Language
 
 
 class Obstacle(NamedTuple):
@@ -73,6 +76,8 @@ class Plan:
     pickled_tensors: bool = False
     # With one, `samples` are a few of its own, which check the device. A metric judges the model against its original.
     dataset: DataSet | None = None
+    # With one, the models are wired, and there are no `samples`.
+    language: "Language | None" = None
 
     @property
     def reference_model(self) -> Model:
@@ -126,6 +131,8 @@ class Plan:
 
     @property
     def needs_reference(self) -> bool:
+        if self.language:
+            return bool(self.language.texts) or "first_run" in self.spec.checks
         if self.dataset:
             return bool(self.spec.reference or self.original or self.model.format.references)
         if not set(self.spec.checks) - {"signature"}:

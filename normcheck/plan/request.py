@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from normcheck import formats
 from normcheck.cache.digests import remembered_sha256
+from normcheck.datasets import PLAIN_TEXT
 from normcheck.errors import InputError, explain
 from normcheck.formats.folders import model_in_package, stays_with
 from normcheck.plan.fetch import NotThereError, Url, fetch
@@ -28,6 +29,7 @@ Source: TypeAlias = str | os.PathLike[str]
 _DATA_SET = re.compile(r"test_data_set_\d+", re.IGNORECASE)
 # The file that each of these options means when it names a folder, and that is looked for beside the model.
 _USUAL_NAMES = {"classes": "config.json", "preprocessor": CONFIG_NAME, "tokenizer": "tokenizer.json"}
+_USUAL_MODELS = ("model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")
 _EXPORTS = ("onnx", "openvino")
 
 
@@ -71,7 +73,7 @@ def make_request(
     Several of `reference_model` are a chain, nearest first. `more_files` takes any other option that names files, by
     its key. Requests that share one `fetched` download each URL only once.
     """
-    files = _Files(folder, {} if fetched is None else fetched)
+    files = _Files(folder, {} if fetched is None else fetched, options.decodes)
     try:
         every_target = [Target.parse(text) for text in (*targets, *filter(None, [options.reference, base_target]))]
         place = files.place(model)
@@ -108,7 +110,9 @@ def make_request(
         }
         for_data = {"classes": classes, "preprocessor": preprocessor, "tokenizer": tokenizer}
         found |= {key: files.add_usual(key, source) for key, source in for_data.items() if source}
-        if dataset:
+        if options.decodes:
+            found |= files.add_for_language(dataset, [place, *earlier], with_tokenizer=not tokenizer)
+        if dataset and "dataset" not in found:
             found |= files.add_dataset(
                 dataset, [place, *earlier], options, [key for key in for_data if key not in found]
             )
@@ -129,6 +133,8 @@ class _Files:
     folder: Path
     # Where each URL's content lies.
     fetched: dict[str, Path]
+    # Whether the models are language models, which may have a second ONNX file.
+    decodes: bool
     paths: dict[str, Path] = field(default_factory=dict)
     bundles: "dict[str, Bundle]" = field(default_factory=dict)
 
@@ -171,7 +177,10 @@ class _Files:
 
         model = self.add(place, prefix + place.name, sha256=sha256, check=read)
         why = f", which {model.filename} needs beside it,"
-        return model, [self.add(_beside(place, name), name, why=why) for name in read(self.paths[model.sha256])]
+        needed = read(self.paths[model.sha256])
+        if self.decodes and config and config.suffix == ".onnx":
+            needed += formats.read_model(config.filename, self.paths[config.sha256], None, targets)[1].external_data
+        return model, [self.add(_beside(place, name), name, why=why) for name in dict.fromkeys(needed)]
 
     def add_named(self, sources: Mapping[str, Any]) -> dict[str, Any]:
         """Add the files of options that take them just as they are named. Both sides go by the options' keys."""
@@ -202,8 +211,11 @@ class _Files:
     def add_config_beside(self, model: Path | Url, prefix: str = "") -> File | None:
         """Add the second file of a two-file model, if it lies beside the first."""
         named = formats.format_by_suffix(model.name)
+        name = _partner(model.name) if self.decodes else None
         if named and named.config_suffix:
-            place = _beside(model, PurePosixPath(model.name).with_suffix(named.config_suffix).name)
+            name = PurePosixPath(model.name).with_suffix(named.config_suffix).name
+        if name:
+            place = _beside(model, name)
             with suppress(NotThereError):
                 return self.add(place, prefix + place.name) if isinstance(place, Url) or place.is_file() else None
         return None
@@ -214,6 +226,16 @@ class _Files:
         if isinstance(place, Url) and place.is_hub and place.text.rstrip("/").count("/") == 3:
             return self.add(Url(f"{place.text.rstrip('/')}/{_USUAL_NAMES[key]}"))
         return self.add(place / _USUAL_NAMES[key] if isinstance(place, Path) and place.is_dir() else place)
+
+    def add_for_language(
+        self, dataset: Source | None, models: Sequence[Path | Url], *, with_tokenizer: bool
+    ) -> dict[str, File]:
+        """Add a data set that is plain text, and the tokenizer that lies with the models."""
+        found = {}
+        if dataset and PurePosixPath((place := self.place(dataset)).name).suffix.lower() in PLAIN_TEXT:
+            found["dataset"] = self.add(place)
+        beside = self._existing(_with_models(models, _USUAL_NAMES["tokenizer"]) if with_tokenizer else ())
+        return found | ({"tokenizer": file} if (file := next(beside, None)) else {})
 
     def add_dataset(
         self, typed: Source, models: Sequence[Path | Url], options: Options, lacking: Sequence[str]
@@ -294,6 +316,14 @@ def _telling_folders(models: Sequence[Path | Url], start: Path) -> list[str]:
     return prefixes
 
 
+def _partner(name: str) -> str | None:
+    """The name of the other file, where Optimum writes a decoder as two."""
+    first, rest = "decoder_model", "decoder_with_past_model"
+    if "merged" in name or not name.lower().endswith(".onnx"):
+        return None
+    return name.replace(rest, first) if rest in name else name.replace(first, rest) if first in name else None
+
+
 def _beside(model: Path | Url, relative: str) -> Path | Url:
     if isinstance(model, Url):
         return model.beside(relative)
@@ -320,7 +350,8 @@ def _model_in(folder: Path) -> Path:
     if packaged := model_in_package(folder):
         return packaged
     found = [path for path in sorted(folder.iterdir()) if path.suffix.lower() == ".onnx"]
-    found = [path for path in found if path.name.lower() == "model.onnx"] or found
+    found = [path for name in _USUAL_MODELS for path in found if path.name.lower() == name][:1] or found
+    found = found or [path for path in [folder / "openvino_model.xml"] if path.is_file()]
     if len(found) != 1:
         raise InputError(f"the folder {folder} has no model.onnx and no metadata/MANIFEST. Name the model's file.")
     return found[0]

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from normcheck.reports.command import reproduce
+from normcheck.reports.generation import generation_figures
 from normcheck.reports.metrics import layer_lines, metric_details, metric_line, metric_standing
 from normcheck.reports.wording import details, figures, input_notes, is_good, job_notes, printable, reason, standing
 from normcheck.schema.flags import Typed
@@ -42,7 +43,8 @@ def _cases(job: Job, run: Run, typed: Typed | None) -> list[TestCase]:
 def _run_case(job: Job, run: Run, repeat: str) -> TestCase:
     seconds = (run.finished_at - run.started_at).total_seconds() if run.started_at and run.finished_at else 0
     case = TestCase(printable(run.target), printable(job.name), round(seconds, 3))
-    measured = [", ".join(f"{name}: {value}" for name, value in figures(run).items() if value != "-")]
+    cells = figures(run) | (generation_figures(run.generation) if run.generation else {})
+    measured = [", ".join(f"{name}: {value}" for name, value in cells.items() if value != "-")]
     explanation = [*details(run), *job_notes(job), *input_notes(job)]
     own = _apart_from_metrics(run)
     if is_good(own):

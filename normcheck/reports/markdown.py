@@ -7,10 +7,12 @@ from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
 from normcheck.reports.command import reproduce
+from normcheck.reports.generation import generation_figures
 from normcheck.reports.metrics import BEFORE_EXCLUSION, amount, difference, exclusion, interval, worst_metric
 from normcheck.reports.wording import (
     details,
     figures,
+    generation_table,
     input_notes,
     is_good,
     job_notes,
@@ -18,6 +20,7 @@ from normcheck.reports.wording import (
     printable,
     standing,
     tables,
+    texts,
     worst_first,
 )
 from normcheck.schema.flags import Typed
@@ -35,6 +38,7 @@ def as_markdown(jobs: Sequence[Job], typed: Typed | None = None, service: str | 
     counts = Counter(run.outcome or run.state for _, run in ranked)
     columns = ["l1", "linf", "p50 ms", *(["over base"] if any(run.comparison for _, run in ranked) else [])]
     columns = ["metric", "drop (95% interval)", *columns] if any(run.metrics for _, run in ranked) else columns
+    columns += ["first token ms", "tokens/s"] * any(run.generation for _, run in ranked)
     rows = [_row(job, run, columns, service) for job, run in ranked]
     sections = filter(None, (_section(job, run, typed) for job, run in ranked))
     blocks = [
@@ -47,7 +51,7 @@ def as_markdown(jobs: Sequence[Job], typed: Typed | None = None, service: str | 
 
 
 def _row(job: Job, run: Run, columns: Sequence[str], service: str | None) -> str:
-    cells, target = figures(run), _text(run.target)
+    cells, target = figures(run) | (generation_figures(run.generation) if run.generation else {}), _text(run.target)
     # The section below has them all.
     if metric := worst_metric(run.metrics):
         cells["metric"] = _text(f"{metric.name} {amount(metric, metric.value)}")
@@ -62,18 +66,24 @@ def _row(job: Job, run: Run, columns: Sequence[str], service: str | None) -> str
 def _section(job: Job, run: Run, typed: Typed | None) -> str | None:
     # It goes in a block of code, since escaping and shortening would spoil it for pasting.
     to_paste = run.diagnosis and run.diagnosis.remedy and exclusion(run.diagnosis.remedy)
+    # So does generated text, in which GitHub would still find links.
+    generated = texts(run)
     lines = [line for line in (*details(run), *job_notes(job), *input_notes(job)) if line.strip() != to_paste]
+    lines = [line for line in lines if line not in generated]
     lines = [line.removesuffix(f" {BEFORE_EXCLUSION}") for line in lines]
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES // 2 : -_MOST_LINES // 2] = ["[...]"]
     shortened = (line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]} [...]" for line in lines)
     blocks = ["\n".join(_bullet(line) for line in shortened)] if lines else []
-    if (metrics := metric_table([run])).rows:
-        blocks.insert(0, _table(metrics.header[1:], (_line(map(_text, row[1:])) for row in metrics.rows)))
+    for own in (generation_table([run]), metric_table([run])):
+        if own.rows:
+            blocks.insert(0, _table(own.header[1:], (_line(map(_text, row[1:])) for row in own.rows)))
+    if generated:
+        blocks.append(_code(generated, "text"))
     if to_paste:
-        blocks += [BEFORE_EXCLUSION, _code(to_paste, "python")]
+        blocks += [BEFORE_EXCLUSION, _code([to_paste], "python")]
     if not is_good(run):
-        blocks.append(_code(reproduce(job, run, typed), "sh"))
+        blocks.append(_code([reproduce(job, run, typed)], "sh"))
     for table in tables(run):
         blocks += [f"**{table.title}**", _table(table.header, (_line(map(_text, row)) for row in table.rows))]
     heading = f"### {_text(job.name)} on {_text(run.target)}: {run.outcome or run.state}"
@@ -111,6 +121,7 @@ def _text(text: str, *, first: bool = False) -> str:
     return re.sub(r"^(\d+(?=[.)](?:\s|$))|(?=[-+]))", r"\1\\", text) if first else text
 
 
-def _code(command: str, language: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", command))])
-    return f"{fence}{language}\n{printable(command)}\n{fence}"
+def _code(lines: Sequence[str], language: str) -> str:
+    content = "\n".join(map(printable, lines))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", content))])
+    return f"{fence}{language}\n{content}\n{fence}"

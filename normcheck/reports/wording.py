@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from normcheck.reports.generation import generation_figures, generation_notes, text_lines
 from normcheck.reports.metrics import dataset_notes, layer_lines, metric_details, metric_figures, most_telling
 from normcheck.schema.results import (
     Comparison,
@@ -102,6 +103,12 @@ def metric_table(runs: Iterable[Run]) -> Table:
     return Table("metrics", list(rows[0]) if rows else [], [list(row.values()) for row in rows])
 
 
+def generation_table(runs: Iterable[Run]) -> Table:
+    """A row for each run of a language model."""
+    rows = [{"target": run.target} | generation_figures(run.generation) for run in runs if run.generation]
+    return Table("generation", list(rows[0]) if rows else [], [list(row.values()) for row in rows])
+
+
 def reason(run: Run) -> str:
     return run.message or (run.outcome if run.outcome else f"The run is still {run.state}.")
 
@@ -116,7 +123,7 @@ def job_notes(job: Job) -> list[str]:
         lines.append(f"baseline {job.spec.baseline}: {f'job {found}' if found else 'not found'}")
     if job.pruned_at:
         lines.append("Retention has left only this job's summary.")
-    return lines + dataset_notes(job)
+    return lines + generation_notes(job) + dataset_notes(job)
 
 
 def input_notes(job: Job) -> list[str]:
@@ -149,12 +156,16 @@ def _shapes(shapes: dict[str, list[int]]) -> str:
     return ", ".join(f"{names}={shape}" for names, shape in parts.items())
 
 
+def texts(run: Run) -> list[str]:
+    return text_lines(run.generation, is_good=is_good(run)) if run.generation else []
+
+
 def details(run: Run) -> list[str]:
     lines = [] if is_good(run) else [reason(run)]
     if run.suspect:
         lines.append("suspect: its device has since failed a canary. Run it again before you trust it.")
     lines += _on_the_data_set(run)
-    lines += _wrong_outputs(run)
+    lines += [*_wrong_outputs(run), *texts(run)]
     if run.comparison:
         lines += [_sides(run.comparison), *_answers(run)]
     if diagnosis := run.diagnosis:
@@ -242,8 +253,11 @@ def _wrong_outputs(run: Run) -> list[str]:
 
 def _sides(paired: Comparison) -> str:
     base = " ".join(filter(None, (paired.base_model, "on", paired.base_target, paired.base_runtime_version)))
+    times = f"{figure(paired.candidate_p50_ms)} ms against {figure(paired.base_p50_ms)} ms"
+    if first := paired.first_token:
+        times += f" a token, and {figure(first.candidate_ms)} against {figure(first.base_ms)} to the first,"
     return (
-        f"paired: {figure(paired.candidate_p50_ms)} ms against {figure(paired.base_p50_ms)} ms for {base} "
+        f"paired: {times} for {base} "
         f"({len(paired.ratios)} pairs, {paired.confidence:.0%} confidence, limit {1 + paired.margin:g})"
     )
 

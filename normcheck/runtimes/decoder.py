@@ -1,6 +1,6 @@
 """Decoding with a language model: each call's inputs, and the cache that it leaves for the next."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -36,7 +36,7 @@ class Decoder:
         self._parts, self._constants = parts, constants or {}
         self._wiring = wiring = parts[-1].wiring
         self._slides = bool(wiring.slots and (wiring.mask_length or 0) > wiring.slots)
-        self._is_in_place = False
+        self._is_in_place, self._steps_singly = False, steps_singly([part.wiring for part in parts])
         self._tokens: list[int] = []
         self._cache = empty_cache(wiring)
         if wiring.slots and not self._slides:
@@ -63,8 +63,7 @@ class Decoder:
         found: list[Array] = []
         while tokens:
             part = self._parts[-1 if self._tokens else 0]
-            # The branch with a past is traced on one token, and has no mask for more.
-            count = part.wiring.tokens_per_call or (1 if self._tokens and self.steps_singly else len(tokens))
+            count = part.wiring.tokens_per_call or (1 if self._tokens and self._steps_singly else len(tokens))
             piece, tokens = tokens[:count], tokens[count:]
             logits = self._call(part, piece, len(self._tokens))
             self._tokens += piece
@@ -73,9 +72,16 @@ class Decoder:
                 found.append(logits[len(tokens) - rows :].copy() if tokens else logits[-rows:])
         return found[0] if len(found) == 1 else np.concatenate(found)
 
-    @property
-    def steps_singly(self) -> bool:
-        return len(self._parts) > 1 or self._wiring.has("branch")
+    def oddity(self) -> str | None:
+        """How a cache that began empty fails to have an entry for each token. A device's own is not looked at."""
+        count, slots = len(self._tokens), self._wiring.slots
+        for one in self._wiring.carried:
+            if one.axis is not None and isinstance(held := self._cache[one.past], np.ndarray):
+                entries = np.moveaxis(held, one.axis, 0)
+                found = int(entries.any(axis=tuple(range(1, held.ndim))).sum()) if slots else len(entries)
+                if found < min(count, slots or count) or (found > count and not slots):
+                    return f"{one.present!r} has {found} of the {count} entries that it should have"
+        return None
 
     def _call(self, part: Part, tokens: Sequence[int], past: int) -> Array:
         """One call on the tokens that follow `past` others. It gives the logits of those that are no padding."""
@@ -131,6 +137,26 @@ class Decoder:
         present = np.moveaxis(stepper.step(inputs, ())[one.present], one.axis or 0, 0)
         self._slides = len(present) > width and bool(present[-1].any()) and not present[0].any()
         self._is_in_place = len(present) == wiring.slots and not self._slides
+
+
+def steps_singly(wirings: Sequence[Wiring]) -> bool:
+    """Whether a model has a file or a branch of its own for a call with a past. That is traced on one token."""
+    return len(wirings) > 1 or wirings[0].has("branch")
+
+
+def in_pieces(feed: Callable[[list[int], int, bool], Array], text: list[int], first: int, most: int) -> Iterator[Array]:
+    """The logits of a text's tokens from the `first` on, `most` rows at a time.
+
+    `feed` takes tokens, the number of rows that are wanted, and whether the text begins.
+    """
+    end = min(len(text), first + most)
+    if len(rows := feed(text[:end], end - first, True)) < end - first:  # the model gives only a call's last row
+        most, end = 1, first + 1
+        rows = feed(text[:end], 1, True)
+    yield rows
+    for start in range(end, len(text), most):
+        piece = text[start : start + most]
+        yield feed(piece, len(piece), False)
 
 
 def empty_cache(wiring: Wiring) -> dict[str, Any]:

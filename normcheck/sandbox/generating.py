@@ -10,13 +10,16 @@ from typing import Any
 
 import numpy as np
 
-from normcheck.runtimes.decoder import Decoder, Part
+from normcheck.runtimes.decoder import Decoder, Part, in_pieces
 from normcheck.sandbox.sampling import block
 from normcheck.sandbox.wire import Packed, pack, unpack
+from normcheck.signature import Array
 
 # A median takes three generations, unless they are so long that one says enough.
 _LEAST_GENERATIONS, _LONG_SECONDS = 3, 10
 _MOST_TOKENS = 50_000
+# What a NaN or an impossible token counts as, so that perplexity stays finite and fails.
+_WORST_LOSS = 100
 
 
 class Generating:
@@ -38,11 +41,19 @@ class Generating:
 
     def feed(self, tokens: list[int], rows: int, restarts: bool, clears: bool) -> dict[str, Any]:
         started = perf_counter()
-        if restarts:
-            self._decoder.restart(clears=clears)
-        logits = self._decoder.feed(tokens, rows)
-        ms = (perf_counter() - started) * 1000
-        return {"logits": pack(self._scratch / "outputs", {"logits": logits}), "ms": ms}
+        logits = self._fed(tokens, rows, restarts, clears)
+        ms = round((perf_counter() - started) * 1000, 6)
+        return {"logits": pack(self._scratch / "outputs", {"logits": logits}), "ms": ms, "odd": self._decoder.oddity()}
+
+    def score(self, text: list[int], most: int) -> dict[str, Any]:
+        """The negative log-likelihood of each token but the first, in nats."""
+        rows = (row for piece in in_pieces(self._fed, text[:-1], 0, most) for row in piece)
+        losses = []
+        with np.errstate(all="ignore"):
+            for row, token in zip(rows, text[1:], strict=True):
+                shifted = row.astype(np.float32) - row.max()
+                losses.append(np.log(np.exp(shifted).sum(dtype=np.float64)) - shifted[token])
+        return {"losses": np.nan_to_num(losses, nan=_WORST_LOSS).clip(max=_WORST_LOSS).tolist()}
 
     def time(self, prompt: list[int], steps: int, seconds: float) -> dict[str, Any]:
         """Generate freely, again and again: the ms of each step of each generation."""
@@ -65,12 +76,15 @@ class Generating:
         with _without_collections():
             return {"ms": sum(self._timed() for _ in range(steps))}
 
+    def _fed(self, tokens: list[int], rows: int, restarts: bool, clears: bool = True) -> Array:
+        if restarts:
+            self._decoder.restart(clears=clears)
+        return self._decoder.feed(tokens, rows)
+
     def _timed(self, prompt: list[int] | None = None) -> float:
         """The ms of one step, with the choice of its token. With a prompt it is the first."""
         before = perf_counter()
-        if prompt:
-            self._decoder.restart(clears=False)
-        self._token = int(np.argmax(self._decoder.feed(prompt or [self._token])))
+        self._token = int(np.argmax(self._fed(prompt or [self._token], 1, bool(prompt), clears=False)))
         return round((perf_counter() - before) * 1000, 6)
 
 

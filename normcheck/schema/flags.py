@@ -23,6 +23,7 @@ class Group(StrEnum):
     FILES = "Files"
     GIVEN = "Given tensors"
     DATA = "Data set"
+    LANGUAGE = "Language model"
     GENERATED = "Generated inputs"
     SIGNATURE = "Signature"
     RULE = "Rule"

@@ -17,7 +17,7 @@ UPLOADED_CODE = "leave to run uploaded native code"
 _REAL_DEVICE = "a device that is not software"
 # A worker ignores the fields of a job that it does not know, and keeps its own defaults. So each change that bears on a
 # verdict has a name here, workers list those that they have, and `needs` asks for them.
-FEATURES = ("placement", "base answers", "chain", "pytorch", "metrics")
+FEATURES = ("placement", "base answers", "chain", "pytorch", "metrics", "generation")
 # The first member of the zip file that holds a job's expectation.
 EXPECTATION_MANIFEST = "normcheck-expectation.json"
 WorkerState: TypeAlias = Literal["idle", "busy", "draining", "drained", "quarantined", "offline"]
@@ -119,6 +119,8 @@ def needs(
     found |= of_files | ({_feature("chain")} if spec.reference_between else set())
     if spec.dataset or spec.preprocessor or spec.image.std or spec.image.resize or spec.image.filter:
         found.add(_feature("metrics"))
+    if spec.decodes:
+        found.add(_feature("generation"))
     if spec.checks and _has_other_base_model(spec):
         found.add(_feature("base answers"))
     base = Target.parse(spec.base.target) if spec.base and spec.base.target else None

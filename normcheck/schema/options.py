@@ -6,7 +6,7 @@ key of job files, a field of the API's JSON and of its form, and a part of the c
 
 from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from normcheck.schema import codecs
 from normcheck.schema.flags import (
@@ -17,11 +17,15 @@ from normcheck.schema.flags import (
 from normcheck.schema.targets import Target
 from normcheck.signature import TensorInfo
 
-CheckName: TypeAlias = Literal["signature", "first_run", "changed_input", "repeat", "swap_backends", "after_timing"]
-CHECKS: tuple[CheckName, ...] = get_args(CheckName)
-JOB, FILES, GIVEN, DATA, GENERATED, SIGNATURE, RULE, LATENCY, LIMITS, LABELS = Group
+CheckName: TypeAlias = Literal[
+    "signature", "first_run", "changed_input", "repeat", "swap_backends", "after_timing", "cache"
+]
+# The checks of every model. Only a language model has `cache`, and older workers would refuse a job that lists it.
+CHECKS: tuple[CheckName, ...] = get_args(CheckName)[:-1]
+JOB, FILES, GIVEN, DATA, LANGUAGE, GENERATED, SIGNATURE, RULE, LATENCY, LIMITS, LABELS = Group
 # The nodes that may run on another device than the target's. "shapes" are those that do no real arithmetic.
 Fallback: TypeAlias = Literal["none", "shapes", "any"]
+PERPLEXITY = ("perplexity", "ppl")
 TARGET_METAVAR, _DECLARATION, _DERIVED = "RUNTIME:DEVICE", "NAME=float32[1,8]", "from the rounding floor"
 
 # Databases and terminals cannot be trusted with control characters.
@@ -33,6 +37,11 @@ Side: TypeAlias = Annotated[int, Field(ge=1, le=16384)]
 Limit: TypeAlias = Annotated[float, Field(ge=0)]
 Seconds: TypeAlias = Annotated[float, Field(gt=0, le=86400)]
 Shapes: TypeAlias = dict[str, list[Annotated[int, Field(ge=0, le=2**31)]]]
+Prompt: TypeAlias = Annotated[str, Field(min_length=1, max_length=2**20, pattern=r"^[^\x00]*$")]
+
+
+def _listed(given: object) -> object:
+    return [given] if isinstance(given, str) else given
 
 
 class Request(BaseModel):
@@ -160,7 +169,11 @@ class Options(Request):
     rule: Rule = Field(default_factory=Rule)
     outputs: list[str] = option([], JOB, "NAME", "Compare only these tensors, which may be inner ones.", key="output")
     checks: list[CheckName] = option(
-        list(CHECKS), JOB, "LIST", f"Some of {', '.join(CHECKS)}; or none.", codecs.some_of("check", CHECKS)
+        list(CHECKS),
+        JOB,
+        "LIST",
+        f"Some of {', '.join(CHECKS)} and, with --generate, cache; or none.",
+        codecs.some_of("check", get_args(CheckName)),
     )
     shapes: Shapes = option(
         {},
@@ -191,7 +204,7 @@ class Options(Request):
         [],
         DATA,
         "NAME",
-        "top1, top5, map, miou, psnr, cosine, agreement or a plug-in's. Default: by the labels.",
+        "top1, top5, map, miou, psnr, cosine, agreement, perplexity or a plug-in's. Default: by the labels.",
         codecs.METRICS,
         "metric",
         page=("Metric", "by the labels"),
@@ -224,6 +237,18 @@ class Options(Request):
         page=("Samples in one call", "to fit"),
         ge=1,
         le=65536,
+    )
+    generate: int | None = option(
+        None,
+        LANGUAGE,
+        "N",
+        "Generate this many tokens for each prompt, and judge and time every step.",
+        page=("Tokens to generate, for a language model", "none"),
+        ge=1,
+        le=32768,
+    )
+    prompt: Annotated[list[Prompt], BeforeValidator(_listed)] = option(
+        [], LANGUAGE, "TEXT", "Repeat for more. Default: two sentences.", page=("Prompt", ""), max_length=1000
     )
     declared: Declared = Field(default_factory=Declared)
     seed: int = option(0, GENERATED, "N", "The seed of generated inputs, and of --limit.", ge=0, lt=2**63)
@@ -302,6 +327,15 @@ class Options(Request):
     @property
     def fallback(self) -> Fallback:
         return "any" if self.allow_arithmetic_fallback else "shapes" if self.allow_fallback else "none"
+
+    @property
+    def decodes(self) -> bool:
+        """Whether it asks for a language model."""
+        return bool(self.generate) or any(name.lower() in PERPLEXITY for name in self.metrics)
+
+    @property
+    def checks_cache(self) -> bool:
+        return "cache" in self.checks or self.checks == list(CHECKS)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -201,6 +201,9 @@ class JobSpec(Options):
     tokenizer: File | None = file_option(
         None, "PATH", "A tokenizer.json, for text. Default: beside the model.", page="Its tokenizer.json"
     )
+    prompts: File | None = file_option(
+        None, "FILE", "Prompts for --generate: one to a line, or JSON Lines.", page="Prompts, one to a line"
+    )
     base: Base | None = Field(default=None, description="With a base, each run is also a paired comparison.")
 
     @field_validator("targets")
@@ -218,9 +221,16 @@ class JobSpec(Options):
     def _data_options_have_data(self) -> Self:
         if self.dataset and (self.inputs or self.expected):
             raise ValueError("--dataset takes the place of --inputs and --expected. Leave them out")
-        for key in ("metric", "max_drop", "limit", "batch", "classes", "tokenizer"):
-            if not self.dataset and FLAGS[key].write(self) is not None:
-                raise ValueError(f"{FLAGS[key].spelt} needs --dataset")
+        for keys, is_there, needed in (
+            (("metric", "limit", "batch", "classes"), self.dataset, "--dataset"),
+            (("max_drop", "tokenizer"), self.dataset or self.generate, "--dataset or --generate"),
+            (("prompt", "prompts"), self.generate, "--generate, with the number of tokens"),
+        ):
+            for key in () if is_there else keys:
+                if FLAGS[key].write(self) is not None:
+                    raise ValueError(f"{FLAGS[key].spelt} needs {needed}")
+        if "cache" in self.checks and not self.decodes:
+            raise ValueError("the check 'cache' needs --generate")
         return self
 
     @classmethod

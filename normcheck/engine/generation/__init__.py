@@ -1,0 +1,76 @@
+"""The run of a language model. Its steps do not fit in a trace, so they are compared as they come.
+
+`checks.py` reaches the verdict, from the calls of `walk.py` and the rules that `findings.py` chooses.
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+from normcheck.diagnosis.recorded_steps import StepCall, record_steps
+from normcheck.engine.comparison import add_comparison
+from normcheck.engine.generation.blame import Blame, RunCall, as_one_call, plain_runtime
+from normcheck.engine.generation.checks import check_steps
+from normcheck.engine.generation.perplexity import add_perplexity
+from normcheck.execute.profile import profile
+from normcheck.plan import Plan
+from normcheck.sandbox.supervision import RunError, Supervision
+from normcheck.schema.results import RunResult, WrongStep
+from normcheck.schema.targets import Target
+
+_NOT_FAILED = ("pass", "measured", "inconclusive")
+
+
+def run_generation(
+    plan: Plan, target: Target, supervision: Supervision, run_call: RunCall, reproducers: Path | None
+) -> RunResult:
+    """One target's checks and perplexity and, unless those fail, its profile and its comparison.
+
+    A reference that fails raises `RunError`.
+    """
+    assert plan.language
+    spec, checked = plan.spec, _for_checks(plan)
+    result, tokens = check_steps(checked, target, supervision)
+    assert result.generation
+    try:
+        if plan.language.texts:
+            add_perplexity(result, plan, target, supervision)
+        wrong = result.generation.first_wrong
+        if spec.diagnose and wrong:
+            result.diagnosis = Blame(checked, target, wrong, tokens, run_call, supervision).find(reproducers)
+        elif spec.diagnose and result.outcome == "mismatch" and plan.original and result.metrics[-1:]:
+            # Perplexity has no wrong step, so the first stands for all.
+            first = WrongStep(check="first_run", prompt=1, step=0, position=0)
+            if result.metrics[-1].passed is False:
+                result.diagnosis = Blame(plan, target, first, tokens, run_call, supervision).find(reproducers)
+        if spec.profile and result.outcome in _NOT_FAILED:
+            _add_profile(result, plan, target, tokens[0], supervision)
+        if (plan.base or spec.baseline) and result.outcome in _NOT_FAILED:
+            add_comparison(
+                result,
+                plan,
+                target,
+                supervision,
+                lambda one: check_steps(one, target, supervision, confirm=False).result,
+            )
+    except RunError as error:
+        result.outcome, result.message, result.log = error.outcome, error.message, error.log
+    return result
+
+
+def _for_checks(plan: Plan) -> Plan:
+    """With perplexity alone, that judges the model, and the checks ask only whether the target runs it as written."""
+    if plan.spec.generate or not plan.original:
+        return plan
+    return replace(plan, original=None, between=(), reference=plain_runtime(plan.model))
+
+
+def _add_profile(result: RunResult, plan: Plan, target: Target, tokens: list[int], supervision: Supervision) -> None:
+    """Profile the last step of the first prompt. A stateful model's cache would grow with each call."""
+    assert plan.language
+    if any(part.wiring and part.wiring.stateful for part in plan.model.parts):
+        result.warnings.append("No profile, as one step of a stateful model cannot be repeated.")
+        return
+    last, within = len(tokens) - 1, supervision.within(plan.spec)
+    call: StepCall = record_steps(plan.model, target, plan.language.prompts[0].tokens, tokens, [last], within)[last]
+    result.profile, warnings = profile(as_one_call(plan, call, "the last step"), target, supervision)
+    result.warnings += warnings

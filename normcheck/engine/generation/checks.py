@@ -1,0 +1,221 @@
+"""The verdict on a language model's steps: a walk, its findings, and the doubts that withhold a pass."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import NamedTuple
+
+from normcheck.engine.generation.findings import Findings
+from normcheck.engine.generation.walk import MOST_TEXTS, Walk, walk
+from normcheck.engine.opinions import witnesses
+from normcheck.expect.cache import CacheEntry
+from normcheck.expect.generation import BrokenCacheError, ExpectedSteps, expected_steps
+from normcheck.formats import onnx
+from normcheck.judge.checks import unreached
+from normcheck.judge.generation import Finding, divergence, kl_limit, place
+from normcheck.judge.outcome import placement_warnings
+from normcheck.judge.signature import signature_problems
+from normcheck.plan import Plan
+from normcheck.plan.language import Language, shared_length
+from normcheck.records.placement import TargetFacts
+from normcheck.records.trace import Trace
+from normcheck.sandbox.supervision import RunError, Supervision
+from normcheck.schema.options import CheckName
+from normcheck.schema.results import Check, GeneratedText, Outcome, RunResult, WrongStep
+from normcheck.schema.targets import Target
+
+_WITNESSED_STEPS, _PROMPT_CHARACTERS = 4, 400
+_AGAINST_ITSELF = {
+    "cache": "Step by step, it does not give the logits of one pass over the whole text",
+    "repeat": "Prompt 1 gets other logits the second time, so something of one prompt stays for the next",
+}
+
+
+class Checked(NamedTuple):
+    result: RunResult
+    # The tokens that each prompt's steps were fed.
+    tokens: Mapping[int, list[int]]
+
+
+def check_steps(plan: Plan, target: Target, supervision: Supervision, *, confirm: bool = True) -> Checked:
+    """One target's checks and times. With `confirm`, a reference that shares its code gets a second opinion."""
+    with ExitStack() as stack:
+        expected, version, broken = None, None, None
+        try:
+            if plan.reference and "first_run" in plan.spec.checks:
+                expected, version = stack.enter_context(expected_steps(plan, supervision))
+        except BrokenCacheError as error:
+            if plan.original:
+                raise
+            broken = error  # the fault is the model's, and the target will meet it too
+        found = walk(plan, target, expected, supervision)
+        findings = Findings(plan, target, found, supervision)
+        checks = findings.all()
+        result = _result(plan, found, checks)
+        assert result.environment
+        result.environment.reference_version = version
+        if broken and result.outcome != "mismatch":
+            raise broken
+        if confirm and expected and result.outcome == "pass":
+            _add_second_opinion(result, plan, target, expected, findings, supervision)
+    return Checked(result, found.tokens)
+
+
+def _result(plan: Plan, found: Walk, findings: Mapping[CheckName, Finding]) -> RunResult:
+    session, generation, facts = found.session, found.generation, TargetFacts.of(found.session.target)
+    assert plan.language
+    result = RunResult(
+        checks=_checks(plan, found, findings),
+        generation=generation,
+        latency=session.latency if session.latency.load_ms is not None else None,
+        environment=session.environment,
+        signature=found.signature,
+        log=found.log,
+    )
+    if "first_run" in findings:
+        generation.divergence = divergence(found.steps["first_run"])
+        generation.divergence.kl_limit = kl_limit(plan.spec.max_drop) if plan.original else None
+    if failed := _most_telling(findings):
+        check, finding = failed
+        position = len(plan.language.prompts[finding.prompt].tokens) - 1 + finding.step
+        generation.first_wrong = WrongStep(check=check, prompt=finding.prompt + 1, step=finding.step, position=position)
+        why = _AGAINST_ITSELF.get("repeat" if check == "after_timing" else check)
+        result.outcome, result.message = "mismatch", f"{check}: {finding.message}." + f" {why}." * bool(why)
+    elif error := found.failure:
+        where = f" That was at {place(*found.reached)}." if found.reached and error.outcome != "cancelled" else ""
+        result.outcome, result.message, result.log = error.outcome, error.message + where, error.log
+    else:
+        result.outcome, result.message = _conclude(plan, session.target, result.checks)
+    if not found.failure:
+        result.warnings += placement_warnings(Trace(facts, session.environment))
+        generation.texts = _texts(plan.language, found)
+    if result.outcome == "pass":
+        result.warnings += [f"No verdict on {one.name}: {one.message}." for one in result.checks if _is_open(one)]
+    return result
+
+
+def _checks(plan: Plan, found: Walk, findings: Mapping[CheckName, Finding]) -> list[Check]:
+    spec = plan.spec
+    checks = {check.name: check for check in unreached(spec.checks)}
+    checks["cache"] = Check(name="cache", skipped=True, message="not reached" if spec.checks_cache else "not selected")
+    if not found.failure:
+        unmade: dict[CheckName, str] = {
+            "changed_input": "every step has other inputs",
+            "swap_backends": "it is not for a generation",
+            "after_timing": "the repeat comes after the timing",
+            "cache": "the model takes one token at a time, so only the entries of its cache were counted",
+        }
+        for name in (name for name in unmade if checks[name].message == "not reached"):
+            checks[name].message = unmade[name]
+    if found.signature and "signature" in spec.checks:
+        loose = found.session.target.adapter.loose_tensors
+        problems = [*signature_problems(plan.model.info, plan.model.outputs, spec.declared, found.signature, loose)]
+        checks["signature"] = Check(name="signature", passed=not problems, message="; ".join(problems) or None)
+    for name, finding in findings.items():
+        checks[name] = Check(name=name, passed=finding.passed, message=finding.message, outputs=finding.outputs)
+    return list(checks.values())
+
+
+def _most_telling(findings: Mapping[CheckName, Finding]) -> tuple[CheckName, Finding] | None:
+    """The failure that is nearest its cause.
+
+    What stays from one prompt spoils every later call, the whole passes too. Otherwise a fault of the cache says more
+    than a difference from the reference, unless that comes sooner.
+    """
+    failed = {name: finding for name, finding in findings.items() if finding.passed is False}
+    if leak := next((name for name in failed if name in ("repeat", "after_timing")), None):
+        later = failed.get("first_run")
+        return leak, later if later and later.prompt else failed[leak]
+    return min(failed.items(), key=lambda one: (one[1].prompt, one[1].step, one[0] != "cache"), default=None)
+
+
+def _conclude(plan: Plan, target: Target, checks: list[Check]) -> tuple[Outcome, str]:
+    assert plan.language
+    by_name = {check.name: check for check in checks}
+    if not plan.spec.checks:
+        return "measured", "Measured only: no step was checked."
+    if by_name["signature"].passed is False:
+        return "mismatch", f"signature: {by_name['signature'].message}."
+    if doubt := next(_doubts(plan, target, by_name), None):
+        return "inconclusive", doubt
+    count = len(plan.language.prompts)
+    steps = f"{plan.language.steps:,} steps of {count:,} prompt{'s' * (count > 1)}"
+    cache = ["The cache gives the logits of one pass over the whole text."] * bool(by_name["cache"].passed)
+    if by_name["first_run"].skipped:
+        return "pass", f"{cache[0]} That holds for {steps}."
+    if plan.original:
+        source = f"{plan.original.filename} on {plan.reference}"
+        return "pass", " ".join([f"Against {source}, {by_name['first_run'].message}.", *cache])
+    return "pass", " ".join([f"{steps} match {plan.reference}.", *cache])
+
+
+def _doubts(plan: Plan, target: Target, checks: Mapping[CheckName, Check]) -> Iterator[str]:
+    compared, cache = checks["first_run"], checks["cache"]
+    # An original's steps check the cache too.
+    for check in [compared] if plan.original and compared.passed else checks.values():
+        if _is_open(check):
+            yield f"{check.name}: {check.message}. Give the original as --reference-model, or set a limit."
+    if compared.skipped and not cache.passed:
+        yield f"No step was compared, as first_run is not selected, and for the cache, {cache.message}."
+    if compared.passed and plan.reference and not plan.original and plan.reference.kernels == target.kernels:
+        right = "The cache gives the logits of one pass over the whole text, but " * bool(cache.passed)
+        yield (
+            f"{right}{target} is its own reference, so agreement proves nothing. Give the original as "
+            "--reference-model" + (", or check only that with --checks cache,repeat." if right else ".")
+        )
+
+
+def _is_open(check: Check) -> bool:
+    return check.passed is None and not check.skipped
+
+
+def _texts(language: Language, found: Walk) -> list[GeneratedText]:
+    by_prompt, decode = found.steps.get("first_run", {}), language.vocabulary.decode
+    alike = [number for number in found.tokens if all(one.agrees for one in by_prompt.get(number, ()))]
+    texts = []
+    for number in [*found.own_tokens, *alike][:MOST_TEXTS]:
+        prompt, theirs = language.prompts[number].tokens, found.tokens[number]
+        ours = found.own_tokens.get(number, theirs)
+        text = GeneratedText(
+            number=number + 1, prompt=decode(prompt)[-_PROMPT_CHARACTERS:], text=language.continuation(prompt, ours)
+        )
+        if by_prompt:
+            text.reference_text = language.continuation(prompt, theirs)
+            differing = (step for step, pair in enumerate(zip(ours, theirs, strict=True)) if pair[0] != pair[1])
+            text.first_difference = step = next(differing, None)
+            before = language.continuation(prompt, ours[:step])
+            text.shared = shared_length(text.text, text.reference_text, before)
+        texts.append(text)
+    return texts
+
+
+def _add_second_opinion(
+    result: RunResult, plan: Plan, target: Target, expected: ExpectedSteps, findings: Findings, supervision: Supervision
+) -> None:
+    """Have another runtime confirm the first steps of a reference that shares its code with the target."""
+    reference, model, language = plan.reference, plan.reference_model, plan.language
+    assert reference
+    assert language
+    if model.format is not onnx.FORMAT or reference.adapter.codebase() != target.adapter.codebase():
+        return
+    few = replace(language, prompts=language.prompts[:1], steps=min(language.steps, _WITNESSED_STEPS))
+    spec = plan.spec.model_copy(update={"checks": ["first_run"], "time": 0})
+    assert result.environment
+    what = f"witness for {reference} {result.environment.reference_version} on {few.prompts} by {spec.rule}"
+    entry, said = CacheEntry(f"{what} {bool(plan.original)} {target.precision}", model, None, {}), {}
+    agrees = (entry.read_json() or {}).get("witness")
+    for witness in () if agrees else witnesses(plan, target):
+        short = replace(plan, spec=spec, model=model, language=few)
+        found = walk(short, witness, expected, supervision.doing("getting a second opinion"))
+        if found.failure and found.failure.outcome == "cancelled":
+            raise RunError("cancelled", found.failure.message)
+        if not found.failure and findings.against_reference(found.steps["first_run"]).passed is not False:
+            agrees = entry.write_json({"witness": str(witness)})["witness"]
+            break
+        said[witness] = "cannot run the model" if found.failure else "gives another answer"
+    if agrees:
+        result.message = f"{result.message} {agrees} confirms the reference."
+        return
+    others = " and ".join(f"{witness} {words}" for witness, words in said.items()) or "no other runtime is here"
+    result.outcome = "inconclusive"
+    result.message = f"The reference {reference} shares its code with {target}, and {others}. Name another --reference."

@@ -1,0 +1,112 @@
+"""Judging a walk to the end: each check gets its rule, and what fails gets a closer look."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from normcheck.engine.generation.walk import Walk, takes_whole_texts, walk
+from normcheck.expect.generation import measure_floors
+from normcheck.expect.rounded import UnmeasurableError
+from normcheck.formats.narrowing import Narrowing
+from normcheck.judge.generation import Finding, Steps, by_divergence, by_floors, by_limits, place, simple_floors
+from normcheck.plan import Plan
+from normcheck.records.floor import Floor
+from normcheck.sandbox.supervision import RuntimeRaisedError, Supervision
+from normcheck.schema.options import CheckName
+from normcheck.schema.targets import Target, coarsest
+
+
+class Findings:
+    """The checks of one walk. Floors are measured when they are first needed, on the tokens that the walk was fed."""
+
+    def __init__(self, plan: Plan, target: Target, found: Walk, supervision: Supervision) -> None:
+        self._plan, self._target, self._walk, self._supervision = plan, target, found, supervision
+        self._limits = plan.spec.rule.limits_for(next(iter(plan.model.outputs)))
+        self._floors: dict[int, list[Floor]] = {}
+        self._thorough: set[int] = set()
+        self._has_floors = True
+
+    def all(self) -> dict[CheckName, Finding]:
+        """After a failure of the runtime there is none, unless the cache explains that."""
+        found = self._walk
+        if found.failure:
+            is_explained = isinstance(found.failure, RuntimeRaisedError) and found.reached and found.oddity
+            return {"cache": self._odd_cache()} if is_explained else {}
+        checks = {check: self._judge(check, steps) for check, steps in found.steps.items()}
+        if self._plan.spec.checks_cache and not takes_whole_texts(self._plan) and found.oddity:
+            checks["cache"] = self._odd_cache()
+        return checks
+
+    def against_reference(self, steps: Steps) -> Finding:
+        if self._plan.original:
+            return by_divergence(steps, self._limits, self._plan.spec.max_drop)
+        return self._of_one_model(steps)
+
+    def _judge(self, check: CheckName, steps: Steps) -> Finding:
+        if check == "first_run":
+            return self.against_reference(steps)
+        # A repeat is nearly always exact, and then needs no floor.
+        if check != "cache" and not any(one.problem or one.rms for errors in steps.values() for one in errors):
+            return by_limits(steps, {})
+        finding = self._of_one_model(steps, is_whole_pass=check == "cache")
+        if check == "cache" and finding.passed is False:
+            finding = self._confirmed(finding)
+        return finding
+
+    def _of_one_model(self, steps: Steps, *, is_whole_pass: bool = False) -> Finding:
+        plan = self._plan
+        if self._limits and not plan.original:
+            return by_limits(steps, self._limits)
+        narrowing = plan.model.info.narrowing.get(next(iter(plan.model.outputs)), Narrowing())
+        simple = simple_floors(coarsest(self._target.precision, narrowing.computed))
+        # Where two models are compared, floors would be measured for this alone, and an error this small needs none.
+        if plan.original and (finding := by_floors(steps, simple_floors("f32", 1))).passed:
+            return finding
+        while self._measure([number for number in steps if number not in self._floors], thorough=False):
+            finding = by_floors(steps, lambda prompt, error: self._floors[prompt][error.step])
+            if finding.passed is not False or finding.prompt in self._thorough:
+                return self._excused(finding) if is_whole_pass else finding
+            self._thorough.add(finding.prompt)
+            self._measure([finding.prompt], thorough=True)
+        finding = by_floors(steps, simple)
+        return (
+            _without_verdict(finding, "its quantisers")
+            if plan.model.info.quantises or plan.model.info.steps
+            else finding
+        )
+
+    def _excused(self, finding: Finding) -> Finding:
+        """A quantiser that takes its range from all tokens of a call rounds a whole text otherwise than its steps."""
+        sketch = self._plan.model.info.sketch
+        is_dynamic = sketch and any(step.operator.startswith("DynamicQuantize") for step in sketch.steps())
+        return _without_verdict(finding, "its dynamic quantisers") if is_dynamic and not self._walk.oddity else finding
+
+    def _measure(self, prompts: list[int], *, thorough: bool) -> bool:
+        """Add floors, and tell whether there are any."""
+        if prompts and self._has_floors:
+            self._has_floors = False
+            with suppress(UnmeasurableError):
+                tokens = {number: self._walk.tokens[number] for number in prompts}
+                self._floors |= measure_floors(self._plan, self._target, tokens, self._supervision, thorough=thorough)
+                self._has_floors = True
+        return self._has_floors
+
+    def _confirmed(self, finding: Finding) -> Finding:
+        """A failure by a pass that went in pieces, or left steps out, must hold against a whole one."""
+        plan = self._plan
+        if self._walk.was_whole:
+            return finding
+        spec = plan.spec.model_copy(update={"checks": ["cache"], "time": 0})
+        again = walk(replace(plan, spec=spec), self._target, None, self._supervision, again=self._walk)
+        return finding if again.failure else self._of_one_model(again.steps["cache"], is_whole_pass=True)
+
+    def _odd_cache(self) -> Finding:
+        assert self._walk.oddity
+        prompt, step, oddity = self._walk.oddity
+        return Finding(False, f"at {place(prompt, step)}, {oddity}", prompt, step)
+
+
+def _without_verdict(finding: Finding, cause: str) -> Finding:
+    if finding.passed is not False or any(one.nonfinite_mismatches for one in finding.outputs):
+        return finding
+    outputs = [one.model_copy(update={"passed": one.passed or None}) for one in finding.outputs]
+    return Finding(None, f"{finding.message}, which {cause} may explain", outputs=outputs)
