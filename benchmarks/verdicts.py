@@ -8,6 +8,7 @@ python benchmarks/verdicts.py memory            a diagnosis's peak memory over a
 python benchmarks/verdicts.py exports           faithful exports of trained PyTorch models
 python benchmarks/verdicts.py bugs              export bugs, with the step and the module that are named
 python benchmarks/verdicts.py layers            an outlier channel or a bad range in one layer, and that layer's rank
+python benchmarks/verdicts.py generation FOLDER    language models, as `decoders/export.sh FOLDER` writes them
 """
 
 import argparse
@@ -36,6 +37,7 @@ PLUGINS = str(Path(__file__).parents[1] / "tests/plugins")
 sys.path.append(PLUGINS)
 os.environ["PYTHONPATH"] = PLUGINS
 MOST_EXTRA_NODES = 2
+PARTS = ["table", "survey", "faults", "planted", "memory", "exports", "bugs", "layers", "generation"]
 
 
 def faults(folder: Path) -> bool:
@@ -110,13 +112,14 @@ def _float_nodes(path: Path) -> list[str]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("part", choices=["table", "survey", "faults", "planted", "memory", "exports", "bugs", "layers"])
+    parser.add_argument("part", choices=PARTS)
     parser.add_argument("folder", nargs="?", type=Path)
     parser.add_argument("--model", action="append", default=[], choices=[*MODELS, "tuning", "held out", "none"])
     parser.add_argument("--precision", action="append", default=[], choices=PRECISIONS)
     parser.add_argument("--target", action="append", default=[], help="default: all that open, but the browser and QNN")
     parser.add_argument("--everywhere", action="store_true", help="each planted fault and conversion on every target")
     parser.add_argument("--results", type=Path, help="a JSON Lines file to resume, which several processes may share")
+    parser.add_argument("--only", action="append", default=[], help="for generation: the cases that have this word")
     parser.add_argument("--trials", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
@@ -129,6 +132,7 @@ if __name__ == "__main__":
             "planted": lambda: planted(given.trials, given.seed),
             "memory": memory,
             "layers": lambda: import_module("hurt_layers").hurt_layers(given.trials, given.seed),
+            "generation": lambda: import_module("decoders").table(given.folder or Path(), given.only),
             # These two need torch and onnxscript, and the first also transformers.
             "exports": lambda: import_module("exports.faithful").faithful(),
             "bugs": lambda: import_module("exports.bugs").bugs(),

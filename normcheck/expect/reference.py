@@ -10,6 +10,7 @@ from onnx.shape_inference import InferenceError
 from normcheck.expect.cache import CacheEntry
 from normcheck.expect.outlined import outlined
 from normcheck.formats import module, onnx
+from normcheck.formats.onnx.folding import fold_weights
 from normcheck.formats.onnx.proto import save
 from normcheck.plan import Plan
 from normcheck.plan.model import Model, stage
@@ -136,7 +137,7 @@ def open_as_truth(session: Session, model: Model, inputs: Tensors, stack: ExitSt
     """Load a model, widened to float32 if it asks for 16 bits: a 16-bit run is one more approximation."""
     model, target = replace(model, as_truth=True), session.target
     widens = target.precision == "f32" and any(one.computed != "f32" for one in model.info.narrowing.values())
-    is_large = model.path.stat().st_size > _LARGE_BYTES
+    is_large = model.path.stat().st_size > _LARGE_BYTES or (model.wiring and model.external_data)
     if model.format is onnx.FORMAT and target.runtime in _READ_OUTLINES and (widens or is_large):
         # An operator may have no float32 kernel, and ONNX's tools refuse some models that runtimes accept.
         with suppress(RuntimeRaisedError, ValueError, LookupError, InferenceError):
@@ -151,5 +152,8 @@ def _rewritten(model: Model, target: Target, stack: ExitStack, *, widens: bool) 
         from normcheck.formats.onnx.widening import widened  # with onnx-ir, which is slow to import
 
         proto = widened(proto)
+    if model.wiring:
+        fold_weights(proto, folded := written.path.with_suffix(".folded"))
+        written = replace(written, external_data=written.external_data | {folded.name: folded})
     save(proto, written.path)
     return replace(written, info=replace(written.info, precision="f32")) if widens else written

@@ -89,8 +89,8 @@ def _in_floors(error: StepError, rms: float, linf: float, allowed: float) -> Out
 
 def _stale_would_pass(steps: Steps, judged: Mapping[int, Sequence[OutputResult]]) -> Iterator[str]:
     pairs = (pair for prompt, errors in steps.items() for pair in zip(errors, judged[prompt], strict=True))
-    changes = [error.change > result.limits["rms"] for error, result in pairs if error.step]
-    if (changes and not any(changes)) or not any(one.spread for errors in steps.values() for one in errors):
+    would_pass = {error.change <= result.limits["rms"] for error, result in pairs if error.step}
+    if would_pass == {True} or not any(one.spread for errors in steps.values() for one in errors):
         yield "the logits hardly change from step to step, so stale ones would pass"
 
 

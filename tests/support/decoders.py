@@ -202,17 +202,14 @@ def two_files(folder):
 def stateful(source, path):
     """The model as an IR that keeps its cache itself."""
     import openvino
-    from openvino import opset13
+    from openvino.passes import MakeStateful, Manager
 
     model = openvino.Core().read_model(source)
-    for past in [one for one in model.get_parameters() if "past" in one.friendly_name]:
-        present = next(one for one in model.get_results() if past.friendly_name[16:] in one.output(0).any_name)
-        empty = opset13.constant(np.zeros((1, GROUPS, 0, HEAD), np.float32))
-        read = opset13.read_value(empty, past.friendly_name, np.float32, openvino.PartialShape([1, GROUPS, -1, HEAD]))
-        past.output(0).replace(read.output(0))
-        model.add_sinks([opset13.assign(present.input_value(0).get_node(), past.friendly_name)])
-        model.remove_result(present)
-        model.remove_parameter(past)
+    pasts = [one.any_name for one in model.inputs if "past" in one.any_name]
+    model.reshape({name: [1, GROUPS, -1, HEAD] for name in pasts})
+    passes = Manager()
+    passes.register_pass(MakeStateful({name: name.replace("past_key_values", "present") for name in pasts}))
+    passes.run_passes(model)
     openvino.save_model(model, path, compress_to_fp16=False)
     return path
 

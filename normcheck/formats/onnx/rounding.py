@@ -30,6 +30,8 @@ from normcheck.schema.targets import coarsest
 _WIDE = 8
 # Integer kernels round their multipliers and biases, so what a quantiser gets may be off by this many 16-bit roundings.
 _BEFORE_QUANTISER, _QUANTISER_ROUNDINGS = "tf32", 8
+# With an `accuracy_level`, MatMulNBits may hold its input in 16 bits, or in blocks of 8-bit integers.
+_BLOCK_ROUNDINGS = 32
 # Steps by the specification, although they stay among floats. Every other step leaves them, which shows in the types.
 _STEPS = {"Ceil", "Floor", "GridSample", "Hardmax", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"}
 # Their kernels are accurate next to 1, not next to their result, which near zero is far smaller.
@@ -162,9 +164,12 @@ class _Rewriter:
                 node.replace_input_with(place, self._errors.rounded(value, _BEFORE_QUANTISER, _QUANTISER_ROUNDINGS))
             elif value is not None and picks and place == 0:
                 node.replace_input_with(place, self._errors.without_nan(value))
+        if narrows := node.op_type == "MatMulNBits" and node.attributes.get_int("accuracy_level", 0) > 1:
+            assert node.inputs[0]
+            node.replace_input_with(0, self._errors.rounded(node.inputs[0], _BEFORE_QUANTISER, _BLOCK_ROUNDINGS))
         node.prepend(self._errors.take())
         return Upstream(
-            _BEFORE_QUANTISER if quantised else "f32", jumps, quantised, picks=picks, counts_steps=quantised
+            _BEFORE_QUANTISER if quantised or narrows else "f32", jumps, quantised, picks=picks, counts_steps=quantised
         )
 
     def _round_folded_weight(self, node: ir.Node) -> str | None:

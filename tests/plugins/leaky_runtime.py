@@ -1,0 +1,48 @@
+"""Runtimes that leave one entry of a language model's cache in place for the next text."""
+
+from typing import ClassVar
+
+from normcheck.runtimes.base import DeviceType
+from normcheck.runtimes.onnxruntime import OnnxRuntime
+from normcheck.runtimes.openvino import OpenVino
+
+
+class Leaky(OnnxRuntime):
+    devices: ClassVar = {"cpu": DeviceType("cpu", "cpu")}
+    formats = frozenset({"onnx", "openvino"})
+    first = None
+
+    def __new__(cls, setup):
+        return LeakyIr(setup) if setup.format == "openvino" else super().__new__(cls)
+
+    def run(self, inputs):
+        outputs = super().run(inputs)
+        if not inputs["past_key_values.0.key"].size:
+            _leak(self, [x for name, x in outputs.items() if name.startswith("present")])
+        return outputs
+
+
+class LeakyIr(OpenVino):
+    first = None
+
+    def reset(self):
+        super().reset()
+        self.is_new = True
+
+    def run(self, inputs):
+        import openvino
+
+        outputs = super().run(inputs)
+        if self.is_new:
+            self.is_new, states = False, self.request.query_state()
+            _leak(self, arrays := [state.state.data.copy() for state in states])
+            for state, array in zip(states, arrays, strict=True):
+                state.state = openvino.Tensor(array)
+        return outputs
+
+
+def _leak(adapter, cache):
+    """The second slot keeps what the text before had there."""
+    before, adapter.first = adapter.first, [x[:, :, 1].copy() for x in cache]
+    for array, entry in zip(cache, before or (), strict=False):
+        array[:, :, 1] = entry
