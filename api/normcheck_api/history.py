@@ -55,7 +55,7 @@ class Facts(Document):
     def of(cls, spec: JobSpec, target: Target, environment: Environment, reference: str | None) -> Self:
         others_files = [file for file in spec.attachments if file.filename not in target.files.values()]
         sources = [f"stored {content(list(spec.expected))[:12]}" if spec.expected else None, reference]
-        if spec.dataset and spec.originals:  # with no labels, a metric moves when the original does
+        if (spec.dataset or spec.generate) and spec.originals:  # a metric with no labels moves when the original does
             sources.append(f"original {content(spec.originals[-1].files())[:12]}")
         return cls(
             model=content([file for file in spec.model_files() if file not in others_files]),
@@ -81,6 +81,8 @@ class Point(Facts, Norms, RunStamp):
     p50_ms: float | None
     p90_ms: float | None
     p99_ms: float | None
+    first_token_ms: float | None = None
+    tokens_per_s: float | None = None
     metrics: list[MetricSummary] = Field(default=[], description="Of a run on a data set.")
 
 
@@ -93,7 +95,9 @@ class Change(Document):
 class Shift(RunStamp):
     """A lasting change of level, at the first run that has the new one."""
 
-    metric: str = Field(description="'latency' is `p50_ms`, 'error' is `l2_rel`, and any other is one of `metrics`.")
+    metric: str = Field(
+        description="'latency' is `p50_ms`, 'error' is `l2_rel`, and any other is a generation's figure or one of `metrics`."
+    )
     before: float
     after: float
     ratio: float | None = Field(description="Null for one of `metrics`.")
@@ -124,6 +128,9 @@ def _inputs(spec: JobSpec, dataset: DataSetUse | None) -> object:
 
     Defaults are left out, so that a new option does not split the histories that exist.
     """
+    if spec.generate:
+        files = [file and file.sha256 for file in (spec.prompts, spec.tokenizer)]
+        return [spec.generate, spec.prompt, files, spec.seed, spec.shapes, dataset and dataset.key]
     if dataset:
         # The samples decide the metrics, and the timed batch decides the latency.
         return [dataset.key, dataset.timed_batch_size, spec.shapes]
@@ -147,8 +154,13 @@ def _inputs_in_words(spec: JobSpec, dataset: DataSetUse | None) -> str:
     elif spec.inputs:
         more = f" and {len(spec.inputs) - 1} more" if len(spec.inputs) > 1 else ""
         words = [f"{spec.inputs[0].filename}{more} ({content(list(spec.inputs))[:8]})"]
+    elif spec.generate:
+        words = []
     else:
         words = [f"seed {spec.seed}", *(f"{name}={low:g}:{high:g}" for name, (low, high) in spec.ranges.items())]
+    if spec.generate:
+        given = [*(repr(text[:24]) for text in spec.prompt[:1]), *([spec.prompts.filename] if spec.prompts else [])]
+        words.append(f"{spec.generate:,} tokens after {' and '.join(given) or 'the default prompts'}")
     return ", ".join(words + [f"{name}={'x'.join(map(str, shape))}" for name, shape in spec.shapes.items()])
 
 

@@ -50,6 +50,12 @@ class _Level:
 
 # The smallest shifts: factors of latency and of error, and a share of a metric's range or, if it has none, its value.
 _LATENCY_FACTOR, _ERROR_FACTOR, _METRIC_SHARE = 1.05, 2, 0.001
+# What each figure of speed is called, and its unit.
+_SPEEDS = {
+    "latency": ("Latency", " ms"),
+    "first_token_ms": ("The time to the first token", " ms"),
+    "tokens_per_s": ("Speed", " tokens/s"),
+}
 # Other outcomes were measured on another device, or not to the end.
 _COUNTED = ("pass", "measured", "mismatch", "slower", "inconclusive")
 # Runs that a level must last: where something changed as it began, and where nothing did.
@@ -78,7 +84,11 @@ def error_growth(shifts: Sequence[Shift]) -> float | None:
 
 
 def _measures(points: Sequence[Point]) -> Iterator[_Measure]:
-    yield _Measure("latency", attrgetter("p50_ms"), 1e-6, np.log, math.log(_LATENCY_FACTOR), _machine_noise)
+    # A generation's latency is its time per token, so a shift of that would be told twice.
+    generates = any(point.tokens_per_s for point in points)
+    speeds = {name: name for name in ("tokens_per_s", "first_token_ms")} if generates else {"latency": "p50_ms"}
+    for name, column in speeds.items():
+        yield _Measure(name, attrgetter(column), 1e-6, np.log, math.log(_LATENCY_FACTOR), _machine_noise)
     # The least is one rounding of a float32.
     yield _Measure("error", attrgetter("l2_rel"), 2**-24, np.log, math.log(_ERROR_FACTOR), _machine_noise)
     for metric in by_name(metric for point in points for metric in point.metrics).values():
@@ -119,8 +129,8 @@ def _shifts(points: Sequence[Point], measure: _Measure) -> Iterator[Shift]:
             moved = f"{metric.name} {verb} from {amount(metric, old.value)} to {amount(metric, new.value)}"
             drop = old.value - new.value if metric.higher_is_better else new.value - old.value
         else:
-            note = " ms" if measure.name == "latency" else ", still within tolerance" if rose and tolerated else ""
-            moved = f"{measure.name.capitalize()} {verb} from {old.value:.3g} to {new.value:.3g}{note}"
+            words, note = _SPEEDS.get(measure.name, ("Error", ", still within tolerance" * (rose and tolerated)))
+            moved = f"{words} {verb} from {old.value:.3g} to {new.value:.3g}{note}"
         cause = f"Changed: {', '.join(map(_in_words, changes))}" if changes else "Nothing that is recorded changed"
         yield Shift(
             **first.model_dump(include=set(RunStamp.model_fields)),

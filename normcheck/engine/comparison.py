@@ -8,7 +8,15 @@ from normcheck.engine.change import find_change
 from normcheck.execute import readable_by
 from normcheck.execute.pairs import Pair, Side, as_base, time_pair
 from normcheck.judge.change import judge_change
-from normcheck.judge.latency import CONFIDENCE, LEAST_PAIRS, Interval, judge_comparison, judge_software, ratio_interval, verdict_on
+from normcheck.judge.latency import (
+    CONFIDENCE,
+    LEAST_PAIRS,
+    Interval,
+    judge_comparison,
+    judge_software,
+    ratio_interval,
+    verdict_on,
+)
 from normcheck.judge.outcome import weigh
 from normcheck.plan import Plan
 from normcheck.sandbox.session import Session

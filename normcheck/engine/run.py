@@ -41,7 +41,8 @@ def run_targets(
     outputs = ExpectedOutputs()
     with plan.staged() as unsettled:
         if plan.language:
-            yield from (_generate(unsettled, target, supervision, reproducers) for target in targets)
+            for target in targets:
+                yield _unless_board_failed(_generate(unsettled, target, supervision, reproducers), supervision)
             return
         staged = settle(as_written(unsettled), supervision)
         for target in targets:

@@ -14,7 +14,7 @@ from normcheck.expect.movement import JUMP_PROBES, Movement
 from normcheck.expect.predictions import Predicted, Readings, kept_predictions
 from normcheck.expect.reference import open_as_truth
 from normcheck.expect.rounded import RoundedModel, UnmeasurableError, open_rounded
-from normcheck.expect.simulations import allowances
+from normcheck.expect.simulations import allowances, is_on_arm
 from normcheck.formats import onnx
 from normcheck.formats.narrowing import NARROW_TYPES
 from normcheck.formats.onnx.simulation import Trial, Upstream
@@ -24,7 +24,6 @@ from normcheck.records.floor import Floor
 from normcheck.records.placement import TargetFacts, fallback_reason
 from normcheck.records.spool import Spool
 from normcheck.sandbox.decoding import Decoding
-from normcheck.sandbox.host import this_host
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, RuntimeRaisedError, Supervision
 from normcheck.schema.targets import Target, coarsest
@@ -101,7 +100,7 @@ def kept_answers(
         try:
             with ExitStack() as running:
                 session = running.enter_context(Session(target, supervision.within(plan.spec)).started())
-                seen, host = session.environment, this_host()
+                seen, host = session.environment, session.environment.host
                 facts = [
                     [what, is_truth, model.hashes, [part.wiring and asdict(part.wiring) for part in model.parts]],
                     [(name, str(path), path.stat().st_mtime_ns) for name, path in model.custom_ops.items()],
@@ -127,7 +126,8 @@ def measure_floors(
         raise UnmeasurableError(f"{plan.model.format.title} models cannot be rewritten")
     assert plan.language
     prompts, plan = plan.language.prompts, replace(plan, original=None)
-    simulation = allowances(plan, target.precision, target)[0][next(iter(plan.model.outputs))]
+    simulations, _ = allowances(plan, target.precision, target, lambda: is_on_arm(target, supervision))
+    simulation = simulations[next(iter(plan.model.outputs))]
     trials, found = [Trial(pattern) for pattern in range(ALL_PATTERNS if thorough else 1)], {}
     with open_rounded(plan, simulation, supervision.doing("measuring the floors"), target) as rounded:
         measured = _RoundedDecoder(rounded, plan.model)

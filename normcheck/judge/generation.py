@@ -109,7 +109,12 @@ def by_limits(steps: Steps, limits: Mapping[str, float]) -> Finding:
 def _by_own_limits(error: StepError, has_own: bool) -> OutputResult:
     if has_own:
         return error.result
-    changes = {"passed": not error.problem, "message": error.problem, "rule": "explicit", "limits": {}}
+    changes: dict[str, object] = {
+        "passed": not error.problem,
+        "message": error.problem,
+        "rule": "explicit",
+        "limits": {},
+    }
     return error.result.model_copy(update=changes)
 
 

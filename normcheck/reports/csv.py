@@ -21,11 +21,12 @@ METRIC_COLUMNS = (
     "samples",
     "other_metrics",
 )
+SPEED_COLUMNS = ("first_token_ms", "tokens_per_s")
 RUN_COLUMNS = (
     *("job_id", "name", "branch", "commit", "run_id", "target", "outcome", "suspect", "finished_at"),
     *Norms.model_fields,
     *("load_ms", "prepare_ms", "first_ms", "p50_ms", "p90_ms", "p99_ms", "peak_memory_mb", "ratio", "message"),
-    *("dataset", *METRIC_COLUMNS),
+    *("dataset", *METRIC_COLUMNS, *SPEED_COLUMNS),
 )
 _CHUNK = 2**16
 
@@ -39,6 +40,7 @@ def as_csv(jobs: Sequence[Job]) -> str:
         | {"job_id": job.id, "run_id": run.id, "ratio": run.comparison and run.comparison.ratio}
         | {"dataset": run.dataset and run.dataset.name}
         | metric_cells(run.metrics)
+        | {name: run.generation and getattr(run.generation, name) for name in SPEED_COLUMNS}
         for job in jobs
         for run in job.runs
     )

@@ -199,7 +199,10 @@ class JobSpec(Options):
         None, "FILE", "A preprocessor_config.json. Default: beside the model.", page="Its preprocessor_config.json"
     )
     tokenizer: File | None = file_option(
-        None, "PATH", "A tokenizer.json, for text. Default: beside the model.", page="Its tokenizer.json"
+        None,
+        "PATH",
+        "A tokenizer.json, for text. Default: beside the model.",
+        page="A tokenizer.json, also for prompts",
     )
     prompts: File | None = file_option(
         None, "FILE", "Prompts for --generate: one to a line, or JSON Lines.", page="Prompts, one to a line"

@@ -65,6 +65,14 @@ def bounded_plan(spec: JobSpec, locate: Locate, settings: Settings) -> Plan:
     hold("the tensor files", [plan.elements_read])
     for each in filter(None, (plan, plan.base, *plan.sweep)):
         hold("the inputs", map(math.prod, each.shapes.values()))
+    if language := plan.language:
+        hold("the prompts", (len(prompt.tokens) for prompt in language.prompts))
+        # The reference's wait on a worker's disk.
+        hold("the logits of all steps", [len(language.prompts) * language.steps * (language.vocabulary.size or 1)])
+        hold(
+            "the cache",
+            (math.prod(one.shape) for part in plan.model.parts if part.wiring for one in part.wiring.carried),
+        )
     return plan
 
 

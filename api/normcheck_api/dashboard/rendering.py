@@ -15,7 +15,7 @@ from fastapi.routing import APIRoute
 import normcheck
 from normcheck.errors import InputError, explain
 from normcheck.reports import metrics
-from normcheck_api.dashboard import accuracy_charts, assets, charts, wording
+from normcheck_api.dashboard import accuracy_charts, assets, charts, generation_charts, wording
 from normcheck_api.service import Service
 from normcheck_api.store import overview
 from normcheck_api.store.database import DatabaseDownError
@@ -54,6 +54,7 @@ _templates.globals.update(
     assets_version=assets.version,
     plotly_style_ids=assets.plotly_style_ids,
     charts=charts,
+    generation_charts=generation_charts,
     accuracy_charts=accuracy_charts,
     said=metrics,
     link=link,

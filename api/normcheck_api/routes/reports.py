@@ -8,7 +8,7 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from normcheck.reports.csv import METRIC_COLUMNS, RUN_COLUMNS, as_csv, csv_chunks, metric_cells
+from normcheck.reports.csv import METRIC_COLUMNS, RUN_COLUMNS, SPEED_COLUMNS, as_csv, csv_chunks, metric_cells
 from normcheck.reports.junit import as_junit
 from normcheck.reports.markdown import as_markdown
 from normcheck.schema.codecs import split_label
@@ -73,7 +73,8 @@ def export_runs(service: TheService, asked: Annotated[RunFilter, Query()]) -> Re
 
 @router.get("/series/{series_id}/points.csv", responses=_answers(_CSV, "series"))
 def get_series_csv(history: Annotated[History, Depends(get_series)]) -> Response:
-    columns = [*(name for name in Point.model_fields if name != "metrics"), *METRIC_COLUMNS]
+    columns = [*(name for name in Point.model_fields if name not in ("metrics", *SPEED_COLUMNS))]
+    columns += [*METRIC_COLUMNS, *SPEED_COLUMNS]
     return _streamed(csv_chunks(columns, (dict(point) | metric_cells(point.metrics) for point in history.points)))
 
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from itertools import takewhile
+from operator import attrgetter
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
@@ -90,6 +91,7 @@ class Timeline:
     def __init__(self, histories: Mapping[str, History]) -> None:
         self._histories = histories
         self.metrics = by_name(one for each in histories.values() for point in each.points for one in point.metrics)
+        self.generates = any(point.first_token_ms for each in histories.values() for point in each.points)
         self._places: dict[str, int] = {}
         self._ticks: list[str] = []
         for point in sorted((p for each in histories.values() for p in each.points), key=lambda p: p.finished_at):
@@ -113,6 +115,15 @@ class Timeline:
         wide = max(values) > 12 * min(values)
         y = {"type": "log", "dtick": "D2", "minorloglabels": "complete"} if wide else {"rangemode": "tozero"}
         return self._figure(data, title("ms") | y, self._shifts("latency"))
+
+    def speed(self, name: str) -> Json:
+        """A generation's `tokens_per_s` or `first_token_ms`."""
+        unit = "ms" if name.endswith("ms") else "tokens/s"
+        data = [
+            line | {"text": [f"{wording.figure(getattr(point, name))} {unit}" for point in points]}
+            for points, line in self._lines(attrgetter(name))
+        ]
+        return self._figure(data, title(unit) | {"rangemode": "tozero"}, self._shifts(name))
 
     def error(self) -> Json | None:
         values = [point.l2_rel for each in self._histories.values() for point in each.points]

@@ -8,7 +8,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from normcheck.reports.command import reproduce
 from normcheck.reports.wording import step_standing, whereabouts
 from normcheck.schema.fleet import Device
-from normcheck.schema.options import DATA
+from normcheck.schema.options import DATA, LANGUAGE
 from normcheck.schema.results import Job, OutputResult, Run, StepError
 from normcheck.schema.spec import FILE_FLAGS, FLAGS
 from normcheck_api.dashboard import wording
@@ -45,9 +45,11 @@ def submit_page(request: Request, service: TheService) -> Response:
     shown = [flag for flag in FLAGS.values() if flag.page]
     of_data = [flag for flag in shown if flag.group == DATA or flag.key in _DATA_FILES]
     of_data += [flag for flag in shown if flag.place[0] == "image"]
+    of_language = [flag for flag in shown if flag.group == LANGUAGE or flag.key == "prompts"]
     sections = {
+        "A language model": of_language,
         "A data set, and how pictures are prepared": of_data,
-        "Inputs, limits and labels": [flag for flag in shown if flag not in of_data],
+        "Inputs, limits and labels": [flag for flag in shown if flag not in of_data + of_language],
     }
     return render(request, "submit.html", offered=dict(sorted(offered.items())), sections=sections, files=FILE_FLAGS)
 
