@@ -96,7 +96,7 @@ class Shift(RunStamp):
     """A lasting change of level, at the first run that has the new one."""
 
     metric: str = Field(
-        description="'latency' is `p50_ms`, 'error' is `l2_rel`, and any other is a generation's figure or one of `metrics`."
+        description="'latency' is `p50_ms`, 'error' is `l2_rel`, and any other is a point's field or metric."
     )
     before: float
     after: float
@@ -129,8 +129,8 @@ def _inputs(spec: JobSpec, dataset: DataSetUse | None) -> object:
     Defaults are left out, so that a new option does not split the histories that exist.
     """
     if spec.generate:
-        files = [file and file.sha256 for file in (spec.prompts, spec.tokenizer)]
-        return [spec.generate, spec.prompt, files, spec.seed, spec.shapes, dataset and dataset.key]
+        hashes = [file and file.sha256 for file in (spec.prompts, spec.tokenizer)]
+        return [spec.generate, spec.prompt, hashes, spec.seed, spec.shapes, dataset and dataset.key]
     if dataset:
         # The samples decide the metrics, and the timed batch decides the latency.
         return [dataset.key, dataset.timed_batch_size, spec.shapes]

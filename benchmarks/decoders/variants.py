@@ -68,14 +68,8 @@ def planted(source: Path, path: Path, fault: str) -> None:
         if fault == "position":
             add("Add", changed, add("Cast", is_late, to=TensorProto.INT64), out="changed", name="planted")
         else:
-            add(
-                "Where",
-                add("And", is_late, add("Equal", places(changed, 1), 2)),
-                0,
-                changed,
-                out="changed",
-                name="planted",
-            )
+            is_hidden = add("And", is_late, add("Equal", places(changed, 1), 2), name="planted")
+            add("Where", is_hidden, 0, changed, out="changed")
         nodes += graph.node
     graph.ClearField("node")
     graph.node.extend(nodes)

@@ -104,7 +104,7 @@ def _in_words(name: str, step: Array, whole: Array, length: int) -> str:
 
 
 def _blame(diagnosis: Diagnosis, node: NodeProto | None, finding: str) -> None:
-    diagnosis.message = f"In {diagnosis.step}, {finding}."
+    diagnosis.message = f"There, {finding}."
     if node:
         name = node.name or node.output[0]
         diagnosis.cause, diagnosis.nodes, diagnosis.complete = "node", [name], True

@@ -61,6 +61,9 @@ EXAMPLES = {
     "max_drop": ["2%", "0"],
     "limit": [50],
     "batch": [8],
+    "generate": [16],
+    "prompt": [["Once, upon a time"], ["a=b, c", "it's"]],
+    "prompts": ["names.txt"],
     "shape": [["x=2x4"], ["n=3", "a=b=[1, 3]", "scalar="]],
     "range": [["-1:1"], ["0:1e-9", "a=b=0:255"]],
     "seed": [3, 2**63 - 1],
@@ -112,6 +115,8 @@ def consistent(typed):
         dropped |= of_data
     elif typed.keys() & of_data:
         typed = typed | {"dataset": "in.npz"}
+    if typed.keys() & {"prompt", "prompts"}:
+        typed = {"generate": 16} | typed
     dropped |= {"allow_fallback"} if "no_fallback" in typed else set()
     dropped |= {"declare_input", "declare_output"} if typed.get("checks") == "none" else set()
     return {key: value for key, value in typed.items() if key not in dropped}

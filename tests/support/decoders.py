@@ -29,7 +29,7 @@ def weights(seed=0, vocabulary=VOCABULARY, positions=POSITIONS, sharpness=3.0):
 def quantised(found, bits):
     """The weights rounded to so many bits, column by column."""
     top = 2 ** (bits - 1) - 1
-    steps = {name: np.abs(x).max(0) / top for name, x in found.items()}
+    steps = {name: np.abs(x).max(0).clip(1e-9) / top for name, x in found.items()}
     return {name: (np.round(x / steps[name]) * steps[name]).astype(np.float32) for name, x in found.items()}
 
 
@@ -87,7 +87,7 @@ def _body(g, cache, position_ids, fault, when, last_only, names):
     columns = g("Range", 0, held if cache == "in place" else g("Add", held, count), 1)
     seen = g("LessOrEqual", columns, rows)
     if fault == "mask":
-        seen = g("And", seen, g("Not", g("And", is_late, g("Less", columns, 3))), name="planted")
+        seen = g("And", seen, g("Not", g("And", is_late, g("Less", columns, 3), name="planted")))
     if fault != "unused slots":
         given = g("Concat", [[0]], "attention_mask", axis=1) if cache == "slides" else "attention_mask"
         given = g("Slice", given, g("Neg", g("Shape", columns)), [2**31], [1])
@@ -112,7 +112,7 @@ def _body(g, cache, position_ids, fault, when, last_only, names):
             is_new = g("Unsqueeze", g("GreaterOrEqual", g("Range", 0, g("Gather", g("Shape", given), 2), 1), past), [1])
             given = g("Where", g("And", is_late, is_new), 0.0, given, out=present, name="planted")
         elif fault == "growth" and (n, side) == (1, "key"):
-            g("Identity", old, out=present)
+            g("Slice", given, [2], [2**31], [2], out=present)
         else:
             g("Identity", given, out=present)
         return g("Gather", whole, np.arange(HEADS) // (HEADS // GROUPS), axis=1)

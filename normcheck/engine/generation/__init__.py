@@ -34,14 +34,15 @@ def run_generation(
     try:
         if plan.language.texts:
             add_perplexity(result, plan, target, supervision)
+        if checked is not plan and not result.generation.first_wrong:  # they would be taken for the original's
+            result.generation.divergence, result.generation.texts = None, []
         wrong = result.generation.first_wrong
         if spec.diagnose and wrong:
             result.diagnosis = Blame(checked, target, wrong, tokens, run_call, supervision).find(reproducers)
-        elif spec.diagnose and result.outcome == "mismatch" and plan.original and result.metrics[-1:]:
+        elif spec.diagnose and plan.original and any(metric.passed is False for metric in result.metrics[-1:]):
             # Perplexity has no wrong step, so the first stands for all.
             first = WrongStep(check="first_run", prompt=1, step=0, position=0)
-            if result.metrics[-1].passed is False:
-                result.diagnosis = Blame(plan, target, first, tokens, run_call, supervision).find(reproducers)
+            result.diagnosis = Blame(plan, target, first, tokens, run_call, supervision).in_one_call(plan.original)
         if spec.profile and result.outcome in _NOT_FAILED:
             _add_profile(result, plan, target, tokens[0], supervision)
         if (plan.base or spec.baseline) and result.outcome in _NOT_FAILED:

@@ -105,7 +105,7 @@ class Blame:
             self._add_node(diagnosis)
             diagnosis.message = f"{model.filename} {what}. {alone}{slots} {diagnosis.message}".rstrip()
             return diagnosis
-        found = None if is_leak else self._in_one_call()
+        found = None if is_leak else self.in_one_call()
         message = f"{self._target} {what}" + (f", and {plain} does not." if plain else ".")
         return found or Diagnosis(
             cause="nondeterministic" if is_leak else "unknown", step=str(self._target), message=message
@@ -129,7 +129,7 @@ class Blame:
         plan, target = self._plan, self._target
         if not plan.original:
             message = f"{target} is wrong at {self._where}, but right on that step's inputs with the reference's cache."
-            return self._in_one_call() or Diagnosis(cause="unknown", step=str(target), message=message)
+            return self.in_one_call() or Diagnosis(cause="unknown", step=str(target), message=message)
         # From the original on, the first model that fails on a plain runtime is at fault.
         before, spec = plan.original, plan.spec.model_copy(update={"checks": ["first_run"], "time": 0})
         for model in (*reversed(plan.between), plan.model):
@@ -143,14 +143,14 @@ class Blame:
         else:
             message = f"{plan.model.filename} is within the limits on {self._plain}, and beyond them on {target}."
             cause = "unknown" if target.precision == "f32" else "precision"
-            return self._in_one_call() or Diagnosis(cause=cause, step=str(target), message=message)
+            return self.in_one_call() or Diagnosis(cause=cause, step=str(target), message=message)
         message = f"{model.filename} departs from {before.filename} at {self._where}."
-        found = self._in_one_call(before) if model is plan.model else None
+        found = self.in_one_call(before) if model is plan.model else None
         return found or Diagnosis(
             cause="unknown", step=model.filename, witness=runtime and str(runtime), message=message
         )
 
-    def _in_one_call(self, original: Model | None = None) -> Diagnosis | None:
+    def in_one_call(self, original: Model | None = None) -> Diagnosis | None:
         """The diagnosis of the wrong step as an ordinary run. A cache may have gone wrong before the logits did."""
         steps = sorted(self._recorded(), reverse=True)
         for step in steps[:1] if original else steps:

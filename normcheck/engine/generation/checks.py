@@ -212,7 +212,7 @@ def _add_second_opinion(
         if not found.failure and findings.against_reference(found.steps["first_run"]).passed is not False:
             agrees = entry.write_json({"witness": str(witness)})["witness"]
             break
-        said[witness] = "cannot run the model" if found.failure else "gives another answer"
+        said[str(witness)] = "cannot run the model" if found.failure else "gives another answer"
     if agrees:
         result.message = f"{result.message} {agrees} confirms the reference."
         return

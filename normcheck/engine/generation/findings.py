@@ -14,6 +14,8 @@ from normcheck.sandbox.supervision import RuntimeRaisedError, Supervision
 from normcheck.schema.options import CheckName
 from normcheck.schema.targets import Target, coarsest
 
+_MOST_RISE = 10
+
 
 class Findings:
     """The checks of one walk. Floors are measured when they are first needed, on the tokens that the walk was fed."""
@@ -50,6 +52,8 @@ class Findings:
         finding = self._of_one_model(steps, is_whole_pass=check == "cache")
         if check == "cache" and finding.passed is False:
             finding = self._confirmed(finding)
+        if finding.passed is False and (odd := self._walk.oddity) and odd[:2] == (finding.prompt, finding.step):
+            return replace(finding, message=f"{finding.message}, and {odd[2]}")
         return finding
 
     def _of_one_model(self, steps: Steps, *, is_whole_pass: bool = False) -> Finding:
@@ -63,7 +67,7 @@ class Findings:
             return finding
         while self._measure([number for number in steps if number not in self._floors], thorough=False):
             finding = by_floors(steps, lambda prompt, error: self._floors[prompt][error.step])
-            if finding.passed is not False or finding.prompt in self._thorough:
+            if finding.passed is not False or finding.prompt in self._thorough or _is_far_beyond(finding):
                 return self._excused(finding) if is_whole_pass else finding
             self._thorough.add(finding.prompt)
             self._measure([finding.prompt], thorough=True)
@@ -103,6 +107,12 @@ class Findings:
         assert self._walk.oddity
         prompt, step, oddity = self._walk.oddity
         return Finding(False, f"at {place(prompt, step)}, {oddity}", prompt, step)
+
+
+def _is_far_beyond(finding: Finding) -> bool:
+    """Whether more trials could not raise the floor of the first wrong step that far."""
+    wrong = next(one for one in finding.outputs if not one.passed)
+    return wrong.floors is None or wrong.floors > _MOST_RISE * wrong.limits["floors"]
 
 
 def _without_verdict(finding: Finding, cause: str) -> Finding:

@@ -77,6 +77,11 @@ def _runs_by_row(chosen: dict[str, Job]) -> dict[str, dict[str, Run]]:
 def _differences(base: Run | None, candidate: Run | None) -> Iterator[Difference]:
     pair = [run or RunResult() for run in (base, candidate)]
     yield from _metrics(*pair)
+    for what, key in (("tokens/s", "tokens_per_s"), ("first token, ms", "first_token_ms")):
+        before, after = (getattr(run.generation, key, None) for run in pair)
+        if before or after:
+            change = wording.change(after / before if before and after else None)
+            yield Difference(what, wording.figure(before), wording.figure(after), change)
     for what, key in _TIMES.items():
         before, after = (getattr(run.latency, key, None) for run in pair)
         ratio = after / before if before and after else None
