@@ -29,9 +29,14 @@ def mends(model: ModelProto, libraries: Sequence[str] = ()) -> list[type[OpRun]]
         found.append(_named("DequantizeLinear", _newest("DequantizeLinear")))
     if find_spec("onnxruntime"):
         functions = {(function.domain, function.name) for function in model.functions}
-        used = {(node.domain, node.op_type) for node in _nodes(model.graph) if node.domain not in _STANDARD_DOMAINS}
+        used = {(node.domain, node.op_type) for node in _nodes(model.graph) if not _is_standard(node)}
         found += [_named(name, _Foreign, domain=domain, libraries=libraries) for domain, name in used - functions]
     return found
+
+
+def _is_standard(node: NodeProto) -> bool:
+    """ONNX Runtime has a few operators of its own in the standard's domain, such as SimplifiedLayerNormalization."""
+    return node.domain in _STANDARD_DOMAINS and (node.domain != "" or defs.has(node.op_type))
 
 
 def _newest(name: str) -> Any:

@@ -150,7 +150,7 @@ class OpenVino(Adapter):
 
     def step(self, inputs: Mapping[str, Any], kept: Collection[str]) -> dict[str, Any]:
         # Inputs are copied before a call writes over the last one's outputs.
-        if self.setup.device == "npu":
+        if self.setup.device != "gpu":
             return self.run(dict(inputs))
         # A cache grows with every step, so no size can be fixed.
         return self._compiled_for(None).infer([inputs[name] for name in self.input_names], self.output_positions)

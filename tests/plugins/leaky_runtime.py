@@ -10,7 +10,7 @@ from normcheck.runtimes.openvino import OpenVino
 class Leaky(OnnxRuntime):
     devices: ClassVar = {"cpu": DeviceType("cpu", "cpu")}
     formats = frozenset({"onnx", "openvino"})
-    first = None
+    left = None
 
     def __new__(cls, setup):
         return LeakyIr(setup) if setup.format == "openvino" else super().__new__(cls)
@@ -23,7 +23,7 @@ class Leaky(OnnxRuntime):
 
 
 class LeakyIr(OpenVino):
-    first = None
+    left = None
 
     def reset(self):
         super().reset()
@@ -34,7 +34,7 @@ class LeakyIr(OpenVino):
 
         outputs = super().run(inputs)
         if self.is_new:
-            self.is_new, states = False, self.request.query_state()
+            self.is_new, states = False, self.first.request.query_state()
             _leak(self, arrays := [state.state.data.copy() for state in states])
             for state, array in zip(states, arrays, strict=True):
                 state.state = openvino.Tensor(array)
@@ -43,6 +43,6 @@ class LeakyIr(OpenVino):
 
 def _leak(adapter, cache):
     """The second slot keeps what the text before had there."""
-    before, adapter.first = adapter.first, [x[:, :, 1].copy() for x in cache]
+    before, adapter.left = adapter.left, [x[:, :, 1].copy() for x in cache]
     for array, entry in zip(cache, before or (), strict=False):
         array[:, :, 1] = entry

@@ -205,7 +205,8 @@ def _add_second_opinion(
     entry, said = CacheEntry(f"{what} {bool(plan.original)} {target.precision}", model, None, {}), {}
     agrees = (entry.read_json() or {}).get("witness")
     for witness in () if agrees else witnesses(plan, target):
-        short = replace(plan, spec=spec, model=model, language=few)
+        truth = replace(model, as_truth=True, partner=model.partner and replace(model.partner, as_truth=True))
+        short = replace(plan, spec=spec, model=truth, language=few)
         found = walk(short, witness, expected, supervision.doing("getting a second opinion"))
         if found.failure and found.failure.outcome == "cancelled":
             raise RunError("cancelled", found.failure.message)

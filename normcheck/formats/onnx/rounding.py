@@ -31,7 +31,7 @@ _WIDE = 8
 # Integer kernels round their multipliers and biases, so what a quantiser gets may be off by this many 16-bit roundings.
 _BEFORE_QUANTISER, _QUANTISER_ROUNDINGS = "tf32", 8
 # With an `accuracy_level`, MatMulNBits may hold its input in 16 bits, or in blocks of 8-bit integers.
-_BLOCK_ROUNDINGS = 32
+_BLOCK_ROUNDINGS = 64
 # Steps by the specification, although they stay among floats. Every other step leaves them, which shows in the types.
 _STEPS = {"Ceil", "Floor", "GridSample", "Hardmax", "Mod", "Round", "Shrink", "Sign", "ThresholdedRelu"}
 # Their kernels are accurate next to 1, not next to their result, which near zero is far smaller.
