@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from normcheck.engine.change import plan_against
 from normcheck.engine.evaluation import Evaluation, rivals_of
+from normcheck.engine.generation import prepare_generation
 from normcheck.engine.metrics import as_written
 from normcheck.engine.opinions import hear_witnesses
 from normcheck.engine.sweep import with_reference
@@ -19,6 +20,9 @@ def prepare(plan: Plan, targets: Sequence[Target], supervision: Supervision) -> 
     """Ask the references all that runs which pass would ask them. What fails is left for those runs to report."""
     targets = [target for target in targets if plan.model.format.name in target.adapter.formats]
     with suppress(RunError, InputError), plan.staged() as whole:
+        if whole.language:
+            prepare_generation(whole, targets, supervision)
+            return
         checked = _expect_for(as_written(whole), targets, supervision)
         if whole.dataset:
             _predict(whole, targets, supervision)

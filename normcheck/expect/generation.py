@@ -9,11 +9,13 @@ from typing import TypeAlias
 
 import numpy as np
 
+from normcheck.expect.cache import OfMachine
 from normcheck.expect.floors import ALL_PATTERNS
 from normcheck.expect.movement import JUMP_PROBES, Movement
 from normcheck.expect.predictions import Predicted, Readings, kept_predictions
 from normcheck.expect.reference import open_as_truth
 from normcheck.expect.rounded import RoundedModel, UnmeasurableError, open_rounded
+from normcheck.expect.sharing import being_made, borrowed
 from normcheck.expect.simulations import allowances, is_on_arm
 from normcheck.formats import onnx
 from normcheck.formats.narrowing import NARROW_TYPES
@@ -103,30 +105,40 @@ def kept_answers(
                 seen, host = session.environment, session.environment.host
                 facts = [
                     [what, is_truth, model.hashes, [part.wiring and asdict(part.wiring) for part in model.parts]],
-                    [(name, str(path), path.stat().st_mtime_ns) for name, path in model.custom_ops.items()],
-                    [str(target), seen.runtime_version, seen.device_name, seen.driver_version],
-                    [host.cpu, host.normcheck],
+                    str(target),
+                    OfMachine((name, str(path), path.stat().st_mtime_ns) for name, path in model.custom_ops.items()),
+                    OfMachine([seen.runtime_version, seen.device_name, seen.driver_version, host.cpu, host.normcheck]),
                 ]
                 _, read = stack.enter_context(kept_predictions(facts, predict))
         except RunError as error:
             if error.outcome != "cancelled":
                 error.outcome, error.message = "error", f"No answer from {model.filename}, as {error.message}"
             raise
-        yield read, seen.runtime_version
+        if shared := being_made():
+            shared.versions[str(target)] = seen.runtime_version
+        yield read, (lent.versions if (lent := borrowed()) else {}).get(str(target), seen.runtime_version)
 
 
 def measure_floors(
-    plan: Plan, target: Target, tokens: Mapping[int, list[int]], supervision: Supervision, *, thorough: bool
+    plan: Plan,
+    target: Target,
+    tokens: Mapping[int, list[int]],
+    supervision: Supervision,
+    *,
+    thorough: bool,
+    on_arm: bool | None = None,
 ) -> dict[int, list[Floor]]:
     """The floor of each step of the plan's own model, for each prompt with the tokens that followed it.
 
-    It raises `UnmeasurableError` if there is none.
+    It raises `UnmeasurableError` if there is none. `on_arm` stands in for asking the target about its processor.
     """
     if plan.model.format is not onnx.FORMAT:
         raise UnmeasurableError(f"{plan.model.format.title} models cannot be rewritten")
     assert plan.language
     prompts, plan = plan.language.prompts, replace(plan, original=None)
-    simulations, _ = allowances(plan, target.precision, target, lambda: is_on_arm(target, supervision))
+    simulations, _ = allowances(
+        plan, target.precision, target, lambda: is_on_arm(target, supervision) if on_arm is None else on_arm
+    )
     simulation = simulations[next(iter(plan.model.outputs))]
     trials, found = [Trial(pattern) for pattern in range(ALL_PATTERNS if thorough else 1)], {}
     with open_rounded(plan, simulation, supervision.doing("measuring the floors"), target) as rounded:

@@ -1,6 +1,7 @@
 """Whole runs of a tiny decoder: what is right passes, and each fault is put at its step."""
 
 import shlex
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -8,7 +9,11 @@ import pytest
 from onnxruntime.transformers.float16 import convert_float_to_float16
 from onnxruntime.transformers.onnx_model import OnnxModel
 
+from normcheck.engine.preparation import prepare
+from normcheck.engine.run import run_targets
+from normcheck.expect.sharing import borrowing, making
 from normcheck.sandbox import decoding
+from normcheck.schema.targets import Target
 from support import decoders
 from support.decoders import decoder, quantised, weights
 from support.running import check_named, cli, plan_of
@@ -136,3 +141,16 @@ def test_the_gate_times_both_figures_and_compares_the_answers(original, generate
     assert (run.outcome, paired.answers.changed) == ("mismatch", True)
     assert paired.low < paired.ratio < paired.high
     assert paired.first_token.low < paired.first_token.ratio < paired.first_token.high
+
+
+def test_another_machine_can_do_all_of_the_references_work(original, supervision, tmp_path, monkeypatch):
+    (data := tmp_path / "texts.jsonl").write_text('{"input_ids": [4, 8, 15, 16, 23, 42]}')
+    plan = plan_of(original, "onnxruntime:cpu", {"dataset": data}, generate=3)
+    targets, steps = [Target.parse("onnxruntime:cpu")], []
+    with making(tmp_path / "shared.zip", "maker"):
+        prepare(plan, targets, supervision)
+    monkeypatch.setenv("NORMCHECK_CACHE_DIR", str(tmp_path / "empty"))
+    with borrowing(tmp_path / "shared.zip"):
+        [run] = run_targets(plan, targets, replace(supervision, progress=steps.append))
+    assert run.device_check.outcome == "pass"
+    assert set(filter(lambda step: "loading" in step, steps)) == {"onnxruntime:cpu: loading the model"}

@@ -3,15 +3,22 @@
 `checks.py` reaches the verdict, from the calls of `walk.py` and the rules that `findings.py` chooses.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from normcheck.diagnosis.recorded_steps import StepCall, record_steps
 from normcheck.engine.comparison import add_comparison
+from normcheck.engine.evaluation import rivals_of
 from normcheck.engine.generation.blame import Blame, RunCall, as_one_call, plain_runtime
 from normcheck.engine.generation.checks import check_steps
-from normcheck.engine.generation.perplexity import add_perplexity
+from normcheck.engine.generation.findings import Findings
+from normcheck.engine.generation.perplexity import add_perplexity, losses_of
+from normcheck.engine.generation.walk import Walk
+from normcheck.engine.generation.witness import second_opinion
 from normcheck.execute.profile import profile
+from normcheck.expect.generation import expected_steps
 from normcheck.plan import Plan
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.results import RunResult, WrongStep
@@ -56,6 +63,25 @@ def run_generation(
     except RunError as error:
         result.outcome, result.message, result.log = error.outcome, error.message, error.log
     return result
+
+
+def prepare_generation(plan: Plan, targets: Sequence[Target], supervision: Supervision) -> None:
+    """Ask the references all that runs which pass would ask them, for the cache. One that fails raises `RunError`."""
+    assert plan.language
+    checked = _for_checks(plan)
+    if checked.reference and "first_run" in plan.spec.checks:
+        with expected_steps(checked, supervision) as (expected, version):
+            tokens = dict(enumerate([int(logits.argmax()) for logits in steps] for steps in expected()))
+            # Any worker may get the run, and in f16 the floors depend on its processor.
+            for target, on_arm in product(targets, (False, True) if plan.model.info.narrowing else (False,)):
+                fed = replace(Walk.before(checked, target, supervision), tokens=tokens)
+                findings = Findings(checked, target, fed, supervision, on_arm)
+                findings.measure(tokens)
+                second_opinion(checked, target, expected, version, findings, supervision)
+    for target in targets if plan.language.texts else ():
+        for rival in (one for one in rivals_of(plan, target, supervision) if one.model is plan.reference_model):
+            with losses_of(rival, plan, supervision):
+                pass
 
 
 def _for_checks(plan: Plan) -> Plan:

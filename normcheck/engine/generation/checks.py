@@ -2,15 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import NamedTuple
 
 from normcheck.engine.generation.findings import Findings
 from normcheck.engine.generation.walk import MOST_TEXTS, Walk, walk
-from normcheck.engine.opinions import witnesses
-from normcheck.expect.cache import CacheEntry
-from normcheck.expect.generation import BrokenCacheError, ExpectedSteps, expected_steps
-from normcheck.formats import onnx
+from normcheck.engine.generation.witness import second_opinion
+from normcheck.expect.generation import BrokenCacheError, expected_steps
 from normcheck.judge.checks import unreached
 from normcheck.judge.generation import Finding, divergence, kl_limit, place
 from normcheck.judge.outcome import placement_warnings
@@ -19,12 +16,12 @@ from normcheck.plan import Plan
 from normcheck.plan.language import Language, shared_length
 from normcheck.records.placement import TargetFacts
 from normcheck.records.trace import Trace
-from normcheck.sandbox.supervision import RunError, Supervision
+from normcheck.sandbox.supervision import Supervision
 from normcheck.schema.options import CheckName
 from normcheck.schema.results import Check, GeneratedText, Outcome, RunResult, WrongStep
 from normcheck.schema.targets import Target
 
-_WITNESSED_STEPS, _PROMPT_CHARACTERS = 4, 400
+_PROMPT_CHARACTERS = 400
 _AGAINST_ITSELF = {
     "cache": "Step by step, it does not give the logits of one pass over the whole text",
     "repeat": "Prompt 1 gets other logits the second time, so something of one prompt stays for the next",
@@ -57,7 +54,9 @@ def check_steps(plan: Plan, target: Target, supervision: Supervision, *, confirm
         if broken and result.outcome != "mismatch":
             raise broken
         if confirm and expected and result.outcome == "pass":
-            _add_second_opinion(result, plan, target, expected, findings, supervision)
+            is_confirmed, said = second_opinion(plan, target, expected, version, findings, supervision)
+            result.outcome = "pass" if is_confirmed else "inconclusive"
+            result.message = f"{result.message} {said}".rstrip() if is_confirmed else said
     return Checked(result, found.tokens)
 
 
@@ -187,36 +186,3 @@ def _texts(language: Language, found: Walk) -> list[GeneratedText]:
             text.shared = shared_length(text.text, text.reference_text, before)
         texts.append(text)
     return texts
-
-
-def _add_second_opinion(
-    result: RunResult, plan: Plan, target: Target, expected: ExpectedSteps, findings: Findings, supervision: Supervision
-) -> None:
-    """Have another runtime confirm the first steps of a reference that shares its code with the target."""
-    reference, model, language = plan.reference, plan.reference_model, plan.language
-    assert reference
-    assert language
-    if model.format is not onnx.FORMAT or reference.adapter.codebase() != target.adapter.codebase():
-        return
-    few = replace(language, prompts=language.prompts[:1], steps=min(language.steps, _WITNESSED_STEPS))
-    spec = plan.spec.model_copy(update={"checks": ["first_run"], "time": 0})
-    assert result.environment
-    what = f"witness for {reference} {result.environment.reference_version} on {few.prompts} by {spec.rule}"
-    entry, said = CacheEntry(f"{what} {bool(plan.original)} {target.precision}", model, None, {}), {}
-    agrees = (entry.read_json() or {}).get("witness")
-    for witness in () if agrees else witnesses(plan, target):
-        truth = replace(model, as_truth=True, partner=model.partner and replace(model.partner, as_truth=True))
-        short = replace(plan, spec=spec, model=truth, language=few)
-        found = walk(short, witness, expected, supervision.doing("getting a second opinion"))
-        if found.failure and found.failure.outcome == "cancelled":
-            raise RunError("cancelled", found.failure.message)
-        if not found.failure and findings.against_reference(found.steps["first_run"]).passed is not False:
-            agrees = entry.write_json({"witness": str(witness)})["witness"]
-            break
-        said[str(witness)] = "cannot run the model" if found.failure else "gives another answer"
-    if agrees:
-        result.message = f"{result.message} {agrees} confirms the reference."
-        return
-    others = " and ".join(f"{witness} {words}" for witness, words in said.items()) or "no other runtime is here"
-    result.outcome = "inconclusive"
-    result.message = f"The reference {reference} shares its code with {target}, and {others}. Name another --reference."

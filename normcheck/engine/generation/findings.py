@@ -1,5 +1,6 @@
 """Judging a walk to the end: each check gets its rule, and what fails gets a closer look."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -20,7 +21,10 @@ _MOST_RISE = 10
 class Findings:
     """The checks of one walk. Floors are measured when they are first needed, on the tokens that the walk was fed."""
 
-    def __init__(self, plan: Plan, target: Target, found: Walk, supervision: Supervision) -> None:
+    def __init__(
+        self, plan: Plan, target: Target, found: Walk, supervision: Supervision, on_arm: bool | None = None
+    ) -> None:
+        self._on_arm = on_arm
         self._plan, self._target, self._walk, self._supervision = plan, target, found, supervision
         self._limits = plan.spec.rule.limits_for(next(iter(plan.model.outputs)))
         self._floors: dict[int, list[Floor]] = {}
@@ -65,12 +69,12 @@ class Findings:
         # Where two models are compared, floors would be measured for this alone, and an error this small needs none.
         if plan.original and (finding := by_floors(steps, simple_floors("f32", 1))).passed:
             return finding
-        while self._measure([number for number in steps if number not in self._floors], thorough=False):
+        while self.measure(steps):
             finding = by_floors(steps, lambda prompt, error: self._floors[prompt][error.step])
             if finding.passed is not False or finding.prompt in self._thorough or _is_far_beyond(finding):
                 return self._excused(finding) if is_whole_pass else finding
             self._thorough.add(finding.prompt)
-            self._measure([finding.prompt], thorough=True)
+            self.measure([finding.prompt], thorough=True)
         finding = by_floors(steps, simple)
         return (
             _without_verdict(finding, "its quantisers")
@@ -84,13 +88,16 @@ class Findings:
         is_dynamic = sketch and any(step.operator.startswith("DynamicQuantize") for step in sketch.steps())
         return _without_verdict(finding, "its dynamic quantisers") if is_dynamic and not self._walk.oddity else finding
 
-    def _measure(self, prompts: list[int], *, thorough: bool) -> bool:
-        """Add floors, and tell whether there are any."""
+    def measure(self, wanted: Iterable[int], *, thorough: bool = False) -> bool:
+        """Add the floors of these prompts, and tell whether there are any."""
+        prompts = [number for number in wanted if thorough or number not in self._floors]
         if prompts and self._has_floors:
             self._has_floors = False
             with suppress(UnmeasurableError):
                 tokens = {number: self._walk.tokens[number] for number in prompts}
-                self._floors |= measure_floors(self._plan, self._target, tokens, self._supervision, thorough=thorough)
+                self._floors |= measure_floors(
+                    self._plan, self._target, tokens, self._supervision, thorough=thorough, on_arm=self._on_arm
+                )
                 self._has_floors = True
         return self._has_floors
 

@@ -3,14 +3,15 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from time import monotonic
 
 import numpy as np
 
 from normcheck.datasets.base import Item
 from normcheck.datasets.files import printable
-from normcheck.engine.evaluation import rivals_of
+from normcheck.engine.evaluation import Rival, rivals_of
 from normcheck.engine.metrics import conclude_by
 from normcheck.execute.generation import open_generator
 from normcheck.expect.generation import kept_answers
@@ -41,25 +42,16 @@ def add_perplexity(result: RunResult, plan: Plan, target: Target, supervision: S
     if device.outcome not in ("pass", "measured", "inconclusive", "mismatch"):
         return
 
-    def score(decoding: Decoding) -> Iterator[Predicted]:
-        for done, (index, tokens) in enumerate(language.windows()):
-            supervision.progress(f"{decoding.session.target}: {done:,} of {len(sizes):,} texts")
-            yield Predicted(index, [np.array(decoding.score(tokens))])
-
     # Too few texts would give the gate too few samples, so then each counts as several pieces.
     piece = language.window if len(sizes) >= LEAST_SAMPLES else max(sum(n for _, n in sizes) // GROUPS, _LEAST_PIECE)
     rivals = rivals_of(plan, target, supervision)
     names: list[str | None] = [str(one) for one in rivals]
     tallies = [Tally("perplexity", (), {}, name, labelled=True) for name in names or [None]]
     with ExitStack() as stack:
-        theirs = []
-        for model, where, _ in rivals:
-            is_truth = model is plan.reference_model
-            answers = kept_answers(["losses", use.key], plan, model, where, score, supervision, is_truth=is_truth)
-            theirs.append(stack.enter_context(answers)[0]())
+        theirs = [stack.enter_context(losses_of(rival, plan, supervision)) for rival in rivals]
         generator = stack.enter_context(open_generator(plan, Session(target, supervision.within(plan.spec))))
         started = monotonic()
-        for (index, [ours]), *others in zip(score(generator), *theirs, strict=True):
+        for (index, [ours]), *others in zip(_losses(language, supervision, generator), *theirs, strict=True):
             for start in range(0, len(ours), piece):
                 for tally, other in zip(tallies, others or [None], strict=True):
                     part = slice(start, start + piece)
@@ -80,6 +72,23 @@ def add_perplexity(result: RunResult, plan: Plan, target: Target, supervision: S
     conclude_by(result, findings)
 
 
+@contextmanager
+def losses_of(rival: Rival, plan: Plan, supervision: Supervision) -> Iterator[Iterator[Predicted]]:
+    """A rival's loss at each token of each window, from the cache if they are there."""
+    assert plan.language
+    what, ask = ["losses", _key(plan, plan.language)], partial(_losses, plan.language, supervision)
+    is_truth = rival.model is plan.reference_model
+    with kept_answers(what, plan, rival.model, rival.target, ask, supervision, is_truth=is_truth) as (read, _):
+        yield read()
+
+
+def _losses(language: Language, supervision: Supervision, decoding: Decoding) -> Iterator[Predicted]:
+    assert language.texts
+    for index, tokens in language.windows():
+        supervision.progress(f"{decoding.session.target}: {index:,} of {len(language.texts.places):,} texts")
+        yield Predicted(index, [np.array(decoding.score(tokens))])
+
+
 def _result(tally: Tally, plan: Plan, language: Language) -> MetricResult:
     assert language.texts
     result, flipped = tally.result(plan.spec.max_drop), tally.flipped()
@@ -93,15 +102,21 @@ def _result(tally: Tally, plan: Plan, language: Language) -> MetricResult:
     return result
 
 
-def _use(plan: Plan, language: Language, tokens: int) -> DataSetUse:
+def _key(plan: Plan, language: Language) -> str:
     spec, texts = plan.spec, language.texts
     assert texts
     files = [file and file.sha256 for file in (spec.dataset, spec.tokenizer)]
     drawn = [spec.limit, spec.seed] if len(texts.places) < texts.total else None
+    return hashlib.sha256(json.dumps([files, drawn, language.window]).encode()).hexdigest()
+
+
+def _use(plan: Plan, language: Language, tokens: int) -> DataSetUse:
+    texts = language.texts
+    assert texts
     unreadable = [reason for _, reason in sorted(texts.unreadable.items())]
     return DataSetUse(
         name=texts.name,
-        key=hashlib.sha256(json.dumps([files, drawn, language.window]).encode()).hexdigest(),
+        key=_key(plan, language),
         samples=len(texts.places),
         total=texts.total,
         preprocessing=f"{tokens:,} tokens are predicted, each text by itself, in windows of up to {language.window:,}",

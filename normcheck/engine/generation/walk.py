@@ -42,6 +42,19 @@ class Walk:
     reached: tuple[int, int] | None = None
     log: str = ""
 
+    @classmethod
+    def before(cls, plan: Plan, target: Target, supervision: Supervision) -> "Walk":
+        """The walk of a target that has not been started."""
+        language = plan.language
+        assert language
+        generation = Generation(
+            steps=language.steps,
+            prompts=len(language.prompts),
+            prompt_tokens=len(language.prompts[0].tokens),
+            cache=describe_cache(plan.model),
+        )
+        return cls(Session(target, supervision.within(plan.spec), timed=bool(plan.spec.time)), generation)
+
 
 def takes_whole_texts(plan: Plan) -> bool:
     wiring = plan.model.parts[0].wiring
@@ -56,15 +69,7 @@ def walk(
     With no `expected` steps the target follows its own tokens. If it goes `again` the way of an earlier walk, it is fed
     that one's tokens, and each pass over a whole text is really one.
     """
-    language = plan.language
-    assert language
-    generation = Generation(
-        steps=language.steps,
-        prompts=len(language.prompts),
-        prompt_tokens=len(language.prompts[0].tokens),
-        cache=describe_cache(plan.model),
-    )
-    found = Walk(Session(target, supervision.within(plan.spec), timed=bool(plan.spec.time)), generation)
+    found = Walk.before(plan, target, supervision)
     try:
         with open_generator(plan, found.session) as generator:
             found.signature = generator.signature
@@ -74,7 +79,7 @@ def walk(
     except RunError as error:
         found.failure = error
     # The pass over a whole text takes memory that no generation does.
-    found.session.latency.peak_memory_mb = generation.peak_memory_mb or found.session.latency.peak_memory_mb
+    found.session.latency.peak_memory_mb = found.generation.peak_memory_mb or found.session.latency.peak_memory_mb
     return found
 
 
