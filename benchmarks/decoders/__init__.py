@@ -11,6 +11,9 @@ from normcheck import Options, Run, verify
 STEPS = 16
 RUNTIMES = ("onnxruntime:cpu", "openvino:cpu")
 
+# It really computes in f16, also where it is a software device.
+GPU = "onnxruntime:webgpu,precision=f16"
+
 
 class Case(NamedTuple):
     name: str
@@ -32,21 +35,24 @@ def cases(folder: Path) -> Iterator[Case]:
                 yield Case(f"{family} {name} against f32", variant(f32, name), target, f32, must_pass)
             for fault, delay in (("position", 0), ("update", 1), ("mask", 0)):
                 yield Case(f"{family} {fault}", variant(f32, fault), target, None, False, delay)
+        yield Case(f"{family} f16", variant(f32, "f16"), GPU, None, True)
+        yield Case(f"{family} bf16", f32, "openvino:cpu,precision=bf16", None, True)
         yield Case(f"{family} stateful against f32", stateful, "openvino:cpu", f32, True)
         yield Case(f"{family} leak", f32, "leaky:cpu", None, False)
         yield Case(f"{family} stateful leak", stateful, "leaky:cpu", f32, False)
     built, small = folder / "genai/model.onnx", folder / "genai4/model.onnx"
     for target in RUNTIMES:
         yield Case("genai f32 against Optimum's", built, target, folder / "smol/model.onnx", True)
-        yield Case("genai int4", small, target, None, True)
-        yield Case("genai int4 against f32", small, target, built, False)
+    # OpenVINO cannot load its quantised embedding.
+    yield Case("genai int4", small, RUNTIMES[0], None, True)
+    yield Case("genai int4 against f32", small, RUNTIMES[0], built, False)
 
 
 def table(folder: Path, only: Sequence[str]) -> bool:
     right = []
     for case in (case for case in cases(folder) if all(word in f"{case.name} {case.target}" for word in only)):
         # Only the planted faults are diagnosed, as ranking a quantised model's layers takes a minute.
-        options = Options(generate=STEPS, time=0, diagnose=case.delay is not None)
+        options = Options(generate=STEPS, time=0, diagnose=case.delay is not None, allow_software=True)
         started = time.monotonic()
         [run] = verify(case.model, case.target, reference_model=case.original, options=options).runs
         right.append(_is_right(case, run))
