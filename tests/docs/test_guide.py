@@ -89,6 +89,15 @@ def test_the_page_on_quantised_models_runs_and_names_the_layer_that_it_shows(tmp
     assert re.search(r"nodes_to_exclude=\[.*?\]", page)[0] in output
 
 
+def test_the_page_on_language_models_runs_and_names_the_step_that_it_shows(tmp_path):
+    page = (ROOT / "docs/language-model.md").read_text()
+    code, output = follow([line for lines in commands_by_section(page).values() for line in lines], tmp_path)
+    assert code == 0, output
+    shown = re.findall(r"cache: step \d+ of prompt \d+|node '\w+'|reference: '.*", page)
+    assert len(shown) == 3
+    assert [line for line in shown if line not in output] == []
+
+
 @pytest.mark.parametrize("command", ["false", "true   # exits with 1", "(exit 3)   # exits with 1"])
 def test_another_exit_code_is_noticed(command, tmp_path):
     assert follow([command, "true"], tmp_path)[0] == 1
