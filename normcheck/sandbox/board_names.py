@@ -34,7 +34,7 @@ class Board:
     host: str
     user: str | None = None
     port: int | None = None
-    # A command on the board's PATH, or a path, which if relative starts in the user's home.
+    # A command on the board's PATH, or a path, which may start with `~/`.
     python: str = "python3"
     cache: str | None = None
     cache_mb: int = 2048
@@ -47,7 +47,8 @@ class Board:
         command += [word for option in _OPTIONS for word in ("-o", option)]
         for flag, value in (("-F", _ssh_config()), ("-l", self.user), ("-p", self.port)):
             command += [flag, str(value)] if value else []
-        return [*command, "--", self.host, "exec " + shlex.join([self.python, *arguments])]
+        home = "~/" * self.python.startswith("~/")  # the shell expands it only outside quotes
+        return [*command, "--", self.host, f"exec {home}{shlex.join([self.python.removeprefix(home), *arguments])}"]
 
 
 def board_names() -> list[str]:
@@ -104,7 +105,7 @@ def _parse(name: str, url: str) -> Board:
         host=place[1] or place[2],
         user=user or None,
         port=int(place[3]) if place[3] else None,
-        python=re.sub("^/~/", "./", python) if python.strip("/") else Board.python,
+        python=re.sub("^/~/", "~/", python) if python.strip("/") else Board.python,
         cache=settings.get("cache"),
         cache_mb=_number(settings, "cache_mb", Board.cache_mb, least=0),
         patience=_number(settings, "patience", int(Board.patience), least=2),

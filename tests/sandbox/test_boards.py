@@ -13,7 +13,6 @@ from normcheck import InputError, Options, verify
 from normcheck.execute import devices
 from normcheck.expect import expect
 from normcheck.sandbox import machine
-from normcheck.sandbox.board_names import board_named
 from normcheck.sandbox.boards.frames import Kind
 from normcheck.sandbox.boards.link import Link
 from normcheck.sandbox.boards.transport import BoardProcess, BoardTransport
@@ -248,7 +247,7 @@ def test_a_run_that_waits_for_its_board_lets_the_host_time(board, model, pid_dir
 
 
 def test_devices_lists_what_each_board_has_and_the_users_configuration_counts(board, tmp_path, monkeypatch):
-    monkeypatch.setenv("NORMCHECK_BOARD_PI", "ssh://Bench")
+    monkeypatch.setenv("NORMCHECK_BOARD_PI", "ssh://Bench/~/venv/bin/python")
     monkeypatch.setattr(devices, "known_targets", lambda: [Target("openvino", "cpu"), Target("onnxruntime", "cpu")])
     found = devices.probe_board("pi")
     assert [(one.target, one.id) for one in found] == [(PI, "pi.cpu")]
@@ -297,10 +296,8 @@ def test_a_bad_address_is_bad_input(url, word, model, monkeypatch):
     assert "hunter2" not in str(refusal.value)
 
 
-def test_a_job_names_a_board_and_never_its_address(board):
+def test_a_job_names_a_board_and_never_its_address():
     assert str(Target.parse("onnxruntime:cpu,board=Rock-5")) == "onnxruntime:cpu,board=rock_5"
     for keys in ("board=ssh://pi", "board=pi,env=old"):
         with pytest.raises(InputError):
             Target.parse(f"onnxruntime:cpu,{keys}")
-    board.name(pi="/~/venv/bin/python")
-    assert board_named("pi").python == "./venv/bin/python"

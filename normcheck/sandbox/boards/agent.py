@@ -99,7 +99,7 @@ class Agent:
         self._path(folder).mkdir()
         adopt_orphans()
         # As the operator named it, and not `sys.executable`: a wrapper may set up its libraries, or an emulator.
-        python = str(Path(shutil.which(command[0]) or command[0]).absolute())
+        python = str(Path(shutil.which(command[0]) or command[0]).expanduser().absolute())
         child = subprocess.Popen(
             [python, *command[1:]],
             bufsize=0,
