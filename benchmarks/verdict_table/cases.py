@@ -25,10 +25,12 @@ _COMPUTES_IN_F16 = ("onnxruntime:webgpu", SIMULATOR)
 _TRAINS = "the evaluator normalises by the batch's own statistics before operator set 14"
 _LENGTHS = "it ignores sequence_lens, and so reads a shorter row's padding"
 _OVERFLOWS = "a sum of squares reaches 124,000, which f16 cannot hold"
-# The examples have a batch of 1, so only calling OpenCV on a larger one shows this.
+# The examples have a batch of 1, so only calling the runtime on a larger one shows these.
 _ONES = "for a batch of 2, every probability is 1"
+_SECOND_ROW = "for a batch of 2, the embeddings' second row is off by up to 5.5 behind their LayerNorm"
 WRONG_RUNTIMES = {
     ("minilm", "int8", "mnn:cpu"): "off by 1.2 from the f32 model, where the other runtimes are off by 0.28",
+    ("minilm", "int8", SIMULATOR): _SECOND_ROW,
     ("silero_vad", "f32 f16", "onnxruntime:webgpu"): "off by 0.93, and others by 0.001 at most: a Conv is wrong alone",
     ("ocr_detector", "f32 f16", "onnx:cpu"): f"off by 0.062 and by 1: {_TRAINS}",
     # On an AMD EPYC. On a Xeon with AMX it is off by only 0.094, and its pass there is right.
@@ -37,7 +39,7 @@ WRONG_RUNTIMES = {
     ("magika", "f32 f16", "mnn:cpu"): "off by 0.46, and others by 0.002 at most",
     ("magika", "f16", "onnxruntime:webgpu"): f"off by 1: {_OVERFLOWS}",
     ("magika", "f16", "onnx:cpu"): f"it gives NaN: {_OVERFLOWS}",
-    ("magika", "f16 int8", SIMULATOR): f"off by 0.61 and by 1e6: {_OVERFLOWS}",
+    ("magika", "f16 int8", SIMULATOR): "off by 0.61 and by 1e6: a sum of squares passes what f16 can hold",
     ("ocr_recogniser", "f32 f16", "onnx:cpu"): f"off by 0.22 and by 0.42: {_TRAINS}",
     ("ocr_recogniser", "int8", "mnn:cpu"): "60% of its output is not finite",
     ("ocr_classifier", "f32 f16", "onnx:cpu"): f"off by 0.038, and others by 0.005 at most: {_TRAINS}",
@@ -45,7 +47,7 @@ WRONG_RUNTIMES = {
     ("ocr_classifier", "f32 f16", "opencv:opencl"): _ONES,
     ("tashkeel", "f32 f16 int8 ir", "openvino:cpu"): f"off by 0.18 to 0.28, and WebGPU by 0.004 at most: {_LENGTHS}",
     ("tashkeel", "f32 f16", "onnx:cpu"): f"off by 0.28: {_LENGTHS}",
-    ("tashkeel", "f16 int8", SIMULATOR): "off by 0.56 and by 0.79",
+    ("tashkeel", "f16 int8", SIMULATOR): "off by 0.56 and by 0.79: Pow gives -4 as the square of -0",
 }
 # Conversions that really are unfaithful, by model and precision, with the l2_rel from the f32 model's answer.
 WRONG_CONVERSIONS = {
