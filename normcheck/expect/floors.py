@@ -4,7 +4,7 @@ A floor is the largest movement in several trials. One trial is nearly always en
 others are made only for outputs that have failed.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 
 from normcheck.errors import quoted
@@ -102,17 +102,24 @@ def _measure(
         own = NARROW_TYPES.get(expectation.outputs[name].dtype or exact[name].dtype.name, "f32")
         movements[name] = Movement(exact[name], model.upstream[name], coarsest(own, model.simulation.tensors))
     probes = JUMP_PROBES if any(movement.needs_probes for movement in movements.values()) else ()
-    for trial in (*trials, *probes) if movements else ():
-        outputs = model.run(sample.inputs, trial)
-        for name, movement in movements.items():
-            movement.add(trial, outputs[name], exact[name])
+    for trial in (*trials, *probes):
+        _add_trial(model, sample, trial, movements, exact)
     # Errors of the full size may tip a length, such as a spoken sound's. Smaller ones give a stricter floor.
     for trial in _GENTLE_TRIALS:
-        if lacking := [name for name, movement in movements.items() if movement.takes_gentler_trial]:
-            outputs = model.run(sample.inputs, trial)
-            for name in lacking:
-                movements[name].add(trial, outputs[name], exact[name])
+        lacking = {name: movement for name, movement in movements.items() if movement.takes_gentler_trial}
+        _add_trial(model, sample, trial, lacking, exact)
     return {name: floor for name, movement in movements.items() if (floor := movement.floor())}
+
+
+def _add_trial(
+    model: RoundedModel, sample: Sample, trial: Trial, movements: Mapping[str, Movement], exact: Mapping[str, Array]
+) -> None:
+    """Make a trial for these outputs. It takes two calls only if quantisers lie upstream of some but not all."""
+    for narrow_size in {movement.narrow_size for movement in movements.values()}:
+        outputs = model.run(sample.inputs, replace(trial, narrow_size=narrow_size))
+        for name, movement in movements.items():
+            if movement.narrow_size == narrow_size:
+                movement.add(trial, outputs[name], exact[name])
 
 
 def _can_have_floor(exact: Array, model: RoundedModel, name: str) -> bool:

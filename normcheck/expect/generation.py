@@ -172,7 +172,8 @@ class _RoundedDecoder:
                 exact.add(logits)
                 movements.append(Movement(logits, self._upstream, own))
             for trial in (*trials, *(JUMP_PROBES if movements[0].needs_probes else ())):
-                for step, logits in enumerate(self._run(trial, prompt, tokens)):
+                sized = replace(trial, narrow_size=movements[0].narrow_size)
+                for step, logits in enumerate(self._run(sized, prompt, tokens)):
                     movements[step].add(trial, logits, exact[step])
         if len(floors := [floor for movement in movements if (floor := movement.floor())]) < len(tokens):
             raise UnmeasurableError("rounding leaves nothing finite")

@@ -33,8 +33,12 @@ class Movement:
         self._upstream, self._own = upstream, own
         self._is_fine = upstream.precision == "f32"
         self._allowed: float = _ALLOWED_FINE if self._is_fine else _ALLOWED_COARSE
-        if upstream.quantised and upstream.precision == "tf32":
+        # The trials' factor on 16-bit errors. It keeps their whole allowance under the quantisers' nearer limit.
+        self.narrow_size = 1.0
+        if upstream.quantised and not self._is_fine:
             self._allowed = _ALLOWED_QUANTISED
+            if upstream.precision != "tf32":
+                self.narrow_size = _ALLOWED_COARSE / _ALLOWED_QUANTISED
         self._masks = masks_in(exact, upstream.precision)
         self._split = find_minor_part(exact, self._masks)
         self._whole: dict[Trial, Difference] = {}
@@ -104,7 +108,8 @@ class Movement:
         """The least floor: one rounding of the output itself, and never 0."""
         if not self._is_float:  # one element may be one step off
             return _Sizes(1.01 / math.sqrt(own.compared) / self._allowed, 1 / self._allowed)
-        unit = 2.0 ** (DROPPED_BITS[self._own] - 24) * (_ALLOWED_FINE / self._allowed if self._own == "f32" else 1)
+        scale = _ALLOWED_FINE / self._allowed if self._own == "f32" else self.narrow_size
+        unit = 2.0 ** (DROPPED_BITS[self._own] - 24) * scale
         if not own.max_expected:  # nothing tells its scale
             return _Sizes(*[2.0**-24 * _ALLOWED_FINE / self._allowed] * 2)
         flushed = _SMALLEST_NORMAL.get(self._own, 2.0**-126)

@@ -138,3 +138,18 @@ def test_a_conversion_without_weights_asks_for_the_type_that_it_casts_to(tmp_pat
     text = "(float[3,50] x) => (float[3,50] y) { h = Cast<to=10>(x) \n s = Softmax(h) \n y = Cast<to=1>(s) }"
     run = run_one(models.save(tmp_path / "m.onnx", text), "onnxruntime:webgpu,precision=f16")
     assert run.outcome == "pass", run.message
+
+
+def test_on_an_f16_device_quantisers_keep_their_near_limit_and_floats_their_whole_allowance(tmp_path, supervision):
+    """`y` has f16's errors alone. So has `late`, since its quantiser gets whole numbers. `steps` has a quantiser's."""
+    text = """(float[64,512] x) => (float[64,32] y, float[64,32] late, float[64,32] steps) {
+        y = MatMul(x, w)
+        q = QuantizeLinear(x, one, zero) \n same = DequantizeLinear(q, one, zero) \n late = MatMul(same, w)
+        r = QuantizeLinear(y, one, zero) \n steps = DequantizeLinear(r, one, zero) }"""
+    model = models.save(tmp_path / "m.onnx", text, {"w": WEIGHTS["w"], "one": np.float32(1), "zero": np.int8(0)})
+    inputs = {"x": np.random.default_rng(0).integers(-4, 5, (64, 512)).astype(np.float32)}
+    plan = plan_of(model, ORT, {"inputs": [models.npz(tmp_path / "x.npz", **inputs)]}, checks=["first_run"])
+    floors = expect(plan, "f16", supervision).samples[0].floors
+    limits = {name: floor.allowed * floor.rms for name, floor in floors.items()}
+    assert limits["late"] == pytest.approx(limits["y"], rel=0.1)
+    assert floors["steps"].allowed * floors["steps"].linf < 2, "two whole steps are a fault"

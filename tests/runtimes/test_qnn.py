@@ -41,7 +41,7 @@ def opened(model, shapes, **setup):
 @pytest.mark.parametrize("convert", [quantising.half, quantising.static])
 def test_a_right_model_passes_with_every_node_on_the_npu_and_a_wrong_one_fails(convert, tmp_path):
     right = convert(quantising.net(tmp_path / "net.onnx"), tmp_path / "right.onnx")
-    lacking = quantising.weights() | {"b5": np.zeros(10, np.float32)}
+    lacking = quantising.weights() | {"b2": np.zeros(8, np.float32)}
     wrong = convert(quantising.net(tmp_path / "lacking.onnx", lacking), tmp_path / "wrong.onnx")
     options = Options(time=0, diagnose=False, allow_software=True, allow_fallback=False, checks=["first_run"])
     given = {"inputs": {"x": quantising.SAMPLES}, "options": options}

@@ -71,6 +71,8 @@ class Trial:
     # Bits to drop beyond the usual from float32 tensors, each of which doubles their errors.
     more_bits: int = 0
     nan_fill: float = float("nan")
+    # A further factor on the errors of 16-bit tensors.
+    narrow_size: float = 1
 
     def feed(self) -> Tensors:
         """The inputs that a rounded model takes beside its own."""
@@ -83,7 +85,7 @@ class Trial:
         # Another pattern comes from dropping other bits, with a gain that makes up for it.
         other = self.pattern if precision == "f32" else -self.pattern
         bits = TRIAL_BITS[precision] + other + (self.more_bits if precision == "f32" else 0)
-        return 2.0**bits, self.size * 2.0**-other
+        return 2.0**bits, self.size * (self.narrow_size if precision in ("f16", "bf16") else 1) * 2.0**-other
 
 
 def settings(precision: str) -> tuple[str, str]:
