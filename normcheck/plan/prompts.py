@@ -109,7 +109,7 @@ def texts_in(filename: str, path: Path) -> Iterator[str | list[int]]:
     if "\0" in content:
         raise InputError(f"{filename} is not UTF-8 text: it has zero bytes, as UTF-16 does. Save it as UTF-8.")
     lines = [(number, line.strip()) for number, line in enumerate(content.split("\n"), 1) if line.strip()]
-    if suffix == ".json" and isinstance(items := _parsed(content), list) and not _are_ids(items):
+    if suffix in _JSON_SUFFIXES and isinstance(items := _parsed(content), list) and not _are_ids(items):
         yield from (_text_of(item, f"{filename}, item {number}") for number, item in enumerate(items, 1))
     elif suffix in _JSON_SUFFIXES or (lines and all(isinstance(_parsed(line), dict) for _, line in lines[:2])):
         yield from (_text_of(_parsed(line), f"{filename}, line {number}") for number, line in lines)
@@ -131,7 +131,7 @@ def _text_of(item: Any, where: str) -> str | list[int]:
     if isinstance(item, dict):
         fields = {key.strip().lower(): value for key, value in item.items()}
         if not (keys := [key for key in (*_TEXT_KEYS, *_ID_KEYS) if key in fields]):
-            raise InputError(f"{where} has {quoted(item) or 'no keys'}, and no 'prompt', 'text' or 'input_ids'.")
+            raise InputError(f"{where} has no 'prompt', 'text' or 'input_ids'. Its keys: {quoted(item)}.")
         value = fields[keys[0]]
     if not (isinstance(value, str) or _are_ids(value)):
         raise InputError(f'{where} is neither a text nor token ids in JSON. Write it as {{"prompt": "..."}}.')
