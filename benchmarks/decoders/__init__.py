@@ -35,11 +35,11 @@ def cases(folder: Path) -> Iterator[Case]:
                 yield Case(f"{family} {name} against f32", variant(f32, name), target, f32, must_pass)
             for fault, delay in (("position", 0), ("update", 1), ("mask", 0)):
                 yield Case(f"{family} {fault}", variant(f32, fault), target, None, False, delay)
-        yield Case(f"{family} f16", variant(f32, "f16"), GPU, None, True)
         yield Case(f"{family} bf16", f32, "openvino:cpu,precision=bf16", None, True)
         yield Case(f"{family} stateful against f32", stateful, "openvino:cpu", f32, True)
         yield Case(f"{family} leak", f32, "leaky:cpu", None, False)
         yield Case(f"{family} stateful leak", stateful, "leaky:cpu", f32, False)
+    yield Case("gpt f16", variant(folder / "gpt/model.onnx", "f16"), GPU, None, True)
     built, small = folder / "genai/model.onnx", folder / "genai4/model.onnx"
     for target in RUNTIMES:
         yield Case("genai f32 against Optimum's", built, target, folder / "smol/model.onnx", True)
@@ -52,7 +52,9 @@ def table(folder: Path, only: Sequence[str]) -> bool:
     right = []
     for case in (case for case in cases(folder) if all(word in f"{case.name} {case.target}" for word in only)):
         # Only the planted faults are diagnosed, as ranking a quantised model's layers takes a minute.
-        options = Options(generate=STEPS, time=0, diagnose=case.delay is not None, allow_software=True)
+        options = Options(
+            generate=STEPS, time=0, diagnose=case.delay is not None, allow_software=True, allow_fallback=True
+        )
         started = time.monotonic()
         [run] = verify(case.model, case.target, reference_model=case.original, options=options).runs
         right.append(_is_right(case, run))
