@@ -15,6 +15,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from normcheck.sandbox.machine import lacks_vnni
 from normcheck.schema.fleet import EXPECTATION_MANIFEST
 
 
@@ -27,6 +28,7 @@ class Shared:
     maker: str | None = None
     # The version of each reference there.
     versions: dict[str, str | None] = field(default_factory=dict)
+    lacks_vnni: bool = False
     was_used: bool = False
 
 
@@ -48,7 +50,7 @@ def making(archive: Path, maker: str) -> Iterator[None]:
         yield
         if entries := sorted(shared.folder.iterdir()):
             with zipfile.ZipFile(archive, "w") as written:
-                manifest = json.dumps({"maker": maker, "versions": shared.versions})
+                manifest = json.dumps({"maker": maker, "versions": shared.versions, "lacks_vnni": lacks_vnni()})
                 written.writestr(zipfile.ZipInfo(EXPECTATION_MANIFEST), manifest)
                 for path in entries:
                     with path.open("rb") as file, written.open(path.name, "w", force_zip64=True) as member:
@@ -65,6 +67,7 @@ def borrowing(archive: Path) -> Iterator[Shared]:
             if all(one.compress_type == zipfile.ZIP_STORED for one in read.infolist()):
                 manifest = json.loads(read.read(EXPECTATION_MANIFEST))
                 shared.maker, shared.versions = str(manifest["maker"]), dict(manifest["versions"])
+                shared.lacks_vnni = bool(manifest["lacks_vnni"])
                 read.extractall(shared.folder)
         yield shared
 

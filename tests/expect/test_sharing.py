@@ -3,13 +3,14 @@
 import threading
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 
-from normcheck import Options
+from normcheck import Options, execute
 from normcheck.engine import comparison, evaluation
 from normcheck.engine.local import plan_here
 from normcheck.execute.pairs import Pair
-from normcheck.expect import cache
+from normcheck.expect import cache, sharing
 from normcheck.plan.request import make_request
 from normcheck.sandbox.host import this_host
 from normcheck.sandbox.local import LocalTransport
@@ -75,6 +76,20 @@ def test_a_wrong_target_still_fails_and_a_damaged_file_only_costs_time(lab, tmp_
     job = make_request(tmp_path / "m.onnx", ["onnx:cpu"], options(seed=1))
     [(result, others)] = lab(job, spoil=lambda file: file.write_bytes(file.read_bytes()[:-30]))
     assert (result.outcome, result.environment.expectation_from, bool(others)) == ("pass", None, True)
+
+
+@pytest.mark.parametrize(("lacks_vnni", "outcome"), [(True, "inconclusive"), (False, "mismatch")])
+def test_a_reference_that_saturates_on_the_makers_processor_fails_no_target(
+    lab, tmp_path, monkeypatch, lacks_vnni, outcome
+):
+    monkeypatch.setattr(sharing, "lacks_vnni", lambda: lacks_vnni)
+    monkeypatch.setattr(execute, "lacks_vnni", lambda: False)
+    text = "(uint8[1,2] x) => (int32[1,2] y) { y = MatMulInteger(x, w) }"
+    model = models.save(tmp_path / "m.onnx", text, {"w": np.int8([[127, 120], [125, -9]])})
+    inputs = [models.npz(tmp_path / f"{value}.npz", x=np.uint8([[250, value]])) for value in (240, 200)]
+    asked = options(reference="faulty:cpu,fault=saturates")
+    [(result, _)] = lab(make_request(model, ["onnx:cpu"], asked, inputs=inputs))
+    assert result.outcome == outcome, result.message
 
 
 def test_it_covers_a_data_set(lab, tmp_path):
