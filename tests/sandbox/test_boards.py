@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 
 from normcheck import InputError, Options, verify
 from normcheck.execute import devices
+from normcheck.execute.pairs import Side, time_pair
 from normcheck.expect import expect
 from normcheck.sandbox import machine
 from normcheck.sandbox.boards.frames import Kind
@@ -166,9 +168,9 @@ def test_a_wrong_node_on_a_board_is_diagnosed(board, tmp_path):
 
 
 def test_both_sides_of_a_pair_share_a_board(board, model):
-    sides = {"targets": "faulty:cpu,board=pi,fault=says_20", "base_target": "faulty:cpu,board=pi,fault=says_10"}
-    [run] = verify(model, **sides, options=Options(time=0.01, checks=[])).runs
-    assert (run.outcome, run.comparison.ratio) == ("slower", pytest.approx(2))
+    plan = plan_of(model, PI, time=0.01)
+    base, candidate = (Side(plan, Target.parse(f"faulty:cpu,board=pi,fault=says_{ms}")) for ms in (10, 20))
+    assert time_pair(base, candidate, Supervision()).ratio == pytest.approx(2)
 
 
 @pytest.mark.parametrize("event", ["hangs", "is unplugged", "loses power", "reboots"])
@@ -193,6 +195,18 @@ def test_a_board_that_fails_in_mid_run_is_the_labs_error(board, model, pid_dir, 
         finally:
             signal_all(everything, signal.SIGCONT)
     all_end(everything)
+
+
+def test_a_short_silence_does_not_count_against_the_time_limit(board, model, pid_dir, monkeypatch):
+    limit_inference(monkeypatch, 4)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run_one, model, "faulty:cpu,board=pi,fault=gated")
+        eventually(lambda: pids_in(pid_dir))
+        signal_all(everything := board.processes(), signal.SIGSTOP)
+        time.sleep(4.5)
+        (pid_dir / "go").touch()
+        signal_all(everything, signal.SIGCONT)
+        assert running.result(60).outcome == "pass"
 
 
 def test_a_board_that_fails_in_a_later_step_spoils_the_run_but_not_the_next(board, model, monkeypatch):
