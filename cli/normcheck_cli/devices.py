@@ -48,6 +48,8 @@ def default_targets(job: JobRequest) -> list[str]:
     plan = make_plan(job.spec, unpickled(job.spec, job.locate, Supervision()), own_files=True)
     base = plan.base if job.spec.base and not job.spec.base.target else None
     targets = _real_targets(frozenset(one.model.format.name for one in (plan, base) if one))
+    if plan.language:  # OpenCV has no empty tensor, as a cache is at first
+        targets = [target for target in targets if target.runtime != "opencv"]
     if not targets:
         raise InputError(
             f"no real device that runs {plan.model.format.title} models opens here. "

@@ -60,6 +60,8 @@ def verify(
     Bad input raises `InputError`. Whatever a runtime does is an outcome, never an exception.
     """
     options = options or Options()
+    if isinstance(prompts, list | tuple):
+        raise InputError("prompts names a file. Give texts as Options(prompt=[...]).")
     request = partial(
         make_request,
         model,

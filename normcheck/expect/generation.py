@@ -122,7 +122,7 @@ def kept_answers(
 def measure_floors(
     plan: Plan,
     target: Target,
-    tokens: Mapping[int, list[int]],
+    texts: Mapping[int, tuple[list[int], list[int]]],
     supervision: Supervision,
     *,
     thorough: bool,
@@ -134,8 +134,7 @@ def measure_floors(
     """
     if plan.model.format is not onnx.FORMAT:
         raise UnmeasurableError(f"{plan.model.format.title} models cannot be rewritten")
-    assert plan.language
-    prompts, plan = plan.language.prompts, replace(plan, original=None)
+    plan = replace(plan, original=None)
     simulations, _ = allowances(
         plan, target.precision, target, lambda: is_on_arm(target, supervision) if on_arm is None else on_arm
     )
@@ -143,11 +142,11 @@ def measure_floors(
     trials, found = [Trial(pattern) for pattern in range(ALL_PATTERNS if thorough else 1)], {}
     with open_rounded(plan, simulation, supervision.doing("measuring the floors"), target) as rounded:
         measured = _RoundedDecoder(rounded, plan.model)
-        for number, following in tokens.items():
-            text = {"prompt": np.array(prompts[number].tokens), "tokens": np.array(following)}
+        for number, (prompt, following) in texts.items():
+            text = {"prompt": np.array(prompt), "tokens": np.array(following)}
             entry = rounded.cache_entry(f"floors of steps in {len(trials)} patterns, for {plan.model.wiring}", text)
             if (kept := entry.read_json()) is None:
-                floors = measured.floors(prompts[number].tokens, following, trials)
+                floors = measured.floors(prompt, following, trials)
                 kept = entry.write_json({"floors": list(map(asdict, floors))})
             found[number] = [Floor(**fields) for fields in kept["floors"]]
     return found

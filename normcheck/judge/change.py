@@ -11,7 +11,7 @@ def measured_change(result: RunResult, reference: str) -> Change:
         worst[output.name] = output.model_copy(update={"histogram": []})
     outputs = [worst[name] for name in dict.fromkeys(output.name for output in compared)]
     if result.outcome == "pass":
-        changed, message = False, "The answers are the base's."
+        changed, message = False, (result.generation and result.message) or "The answers are the base's."
     elif result.outcome == "mismatch":
         moved = (
             f" Output {one.name!r} moved by {one.l2_rel:.2%} (l2_rel)."

@@ -12,6 +12,8 @@ from normcheck.schema.results import Divergence, OutputResult
 
 # Each prompt's steps, by its number from 0.
 Steps: TypeAlias = Mapping[int, Sequence[StepError]]
+# The number that stands for a prompt of one token, which is followed by as many as fit one call of a fixed length.
+OPENING = -1
 # Gives the floor of a step of a prompt.
 Floors: TypeAlias = Callable[[int, StepError], Floor]
 # The mean KL divergence is what the logarithm of perplexity rises by, on text that the reference would write.
@@ -43,7 +45,7 @@ class Finding:
 
 
 def place(prompt: int, step: int) -> str:
-    return f"step {step} of prompt {prompt + 1}"
+    return f"step {step} " + ("after the first token of prompt 1" if prompt == OPENING else f"of prompt {prompt + 1}")
 
 
 def simple_floors(precision: str, allowed: float = 0) -> Floors:
@@ -66,9 +68,13 @@ def by_floors(steps: Steps, floors: Floors) -> Finding:
         ]
         error, spread = _rms([one.rms for one in errors]), _rms([one.spread for one in errors])
         if its[0].quantised and error > its[0].allowed * rms:
-            doubts.append(f"prompt {prompt + 1} is off by {error / rms:.1f} times the noise of the model's quantisers")
+            doubts.append(
+                f"prompt {max(prompt, 0) + 1} is off by {error / rms:.1f} times the noise of the model's quantisers"
+            )
         elif min(error, its[0].allowed * rms) > _LOOSE * spread:
-            doubts.append(f"rounding moves the logits of prompt {prompt + 1} by {error / spread:.0%} of their spread")
+            doubts.append(
+                f"rounding moves the logits of prompt {max(prompt, 0) + 1} by {error / spread:.0%} of their spread"
+            )
     found = _first_wrong(steps, judged, lambda error, result: result.floors or 0)
     doubts += _stale_would_pass(steps, judged)
     return Finding(None, doubts[0], outputs=found.outputs) if found.passed and doubts else found

@@ -72,11 +72,21 @@ class DecoderGraph:
         """The most positions that the model has: the rows of a table that it indexes by something else than ids."""
         inputs = list(self._sketch.inputs.values()) if self._sketch else []
         growing = self._downstream(inputs, _BOUNDS) - self._downstream([self._tensor(tokens)], {"Shape"})
-        sizes = [rows for step, rows in self._lookups() if growing.intersection(step.inputs[1:])]
+        sizes = [rows - self._offset(step) for step, rows in self._lookups() if growing.intersection(step.inputs[1:])]
         for step in self._steps:
             place = {"GroupQueryAttention": 7, "RotaryEmbedding": 2}.get(step.operator)
             sizes += filter(None, map(self._rows, step.inputs[place:][:1] if place else ()))
         return min(sizes, default=None)
+
+    def _offset(self, lookup: Step) -> int:
+        """What is added to each position, as OPT adds 2. A larger constant is no offset of that kind."""
+        assert self._sketch
+        step = self._makers.get(lookup.inputs[1])
+        while step and step.operator == "Cast":
+            step = self._makers.get(step.inputs[0])
+        added = (self._sketch.constants.get(name) for name in (step.inputs if step and step.operator == "Add" else ()))
+        values = [one.value.item() for one in added if one and one.value is not None and one.value.size == 1]
+        return int(values[0]) if values and 0 < values[0] < _LEAST_ROWS else 0
 
     def _lookups(self) -> Iterable[tuple[Step, int]]:
         for step in self._steps:

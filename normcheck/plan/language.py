@@ -12,13 +12,11 @@ from normcheck.plan.decoder_graph import DecoderGraph
 from normcheck.plan.model import Model
 from normcheck.plan.prompts import Prompt, Vocabulary, invent_prompts, read_prompts, texts_in
 from normcheck.plan.wiring import as_first_part, check_shapes, wire
-from normcheck.schema.options import PERPLEXITY
+from normcheck.schema.options import PERPLEXITY, USUAL_WINDOW
 from normcheck.schema.spec import FLAGS, JobSpec, Locate
 
 # With a data set and no --generate, the device is checked on the starts of a few texts, for a few steps.
 _CHECKED_TEXTS, _CHECKED_TOKENS, _CHECKED_STEPS = 2, 16, 8
-# Perplexity takes a longer text in windows.
-_LONGEST_WINDOW = 2048
 _FOR_TENSORS = ("inputs", "expected", "output", "sweep", "range", "layout", "batch", "classes", "preprocessor")
 
 
@@ -27,8 +25,8 @@ class Language:
     prompts: list[Prompt]
     steps: int
     vocabulary: Vocabulary
-    # The most tokens that all of the job's models take, as far as their files show.
-    context: int | None
+    # Perplexity takes a longer text in parts of this many tokens.
+    window: int
     texts: Texts | None = None
 
     def windows(self) -> Iterator[tuple[int, list[int]]]:
@@ -43,10 +41,6 @@ class Language:
         """The text that tokens add to a prompt. By themselves they could lose a space at their start."""
         before, whole = self.vocabulary.decode(prompt), self.vocabulary.decode(prompt + tokens)
         return whole[shared_length(before, whole) :]
-
-    @property
-    def window(self) -> int:
-        return min(self.context or _LONGEST_WINDOW, _LONGEST_WINDOW)
 
 
 def shared_length(*texts: str) -> int:
@@ -110,12 +104,13 @@ def plan_language(spec: JobSpec, locate: Locate, models: Sequence[Model], texts:
     limits = [_limits(part) for model in models for part in model.parts]
     sizes, contexts = ([one for one in column if one] for column in zip(*limits, strict=True))
     vocabulary = Vocabulary(spec.tokenizer, locate, min(sizes, default=None))
-    context = min(contexts, default=None)
+    context = min([*contexts, *filter(None, [spec.context])], default=None)
+    window = min(context or USUAL_WINDOW, spec.context or USUAL_WINDOW)
     steps = spec.generate or min(_CHECKED_STEPS, max((context or 2**31) // 2, 1))
     room = context and context - steps + 1
     if room is not None and room < 1:
         raise InputError(f"the model takes {context:,} tokens, so --generate {steps} leaves no room for a prompt.")
-    language = Language(read_prompts(spec, locate, vocabulary), steps, vocabulary, context, texts)
+    language = Language(read_prompts(spec, locate, vocabulary), steps, vocabulary, window, texts)
     for prompt in language.prompts:
         if room and context and len(prompt.tokens) > room:
             raise InputError(

@@ -1,5 +1,6 @@
 """Turn paths and URLs into a job: files by their content, with the other files that they need."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from normcheck.datasets import PLAIN_TEXT
 from normcheck.errors import InputError, explain
 from normcheck.formats.folders import model_in_package, stays_with
 from normcheck.plan.fetch import NotThereError, Url, fetch
-from normcheck.schema.options import Options
+from normcheck.schema.options import USUAL_WINDOW, Options
 from normcheck.schema.spec import FILE_FLAGS, CustomOp, File, JobSpec, ModelFiles, TensorFile
 from normcheck.schema.targets import Target
 from normcheck.tensors import image
@@ -30,6 +31,7 @@ _DATA_SET = re.compile(r"test_data_set_\d+", re.IGNORECASE)
 # The file that each of these options means when it names a folder, and that is looked for beside the model.
 _USUAL_NAMES = {"classes": "config.json", "preprocessor": CONFIG_NAME, "tokenizer": "tokenizer.json"}
 _USUAL_MODELS = ("model.onnx", "decoder_model_merged.onnx", "decoder_model.onnx")
+_POSITIONS = ("max_position_embeddings", "n_positions", "max_seq_len")
 _EXPORTS = ("onnx", "openvino")
 
 
@@ -112,6 +114,7 @@ def make_request(
         found |= {key: files.add_usual(key, source) for key, source in for_data.items() if source}
         if options.decodes:
             found |= files.add_for_language(dataset, [place, *earlier], with_tokenizer=not tokenizer)
+            found["context"] = options.context or files.short_context([place, *earlier])
         if dataset and "dataset" not in found:
             found |= files.add_dataset(
                 dataset, [place, *earlier], options, [key for key in for_data if key not in found]
@@ -236,6 +239,14 @@ class _Files:
             found["dataset"] = self.add(place)
         beside = self._existing(_with_models(models, _USUAL_NAMES["tokenizer"]) if with_tokenizer else ())
         return found | ({"tokenizer": file} if (file := next(beside, None)) else {})
+
+    def short_context(self, models: Sequence[Path | Url]) -> int | None:
+        """The positions that a config.json with the models states, if a text could well have more tokens."""
+        for config in self._existing(_with_models(models, _USUAL_NAMES["classes"])):
+            with suppress(ValueError, AttributeError, TypeError, RecursionError):
+                stated = json.loads(self.paths[config.sha256].read_bytes())
+                return min(size for key in _POSITIONS if 1 < (size := int(stated.get(key) or 0)) < USUAL_WINDOW)
+        return None
 
     def add_dataset(
         self, typed: Source, models: Sequence[Path | Url], options: Options, lacking: Sequence[str]

@@ -43,7 +43,7 @@ class Decoder:
             self._learn_where_tokens_go()
 
     def restart(self, *, clears: bool = True) -> None:
-        """Begin another text. Unless it `clears`, the slots of a fixed cache keep what they held, as in production."""
+        """Begin another text. Unless it `clears`, a fixed cache keeps what it held, and so stays on its device."""
         if clears or not self._wiring.slots:
             self._cache = empty_cache(self._wiring)
         else:
@@ -72,16 +72,38 @@ class Decoder:
                 found.append(logits[len(tokens) - rows :].copy() if tokens else logits[-rows:])
         return found[0] if len(found) == 1 else np.concatenate(found)
 
+    def spoil(self, length: int) -> None:
+        """Put noise into the slots of an empty, fixed cache that a text of this length does not use."""
+        random, first = (
+            np.random.default_rng(0),
+            0 if self._slides else length + (self._wiring.tokens_per_call or 1) - 1,
+        )
+        for one, entries in self._entries() if self._wiring.slots else ():
+            noise = random.normal(size=entries[first:].shape)
+            entries[first:] = noise if "float" in one.dtype else np.abs(noise) * 16
+
     def oddity(self) -> str | None:
         """How a cache that began empty fails to have an entry for each token. A device's own is not looked at."""
-        count, slots = len(self._tokens), self._wiring.slots
+        count, slots, width = len(self._tokens), self._wiring.slots, self._wiring.tokens_per_call or 1
+        for one, entries in self._entries():
+            if not slots:
+                if len(entries) != count:
+                    return f"{one.present!r} has {len(entries)} of the {count} entries that it should have"
+                continue
+            filled = np.asarray(entries.any(axis=tuple(range(1, entries.ndim))))
+            filled, tokens = (filled[::-1], self._tokens[::-1]) if self._slides else (filled, self._tokens)
+            # One token may rightly leave zeros: transformers gives the padding token an embedding of zeros.
+            if len({token for token, is_filled in zip(tokens, filled, strict=False) if not is_filled}) > 1:
+                return f"{one.present!r} has {filled[:count].sum()} of the {count} entries that it should have"
+            if not filled[0] and filled[count + width - 1 :].any():
+                return f"{one.present!r} has its entries in other slots than their tokens'"
+        return None
+
+    def _entries(self) -> Iterator[tuple[Carried, Array]]:
+        """Each tensor of the cache that is in host memory, with the axis of its tokens first."""
         for one in self._wiring.carried:
             if one.axis is not None and isinstance(held := self._cache[one.past], np.ndarray):
-                entries = np.moveaxis(held, one.axis, 0)
-                found = int(entries.any(axis=tuple(range(1, held.ndim))).sum()) if slots else len(entries)
-                if found < min(count, slots or count) or (found > count and not slots):
-                    return f"{one.present!r} has {found} of the {count} entries that it should have"
-        return None
+                yield one, np.moveaxis(held, one.axis, 0)
 
     def _call(self, part: Part, tokens: Sequence[int], past: int) -> Array:
         """One call on the tokens that follow `past` others. It gives the logits of those that are no padding."""
@@ -121,7 +143,8 @@ class Decoder:
         if length == slots + width and self._slides:
             return np.ascontiguousarray(cut(present, count, slots + count))
         if length == slots and (count == width or not self._slides):
-            return present
+            # After a call with padding, the old entries are read when the runtime may have written over its output.
+            return present.copy() if self._slides and width > 1 else present
         old, new = self._cache[one.past], cut(cut(present, length - width), 0, count)
         if self._slides:
             return np.concatenate([cut(old, count), new], axis)

@@ -38,9 +38,9 @@ class Decoding:
         """Give every later call these small inputs too."""
         self.session.decoding("hold", "taking its inputs", constants=pack(Path(), constants))
 
-    def start(self, prompt: Sequence[int], *, clears: bool = True) -> Array:
-        """The logits of step 0. Unless it `clears`, a fixed cache keeps the last text in its unused slots."""
-        return self._feed(list(prompt), 1, True, clears)[0, ...]
+    def start(self, prompt: Sequence[int], *, spoils: int = 0) -> Array:
+        """The logits of step 0. If it `spoils`, a fixed cache has noise in the slots that so many tokens do not use."""
+        return self._feed(list(prompt), 1, True, spoils)[0, ...]
 
     def step(self, token: int) -> Array:
         return self._feed([token], 1, False)[0, ...]
@@ -107,8 +107,8 @@ class Decoding:
     def _rows(self, room: int, text: list[int]) -> int:
         return len(text) if steps_singly(self._wirings) else max(room // (4 * self._size), _LEAST_ROWS)
 
-    def _feed(self, tokens: list[int], rows: int, restarts: bool, clears: bool = True) -> Array:
-        reply = self.session.decoding("feed", "generating", tokens=tokens, rows=rows, restarts=restarts, clears=clears)
+    def _feed(self, tokens: list[int], rows: int, restarts: bool, spoils: int = 0) -> Array:
+        reply = self.session.decoding("feed", "generating", tokens=tokens, rows=rows, restarts=restarts, spoils=spoils)
         logits: Array = reply["logits"]
         self._size, self.oddity = logits.shape[-1], reply["odd"]
         return logits

@@ -39,9 +39,12 @@ class Generating:
         self._decoder = Decoder(self.parts, unpack(self._scratch, constants))
         return {}
 
-    def feed(self, tokens: list[int], rows: int, restarts: bool, clears: bool) -> dict[str, Any]:
+    def feed(self, tokens: list[int], rows: int, restarts: bool, spoils: int) -> dict[str, Any]:
         started = perf_counter()
-        logits = self._fed(tokens, rows, restarts, clears)
+        if spoils:
+            self._decoder.restart()
+            self._decoder.spoil(spoils)
+        logits = self._fed(tokens, rows, restarts, clears=not spoils)
         ms = round((perf_counter() - started) * 1000, 6)
         return {"logits": pack(self._scratch / "outputs", {"logits": logits}), "ms": ms, "odd": self._decoder.oddity()}
 

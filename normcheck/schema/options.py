@@ -26,6 +26,8 @@ JOB, FILES, GIVEN, DATA, LANGUAGE, GENERATED, SIGNATURE, RULE, LATENCY, LIMITS, 
 # The nodes that may run on another device than the target's. "shapes" are those that do no real arithmetic.
 Fallback: TypeAlias = Literal["none", "shapes", "any"]
 PERPLEXITY = ("perplexity", "ppl")
+# The most tokens of one text that perplexity takes at once, unless --context says more.
+USUAL_WINDOW = 2048
 TARGET_METAVAR, _DECLARATION, _DERIVED = "RUNTIME:DEVICE", "NAME=float32[1,8]", "from the rounding floor"
 
 # Databases and terminals cannot be trusted with control characters.
@@ -249,6 +251,14 @@ class Options(Request):
     )
     prompt: Annotated[list[Prompt], BeforeValidator(_listed)] = option(
         [], LANGUAGE, "TEXT", "Repeat for more. Default: two sentences.", page=("Prompt", ""), max_length=1000
+    )
+    context: int | None = option(
+        None,
+        LANGUAGE,
+        "N",
+        "The most tokens that it takes, and perplexity's window. Default: by its graph and config.json, up to 2048.",
+        ge=2,
+        le=2**20,
     )
     declared: Declared = Field(default_factory=Declared)
     seed: int = option(0, GENERATED, "N", "The seed of generated inputs, and of --limit.", ge=0, lt=2**63)

@@ -226,7 +226,7 @@ class JobSpec(Options):
             raise ValueError("--dataset takes the place of --inputs and --expected. Leave them out")
         for keys, is_there, needed in (
             (("metric", "limit", "batch", "classes"), self.dataset, "--dataset"),
-            (("max_drop", "tokenizer"), self.dataset or self.generate, "--dataset or --generate"),
+            (("max_drop", "tokenizer", "context"), self.dataset or self.generate, "--dataset or --generate"),
             (("prompt", "prompts"), self.generate, "--generate, with the number of tokens"),
         ):
             for key in () if is_there else keys:

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+from onnxruntime.quantization import quantize_dynamic
 
 from support import decoders
 from support.decoders import POSITIONS, WORDS, decoder, quantised, weights
@@ -69,3 +70,10 @@ def test_each_format_gives_the_same_windows(name, content, original, tmp_path):
     files = {"dataset": tmp_path / name, "tokenizer": decoders.tokenizer(tmp_path)}
     language = plan_of(original, "openvino:cpu", files, metrics=["perplexity"]).language
     assert [tokens for _, tokens in language.windows()] == [[1, 2], [3, 4, 5]]
+
+
+def test_it_does_not_vouch_for_a_cache_that_it_never_reads(texts, original, generate, tmp_path):
+    quantize_dynamic(decoder(tmp_path / "f.onnx", fault="position"), faulty := tmp_path / "m.onnx", reduce_range=True)
+    np.savez(data := tmp_path / "d.npz", input_ids=[one[:20] for one in texts])
+    run = generate(faulty, original=original, generate=None, max_drop=0.5, files={"dataset": data})
+    assert (run.metrics[0].passed, run.outcome) == (True, "inconclusive")

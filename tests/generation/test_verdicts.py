@@ -89,6 +89,26 @@ def test_a_model_that_takes_one_token_at_a_time_has_its_cache_checked_too(fault,
     )
 
 
+def test_a_fault_that_longer_calls_share_shows_against_a_single_call(generate, tmp_path):
+    run = generate(
+        decoder(tmp_path / "m.onnx", slots=28, per_call=4, fault="position"), checks=["cache"], diagnose=True
+    )
+    wrong = run.generation.first_wrong
+    assert (run.outcome, wrong.check, run.diagnosis.step) == ("mismatch", "cache", "m.onnx")
+
+
+def test_a_cache_that_no_step_read_has_not_passed(generate, tmp_path):
+    run = generate(decoder(tmp_path / "m.onnx", fault="position"), generate=1, checks=["cache"])
+    assert (run.outcome, check_named(run, "cache").skipped) == ("inconclusive", True)
+
+
+def test_a_loose_limit_accepts_a_noisy_device_and_no_wrong_cache(original, generate, tmp_path, monkeypatch):
+    monkeypatch.setenv("PLANTED", '{"tanh1": [1.01, 0]}')
+    assert generate(original, "planted:cpu", rule={"linf": 100}).outcome == "pass"
+    faulty = decoder(tmp_path / "m.onnx", fault="position", when=14)
+    assert where(generate(faulty, "planted:cpu", rule={"linf": 100})) == ("mismatch", ("cache", 1, 3))
+
+
 @pytest.mark.parametrize("last_only", [False, True])
 def test_a_late_fault_gets_its_step_where_the_whole_pass_is_kept_small(last_only, generate, tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "_PASS_BYTES", 0)

@@ -71,6 +71,28 @@ def test_openvino_decodes_with_its_own_state_and_with_ours(original, tmp_path):
     assert_decodes(decoder_of(original, "openvino:cpu"))
 
 
+def test_a_runtime_may_write_over_its_last_outputs(tmp_path):
+    assert_decodes(decoder_of(decoder(tmp_path / "m.onnx", "slides", slots=32, per_call=4), "openvino:cpu"))
+
+
+def test_a_token_whose_entries_are_zeros_is_no_gap_in_the_cache(tmp_path):
+    found = decoders.weights()
+    found["embed"][80], found["place"][:] = 0, 0
+    fixed = decoder_of(decoder(tmp_path / "m.onnx", found=found, slots=31, per_call=1))
+    fixed.feed([80, 5, 80, 6])
+    assert fixed.oddity() is None
+
+
+def test_a_config_beside_the_model_shortens_its_context(tmp_path):
+    (tmp_path / "config.json").write_text('{"n_positions": 20, "max_seq_len": null}')
+    path = decoder(tmp_path / "m.onnx")
+    assert [plan_of(path, "openvino:cpu", generate=2, context=n).language.window for n in (None, 30, 99)] == [
+        20,
+        30,
+        64,
+    ]
+
+
 def test_shapes_fix_a_growing_cache(original):
     shapes = {"sequence_length": [2], "past_sequence_length": [30]}
     assert plan_of(original, "openvino:cpu", generate=4, shapes=shapes).model.wiring.slots == 30

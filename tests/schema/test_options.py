@@ -62,6 +62,7 @@ EXAMPLES = {
     "limit": [50],
     "batch": [8],
     "generate": [16],
+    "context": [128],
     "prompt": [["Once, upon a time"], ["a=b, c", "it's"]],
     "prompts": ["names.txt"],
     "shape": [["x=2x4"], ["n=3", "a=b=[1, 3]", "scalar="]],
@@ -115,7 +116,7 @@ def consistent(typed):
         dropped |= of_data
     elif typed.keys() & of_data:
         typed = typed | {"dataset": "in.npz"}
-    if typed.keys() & {"prompt", "prompts"}:
+    if typed.keys() & {"prompt", "prompts", "context"}:
         typed = {"generate": 16} | typed
     dropped |= {"allow_fallback"} if "no_fallback" in typed else set()
     dropped |= {"declare_input", "declare_output"} if typed.get("checks") == "none" else set()

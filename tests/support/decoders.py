@@ -89,7 +89,7 @@ def _body(g, cache, position_ids, fault, when, last_only, names):
     if fault == "mask":
         seen = g("And", seen, g("Not", g("And", is_late, g("Less", columns, 3), name="planted")))
     if fault != "unused slots":
-        given = g("Concat", [[0]], "attention_mask", axis=1) if cache == "slides" else "attention_mask"
+        given = g("Pad", "attention_mask", [0, POSITIONS, 0, 0]) if cache == "slides" else "attention_mask"
         given = g("Slice", given, g("Neg", g("Shape", columns)), [2**31], [1])
         seen = g("And", seen, g("Cast", given, to=TensorProto.BOOL))
     bias = g("Where", seen, 0.0, -1e4)
@@ -107,7 +107,10 @@ def _body(g, cache, position_ids, fault, when, last_only, names):
             whole = g("ScatterElements", old, places, new, axis=2)
         else:
             whole = g("Concat", old, new, axis=2) if cache else new
-        given = {"new": new, "slides": cache == "slides" and g("Slice", whole, [1], [2**31], [2])}.get(cache, whole)
+        given = {
+            "new": new,
+            "slides": cache == "slides" and g("Slice", whole, g("Unsqueeze", count, [0]), [2**31], [2]),
+        }.get(cache, whole)
         if fault == "update" and (n, side) == (1, "key"):
             is_new = g("Unsqueeze", g("GreaterOrEqual", g("Range", 0, g("Gather", g("Shape", given), 2), 1), past), [1])
             given = g("Where", g("And", is_late, is_new), 0.0, given, out=present, name="planted")

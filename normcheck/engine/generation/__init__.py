@@ -40,7 +40,10 @@ def run_generation(
     assert result.generation
     try:
         if plan.language.texts:
-            add_perplexity(result, plan, target, supervision)
+            # Perplexity reads no cache, so where that is in doubt the original's steps must vouch for it.
+            is_open = any(one.name == "cache" and one.passed is None and not one.skipped for one in result.checks)
+            is_sound = not is_open or (checked is not plan and _agrees(plan, target, supervision))
+            add_perplexity(result, plan, target, supervision, decides_alone=is_sound)
         if checked is not plan and not result.generation.first_wrong:  # they would be taken for the original's
             result.generation.divergence, result.generation.texts = None, []
         wrong = result.generation.first_wrong
@@ -48,7 +51,7 @@ def run_generation(
             result.diagnosis = Blame(checked, target, wrong, tokens, run_call, supervision).find(reproducers)
         elif spec.diagnose and plan.original and any(metric.passed is False for metric in result.metrics[-1:]):
             # Perplexity has no wrong step, so the first stands for all.
-            first = WrongStep(check="first_run", prompt=1, step=0, position=0)
+            first = WrongStep(check="first_run", prompt=1, step=0, position=result.generation.prompt_tokens - 1)
             result.diagnosis = Blame(plan, target, first, tokens, run_call, supervision).in_one_call(plan.original)
         if spec.profile and result.outcome in _NOT_FAILED:
             _add_profile(result, plan, target, tokens[0], supervision)
@@ -82,6 +85,11 @@ def prepare_generation(plan: Plan, targets: Sequence[Target], supervision: Super
         for rival in (one for one in rivals_of(plan, target, supervision) if one.model is plan.reference_model):
             with losses_of(rival, plan, supervision):
                 pass
+
+
+def _agrees(plan: Plan, target: Target, supervision: Supervision) -> bool:
+    spec = plan.spec.model_copy(update={"checks": ["first_run"], "time": 0})
+    return check_steps(replace(plan, spec=spec), target, supervision, confirm=False).result.outcome == "pass"
 
 
 def _for_checks(plan: Plan) -> Plan:

@@ -13,7 +13,7 @@ from normcheck.diagnosis.replay import write_replay
 from normcheck.engine.generation.checks import check_steps
 from normcheck.errors import InputError
 from normcheck.formats import onnx
-from normcheck.judge.generation import place
+from normcheck.judge.generation import OPENING, place
 from normcheck.plan import Plan
 from normcheck.plan.model import Model
 from normcheck.plan.pairing import with_original
@@ -56,7 +56,12 @@ class Blame:
         self._plan, self._language, self._target, self._wrong, self._run = plan, plan.language, target, wrong, run
         self._supervision = supervision.within(plan.spec).doing("looking for the cause")
         self._prompt, self._tokens = plan.language.prompts[wrong.prompt - 1], tokens.get(wrong.prompt - 1, [])
-        self._where, self._plain = place(wrong.prompt - 1, wrong.step), plain_runtime(plan.model)
+        number = wrong.prompt - 1
+        if wrong.position < len(self._prompt.tokens) - 1 + wrong.step:
+            number, self._tokens = OPENING, tokens[OPENING]
+        # The tokens of step 0.
+        self._start, self._number = self._prompt.tokens[: wrong.position - wrong.step + 1], number
+        self._where, self._plain = place(number, wrong.step), plain_runtime(plan.model)
         self._deadline = monotonic() + plan.spec.diagnose_time
         self._calls: dict[int, StepCall] | None = None
 
@@ -157,7 +162,7 @@ class Blame:
             call, seconds = self._recorded()[step], self._deadline - monotonic()
             if seconds <= 0:
                 break
-            plan = as_one_call(self._plan, call, place(self._wrong.prompt - 1, step))
+            plan = as_one_call(self._plan, call, place(self._number, step))
             plan = replace(plan, spec=plan.spec.model_copy(update={"diagnose_time": seconds}))
             with suppress(InputError):  # the original takes its cache otherwise
                 if original:
@@ -177,6 +182,6 @@ class Blame:
         if self._calls is None:
             self._calls = {}
             if self._plain and not any(part.wiring and part.wiring.stateful for part in model.parts):
-                wanted, text = {step, max(step - 1, 0), 0}, (self._prompt.tokens, self._tokens)
+                wanted, text = {step, max(step - 1, 0), 0}, (self._start, self._tokens)
                 self._calls = record_steps(model, self._plain, *text, wanted, self._supervision)
         return self._calls

@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from typing import NamedTuple
 
 from normcheck.engine.generation.findings import Findings
-from normcheck.engine.generation.walk import MOST_TEXTS, Walk, walk
+from normcheck.engine.generation.walk import MOST_TEXTS, Walk, call_width, walk
 from normcheck.engine.generation.witness import second_opinion
 from normcheck.expect.generation import BrokenCacheError, expected_steps
 from normcheck.judge.checks import unreached
-from normcheck.judge.generation import Finding, divergence, kl_limit, place
+from normcheck.judge.generation import OPENING, Finding, divergence, kl_limit, place
 from normcheck.judge.outcome import placement_warnings
 from normcheck.judge.signature import signature_problems
 from normcheck.plan import Plan
@@ -22,9 +22,10 @@ from normcheck.schema.results import Check, GeneratedText, Outcome, RunResult, W
 from normcheck.schema.targets import Target
 
 _PROMPT_CHARACTERS = 400
+_ONE_TOKEN = "the model takes one token at a time, so it has no pass over a whole text"
 _AGAINST_ITSELF = {
     "cache": "Step by step, it does not give the logits of one pass over the whole text",
-    "repeat": "Prompt 1 gets other logits the second time, so something of one prompt stays for the next",
+    "repeat": "The second time, prompt 1 gets other logits: an earlier prompt or an unused slot of the cache counts",
 }
 
 
@@ -76,9 +77,10 @@ def _result(plan: Plan, found: Walk, findings: Mapping[CheckName, Finding]) -> R
         generation.divergence.kl_limit = kl_limit(plan.spec.max_drop) if plan.original else None
     if failed := _most_telling(findings):
         check, finding = failed
-        position = len(plan.language.prompts[finding.prompt].tokens) - 1 + finding.step
-        generation.first_wrong = WrongStep(check=check, prompt=finding.prompt + 1, step=finding.step, position=position)
-        why = _AGAINST_ITSELF.get("repeat" if check == "after_timing" else check)
+        number, step = max(finding.prompt, 0), finding.step
+        position = step + (0 if finding.prompt == OPENING else len(plan.language.prompts[number].tokens) - 1)
+        generation.first_wrong = WrongStep(check=check, prompt=number + 1, step=step, position=position)
+        why = finding.outputs and _AGAINST_ITSELF.get("repeat" if check == "after_timing" else check)
         result.outcome, result.message = "mismatch", f"{check}: {finding.message}." + f" {why}." * bool(why)
     elif error := found.failure:
         where = f" That was at {place(*found.reached)}." if found.reached and error.outcome != "cancelled" else ""
@@ -90,6 +92,8 @@ def _result(plan: Plan, found: Walk, findings: Mapping[CheckName, Finding]) -> R
         generation.texts = _texts(plan.language, found)
     if result.outcome == "pass":
         result.warnings += [f"No verdict on {one.name}: {one.message}." for one in result.checks if _is_open(one)]
+        if plan.spec.checks_cache and call_width(plan) == 1 and not plan.original:
+            result.warnings.append(f"Only a --reference-model would show a wrong position, as {_ONE_TOKEN}.")
     return result
 
 
@@ -102,7 +106,7 @@ def _checks(plan: Plan, found: Walk, findings: Mapping[CheckName, Finding]) -> l
             "changed_input": "every step has other inputs",
             "swap_backends": "it is not for a generation",
             "after_timing": "the repeat comes after the timing",
-            "cache": "the model takes one token at a time, so only the entries of its cache were counted",
+            "cache": _ONE_TOKEN if call_width(plan) == 1 else "a single step reads no cache",
         }
         for name in (name for name in unmade if checks[name].message == "not reached"):
             checks[name].message = unmade[name]
@@ -138,8 +142,8 @@ def _conclude(plan: Plan, target: Target, checks: list[Check]) -> tuple[Outcome,
     if doubt := next(_doubts(plan, target, by_name), None):
         return "inconclusive", doubt
     count = len(plan.language.prompts)
-    steps = f"{plan.language.steps:,} steps of {count:,} prompt{'s' * (count > 1)}"
-    cache = ["The cache gives the logits of one pass over the whole text."] * bool(by_name["cache"].passed)
+    steps = f"{plan.language.steps:,} step{'s' * (plan.language.steps > 1)} of {count:,} prompt{'s' * (count > 1)}"
+    cache = [f"{_shown_by_cache_check(plan)}."] * bool(by_name["cache"].passed)
     if by_name["first_run"].skipped:
         return "pass", f"{cache[0]} That holds for {steps}."
     if plan.original:
@@ -148,16 +152,24 @@ def _conclude(plan: Plan, target: Target, checks: list[Check]) -> tuple[Outcome,
     return "pass", " ".join([f"{steps} match {plan.reference}.", *cache])
 
 
+def _shown_by_cache_check(plan: Plan) -> str:
+    if width := call_width(plan):
+        return f"The cache gives the logits of calls of {width} tokens"
+    has_cache = any(part.wiring and part.wiring.has_cache for part in plan.model.parts)
+    return f"{'The cache gives' if has_cache else 'Its steps give'} the logits of one pass over the whole text"
+
+
 def _doubts(plan: Plan, target: Target, checks: Mapping[CheckName, Check]) -> Iterator[str]:
     compared, cache = checks["first_run"], checks["cache"]
     # An original's steps check the cache too.
     for check in [compared] if plan.original and compared.passed else checks.values():
         if _is_open(check):
-            yield f"{check.name}: {check.message}. Give the original as --reference-model, or set a limit."
+            advice = "Add --generate, so that the original decides" if plan.spec.originals else "Give the original"
+            yield f"{check.name}: {check.message}. {advice} as --reference-model."
     if compared.skipped and not cache.passed:
         yield f"No step was compared, as first_run is not selected, and for the cache, {cache.message}."
     if compared.passed and plan.reference and not plan.original and plan.reference.kernels == target.kernels:
-        right = "The cache gives the logits of one pass over the whole text, but " * bool(cache.passed)
+        right = f"{_shown_by_cache_check(plan)}, but " * bool(cache.passed)
         yield (
             f"{right}{target} is its own reference, so agreement proves nothing. Give the original as "
             "--reference-model" + (", or check only that with --checks cache,repeat." if right else ".")
@@ -170,7 +182,9 @@ def _is_open(check: Check) -> bool:
 
 def _texts(language: Language, found: Walk) -> list[GeneratedText]:
     by_prompt, decode = found.steps.get("first_run", {}), language.vocabulary.decode
-    alike = [number for number in found.tokens if all(one.agrees for one in by_prompt.get(number, ()))]
+    alike = [
+        number for number in found.tokens if number != OPENING and all(one.agrees for one in by_prompt.get(number, ()))
+    ]
     texts = []
     for number in [*found.own_tokens, *alike][:MOST_TEXTS]:
         prompt, theirs = language.prompts[number].tokens, found.tokens[number]

@@ -4,11 +4,22 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 
-from normcheck.engine.generation.walk import Walk, takes_whole_texts, walk
+from normcheck.engine.generation.walk import Walk, call_width, walk
 from normcheck.expect.generation import measure_floors
 from normcheck.expect.rounded import UnmeasurableError
 from normcheck.formats.narrowing import Narrowing
-from normcheck.judge.generation import Finding, Steps, by_divergence, by_floors, by_limits, place, simple_floors
+from normcheck.judge.generation import (
+    OPENING,
+    Finding,
+    Floors,
+    Steps,
+    by_divergence,
+    by_floors,
+    by_limits,
+    place,
+    simple_floors,
+)
+from normcheck.judge.logits import StepError
 from normcheck.plan import Plan
 from normcheck.records.floor import Floor
 from normcheck.sandbox.supervision import RuntimeRaisedError, Supervision
@@ -16,6 +27,8 @@ from normcheck.schema.options import CheckName
 from normcheck.schema.targets import Target, coarsest
 
 _MOST_RISE = 10
+# Two calls on one device may differ by this many times the largest error that it has against the reference.
+_OWN_NOISE = 3
 
 
 class Findings:
@@ -38,14 +51,14 @@ class Findings:
             is_explained = isinstance(found.failure, RuntimeRaisedError) and found.reached and found.oddity
             return {"cache": self._odd_cache()} if is_explained else {}
         checks = {check: self._judge(check, steps) for check, steps in found.steps.items()}
-        if self._plan.spec.checks_cache and not takes_whole_texts(self._plan) and found.oddity:
+        if self._plan.spec.checks_cache and call_width(self._plan) == 1 and found.oddity:
             checks["cache"] = self._odd_cache()
         return checks
 
     def against_reference(self, steps: Steps) -> Finding:
         if self._plan.original:
             return by_divergence(steps, self._limits, self._plan.spec.max_drop)
-        return self._of_one_model(steps)
+        return by_limits(steps, self._limits) if self._limits else self._by_floors(steps)
 
     def _judge(self, check: CheckName, steps: Steps) -> Finding:
         if check == "first_run":
@@ -53,34 +66,48 @@ class Findings:
         # A repeat is nearly always exact, and then needs no floor.
         if check != "cache" and not any(one.problem or one.rms for errors in steps.values() for one in errors):
             return by_limits(steps, {})
-        finding = self._of_one_model(steps, is_whole_pass=check == "cache")
+        finding = self._by_floors(steps, is_whole_pass=check == "cache")
         if check == "cache" and finding.passed is False:
             finding = self._confirmed(finding)
         if finding.passed is False and (odd := self._walk.oddity) and odd[:2] == (finding.prompt, finding.step):
             return replace(finding, message=f"{finding.message}, and {odd[2]}")
         return finding
 
-    def _of_one_model(self, steps: Steps, *, is_whole_pass: bool = False) -> Finding:
+    def _by_floors(self, steps: Steps, *, is_whole_pass: bool = False) -> Finding:
         plan = self._plan
-        if self._limits and not plan.original:
-            return by_limits(steps, self._limits)
         narrowing = plan.model.info.narrowing.get(next(iter(plan.model.outputs)), Narrowing())
         simple = simple_floors(coarsest(self._target.precision, narrowing.computed))
         # Where two models are compared, floors would be measured for this alone, and an error this small needs none.
         if plan.original and (finding := by_floors(steps, simple_floors("f32", 1))).passed:
             return finding
         while self.measure(steps):
-            finding = by_floors(steps, lambda prompt, error: self._floors[prompt][error.step])
+            finding = by_floors(steps, self._raised(lambda prompt, error: self._floors[prompt][error.step]))
             if finding.passed is not False or finding.prompt in self._thorough or _is_far_beyond(finding):
                 return self._excused(finding) if is_whole_pass else finding
             self._thorough.add(finding.prompt)
             self.measure([finding.prompt], thorough=True)
-        finding = by_floors(steps, simple)
+        finding = by_floors(steps, self._raised(simple))
         return (
             _without_verdict(finding, "its quantisers")
             if plan.model.info.quantises or plan.model.info.steps
             else finding
         )
+
+    def _raised(self, floors: Floors) -> Floors:
+        """The user's limits accept a noisier device, and not a wrong cache. So its own noise raises the floors."""
+        against = self._walk.steps.get("first_run", {}) if self._limits and not self._plan.original else {}
+        errors = [one for steps in against.values() for one in steps]
+        rms, linf = (
+            max((one.rms for one in errors), default=0),
+            max((one.result.linf or 0 for one in errors), default=0),
+        )
+
+        def raised(prompt: int, error: StepError) -> Floor:
+            floor = floors(prompt, error)
+            share = _OWN_NOISE / floor.allowed
+            return replace(floor, rms=max(floor.rms, share * rms), linf=max(floor.linf, share * linf))
+
+        return raised
 
     def _excused(self, finding: Finding) -> Finding:
         """A quantiser that takes its range from all tokens of a call rounds a whole text otherwise than its steps."""
@@ -94,12 +121,17 @@ class Findings:
         if prompts and self._has_floors:
             self._has_floors = False
             with suppress(UnmeasurableError):
-                tokens = {number: self._walk.tokens[number] for number in prompts}
+                texts = {number: (self._prompt(number), self._walk.tokens[number]) for number in prompts}
                 self._floors |= measure_floors(
-                    self._plan, self._target, tokens, self._supervision, thorough=thorough, on_arm=self._on_arm
+                    self._plan, self._target, texts, self._supervision, thorough=thorough, on_arm=self._on_arm
                 )
                 self._has_floors = True
         return self._has_floors
+
+    def _prompt(self, number: int) -> list[int]:
+        assert self._plan.language
+        prompts = self._plan.language.prompts
+        return prompts[0].tokens[:1] if number == OPENING else prompts[number].tokens
 
     def _confirmed(self, finding: Finding) -> Finding:
         """A failure by a pass that went in pieces, or left steps out, must hold against a whole one."""
@@ -108,7 +140,7 @@ class Findings:
             return finding
         spec = plan.spec.model_copy(update={"checks": ["cache"], "time": 0})
         again = walk(replace(plan, spec=spec), self._target, None, self._supervision, again=self._walk)
-        return finding if again.failure else self._of_one_model(again.steps["cache"], is_whole_pass=True)
+        return finding if again.failure else self._by_floors(again.steps["cache"], is_whole_pass=True)
 
     def _odd_cache(self) -> Finding:
         assert self._walk.oddity

@@ -23,15 +23,20 @@ from normcheck.plan import Plan
 from normcheck.plan.language import Language
 from normcheck.sandbox.decoding import Decoding
 from normcheck.sandbox.session import Session
-from normcheck.sandbox.supervision import Supervision
+from normcheck.sandbox.supervision import RuntimeRaisedError, Supervision
 from normcheck.schema.results import DataSetUse, DeviceCheck, MetricResult, RunResult
 from normcheck.schema.targets import Target
 
 _LEAST_PIECE, _MOST_NAMED, _PREVIEW_TOKENS = 8, 100, 32
 
 
-def add_perplexity(result: RunResult, plan: Plan, target: Target, supervision: Supervision) -> None:
-    """Measure the target on the texts, and give the run the worst outcome of its checks and its metrics."""
+def add_perplexity(
+    result: RunResult, plan: Plan, target: Target, supervision: Supervision, *, decides_alone: bool
+) -> None:
+    """Measure the target on the texts, and give the run the worst outcome of its checks and its metrics.
+
+    If it `decides_alone`, a pass against another model needs no verdict of the checks.
+    """
     language = plan.language
     assert language
     assert language.texts
@@ -63,7 +68,7 @@ def add_perplexity(result: RunResult, plan: Plan, target: Target, supervision: S
     if texts.unreadable:
         lacking = f"{use.unreadable_count:,} of {use.samples:,} samples could not be read, and are not in the metric."
         findings.append(("inconclusive", f"{lacking} Mend or remove them. The first is {use.unreadable[0]}"))
-    against = [str(one) for one in rivals if one.model is not plan.model]
+    against = [str(one) for one in rivals if one.model is not plan.model and decides_alone]
     if device.outcome == "inconclusive" and any(one.passed and one.against in against for one in result.metrics):
         device.outcome = "measured"
         device.message = f"The checks have no verdict, so only the metric checks the target. {device.message}"
@@ -86,7 +91,12 @@ def _losses(language: Language, supervision: Supervision, decoding: Decoding) ->
     assert language.texts
     for index, tokens in language.windows():
         supervision.progress(f"{decoding.session.target}: {index:,} of {len(language.texts.places):,} texts")
-        yield Predicted(index, [np.array(decoding.score(tokens))])
+        try:
+            yield Predicted(index, [np.array(decoding.score(tokens))])
+        except RuntimeRaisedError as error:
+            where = f"{language.texts.sample_name(index)}, with {len(tokens):,} tokens"
+            error.message += f" That was on {where}. If the model takes fewer, give --context."
+            raise
 
 
 def _result(tally: Tally, plan: Plan, language: Language) -> MetricResult:

@@ -5,8 +5,11 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import islice
 
+import numpy as np
+
 from normcheck.execute.generation import Generator, describe_cache, open_generator
 from normcheck.expect.generation import ExpectedSteps
+from normcheck.judge.generation import OPENING
 from normcheck.judge.logits import StepError, compare_logits
 from normcheck.plan import Plan
 from normcheck.records.spool import Spool
@@ -56,9 +59,10 @@ class Walk:
         return cls(Session(target, supervision.within(plan.spec), timed=bool(plan.spec.time)), generation)
 
 
-def takes_whole_texts(plan: Plan) -> bool:
+def call_width(plan: Plan) -> int | None:
+    """The number of tokens in the first call of a model that has a cache, if it fixes that."""
     wiring = plan.model.parts[0].wiring
-    return bool(wiring and wiring.tokens_per_call != 1)
+    return wiring.tokens_per_call if wiring and wiring.has_cache else None
 
 
 def walk(
@@ -89,8 +93,6 @@ class _Walker:
         self._plan, self._language, self._generator, self._found = plan, plan.language, generator, found
         self._again, self._name = again, next(iter(plan.model.outputs))
         self._limits = plan.spec.rule.limits_for(self._name)
-        # Limits for two models say nothing of how far one may differ from itself.
-        self._own_limits = {} if plan.original else self._limits
 
     def run(self, expected: Iterator[Iterator[Array]] | None) -> None:
         spec, generator, found = self._plan.spec, self._generator, self._found
@@ -101,8 +103,8 @@ class _Walker:
                     self._follow(number, next(expected) if expected else None, own)
                     if not number:
                         self._measure()
-                    if spec.checks_cache and takes_whole_texts(self._plan):
-                        self._in_one_pass(number, own)
+                    if spec.checks_cache:
+                        self._check_cache(number, own)
             if repeats := [name for name in spec.checks if name in ("repeat", "after_timing")]:
                 self._repeat("repeat" if "repeat" in repeats else "after_timing", first)
         found.reached = None
@@ -131,21 +133,45 @@ class _Walker:
             self._generator.add_times(self._found.generation)
         self._found.generation.peak_memory_mb = self._found.session.latency.peak_memory_mb
 
-    def _in_one_pass(self, number: int, own: Spool) -> None:
-        prompt, tokens = self._language.prompts[number].tokens, self._found.tokens[number]
+    def _check_cache(self, number: int, own: Spool) -> None:
+        width, prompt = call_width(self._plan), self._language.prompts[number].tokens
+        if width == 1:
+            self._change_a_token(number, own[0])
+            return
+        if self._language.steps > 1:
+            self._in_one_pass(number, prompt, own)
+        # A pass over more tokens than fit one call goes through the cache too, and could share its fault.
+        if width and not number and (opening := (prompt + self._found.tokens[0])[1 : width + 1])[1:]:
+            self._found.tokens[OPENING] = opening
+            with Spool() as steps:
+                steps.add(self._generator.start(prompt[:1]))
+                for token in opening[:-1]:
+                    steps.add(self._generator.step(token))
+                self._in_one_pass(OPENING, prompt[:1], steps)
+
+    def _change_a_token(self, number: int, logits: Array) -> None:
+        """With no whole pass, it can still be seen whether the last token attends to the one before it."""
+        *start, last = self._language.prompts[number].tokens
+        if start and not self._found.oddity:
+            other = self._generator.start([*start[:-1], abs(start[-1] - 1), last])
+            if np.array_equal(other, logits):
+                self._found.oddity = number, 0, "the logits stay the same when the token before the last is changed"
+
+    def _in_one_pass(self, number: int, prompt: list[int], own: Spool) -> None:
+        tokens = self._found.tokens[number]
         errors, before = [], None
         for step, right in self._generator.in_one_pass(prompt, tokens, thorough=bool(self._again)):
-            errors.append(compare_logits(step, self._name, own[step], right, before, self._own_limits))
+            errors.append(compare_logits(step, self._name, own[step], right, before, {}))
             before = right
         self._found.steps.setdefault("cache", {})[number] = errors
         self._found.was_whole &= self._generator.was_whole
 
     def _repeat(self, check: CheckName, first: Spool) -> None:
-        """The first prompt again, after all else, and with the last text still in a fixed cache."""
+        """The first prompt again, after all else, and with noise in the unused slots of a fixed cache."""
         tokens, errors = self._found.tokens[0], []
         for step in range(self._language.steps):
-            got, before = self._step(0, step, tokens, clears=False), first[step - 1] if step else None
-            errors.append(compare_logits(step, self._name, got, first[step], before, self._own_limits))
+            got, before = self._step(0, step, tokens, spoils=True), first[step - 1] if step else None
+            errors.append(compare_logits(step, self._name, got, first[step], before, {}))
         self._found.steps[check] = {0: errors}
 
     def _generate_freely(self) -> None:
@@ -156,8 +182,9 @@ class _Walker:
             steps = self._generator.freely(self._language.prompts[number].tokens, self._language.steps)
             self._found.own_tokens[number] = [int(logits.argmax()) for logits in steps]
 
-    def _step(self, number: int, step: int, tokens: list[int], *, clears: bool = True) -> Array:
+    def _step(self, number: int, step: int, tokens: list[int], *, spoils: bool = False) -> Array:
         self._found.reached = number, step
         if step:
             return self._generator.step(tokens[step - 1])
-        return self._generator.start(self._language.prompts[number].tokens, clears=clears)
+        prompt = self._language.prompts[number].tokens
+        return self._generator.start(prompt, spoils=spoils * (len(prompt) + self._language.steps - 1))
