@@ -25,6 +25,8 @@ CHECKS: tuple[CheckName, ...] = get_args(CheckName)[:-1]
 JOB, FILES, GIVEN, DATA, LANGUAGE, GENERATED, SIGNATURE, RULE, LATENCY, LIMITS, LABELS = Group
 # The nodes that may run on another device than the target's. "shapes" are those that do no real arithmetic.
 Fallback: TypeAlias = Literal["none", "shapes", "any"]
+# The project of the jobs that name none.
+DEFAULT_PROJECT = "default"
 PERPLEXITY = ("perplexity", "ppl")
 # The most tokens of one text that perplexity takes at once, unless --context says more.
 USUAL_WINDOW = 2048
@@ -307,6 +309,14 @@ class Options(Request):
     )
     baseline: Text | None = option(
         None, LATENCY, "BRANCH|COMMIT|JOB", "On the service: compare with that job's model.", codecs.UNLESS_EMPTY
+    )
+    project: Text | None = option(
+        None,
+        LABELS,
+        "NAME",
+        "On the service: whose names, baselines and history these are. Default: the repository.",
+        codecs.UNLESS_EMPTY,
+        page=("Project", "the default"),
     )
     name: Text | None = option(
         None,

@@ -85,6 +85,7 @@ EXAMPLES = {
     "queue_timeout": [0, 30],
     "priority": [-5],
     "name": ["it's $HOME", "--café"],
+    "project": ["acme/vision"],
     "branch": ["main"],
     "commit": ["0123"],
     "label": [["team=a=b", "empty="]],

@@ -15,6 +15,7 @@ from sqlalchemy.exc import IntegrityError
 
 from normcheck.reports.csv import METRIC_COLUMNS, RUN_COLUMNS, metric_cells
 from normcheck.schema.fleet import WorkerOffer, can_serve, needs
+from normcheck.schema.options import DEFAULT_PROJECT
 from normcheck.schema.results import Attempt, Job, Outcome, Run, State, Verdict
 from normcheck.schema.service import JobPage, JobSummary, RunSummary
 from normcheck.schema.spec import JobSpec
@@ -110,6 +111,7 @@ def create(
     job = {
         "id": uuid.uuid4().hex,
         "state": "queued",
+        "project": spec.project or DEFAULT_PROJECT,
         "name": spec.model_name,
         "branch": spec.branch,
         "commit": spec.commit,

@@ -24,6 +24,8 @@ from sqlalchemy import (
     types,
 )
 
+from normcheck.schema.options import DEFAULT_PROJECT
+
 
 class Text(TypeDecorator[str]):
     """A column of text. Postgres cannot hold NUL, and a tensor's name or a runtime's message can."""
@@ -118,7 +120,8 @@ jobs = Table(
     Column("finished_at", Moment),
     Column("token_id", Text),
     Column("pruned_at", Moment),
-    *(Index(None, column, "number") for column in ("state", "verdict", "name", "branch", "commit")),
+    Column("project", Text, nullable=False, server_default=DEFAULT_PROJECT),
+    *(Index(None, column, "number") for column in ("state", "verdict", "name", "branch", "commit", "project")),
     Index(None, "name", "branch", "number"),
 )
 
