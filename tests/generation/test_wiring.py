@@ -5,6 +5,7 @@ import onnx
 import pytest
 
 from normcheck import InputError
+from normcheck.formats.onnx import folding
 from normcheck.runtimes.decoder import Decoder, Part, in_pieces
 from normcheck.schema.targets import Target
 from support import decoders, models
@@ -152,3 +153,18 @@ def test_the_longest_text_is_known_and_runs(form, longest, tmp_path):
         plan_of(path, "openvino:cpu", {"prompts": prompts}, generate=steps + 1)
     text = (TEXT * 6)[:longest]
     np.testing.assert_allclose(decoder_of(path).feed(text)[0], decoders.logits(decoders.weights(), text)[-1], atol=1e-4)
+
+
+def test_folding_weights_changes_no_value(tmp_path, monkeypatch):
+    monkeypatch.setattr(folding, "_PART_ELEMENTS", 50)
+    weight = np.random.default_rng(0).normal(size=(20, 9)).astype(np.float16)
+    nodes = "{ wide = Cast<to=1>(w) turned = Transpose(wide) y = MatMul(x, turned) }"
+    model = onnx.load(models.save(tmp_path / "m.onnx", f"(float[1,9] x) => (float[1,20] y) {nodes}"))
+    model.graph.initializer.append(onnx.numpy_helper.from_array(weight, "w"))
+    onnx.save(model, tmp_path / "m.onnx", save_as_external_data=True, location="w", size_threshold=0)
+    folding.fold_weights(model, tmp_path / "folded")
+    [folded] = model.graph.initializer
+    assert [node.op_type for node in model.graph.node] == ["MatMul"]
+    np.testing.assert_array_equal(
+        onnx.numpy_helper.to_array(folded, str(tmp_path)), weight.T.astype(np.float32), strict=True
+    )

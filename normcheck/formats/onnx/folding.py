@@ -1,6 +1,5 @@
 """Transposing and widening weights once. With its optimiser off, a runtime would do that at each step."""
 
-import math
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from normcheck.formats.onnx.proto import attribute, graphs_in
 from normcheck.signature import Array
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
+_PART_ELEMENTS = 2**22
 
 
 def fold_weights(model: ModelProto, file: Path) -> None:
@@ -22,16 +22,18 @@ def fold_weights(model: ModelProto, file: Path) -> None:
         for node in list(graph.node):
             widens = node.op_type == "Cast" and attribute(node, "to", 0) == TensorProto.FLOAT
             if (widens or node.op_type == "Transpose") and node.input[0] in stored and node.output[0] not in final:
-                array = _read(stored[node.input[0]], file.parent)
                 order = next((one.ints[:] for one in node.attribute if one.name == "perm"), None)
-                array = array.astype(np.float32) if widens else array.transpose(order)
+                array = _mapped(stored[node.input[0]], file.parent)
+                array, dtype = (array, np.dtype(np.float32)) if widens else (array.transpose(order), array.dtype)
                 made = graph.initializer.add(name=node.output[0], dims=array.shape, data_location=TensorProto.EXTERNAL)
-                made.data_type = helper.np_dtype_to_tensor_dtype(array.dtype)
+                made.data_type = helper.np_dtype_to_tensor_dtype(dtype)
                 # Runtimes map a weight only if it starts on a page.
                 start = folded.seek(-(-folded.tell() // 4096) * 4096)
-                for key, value in {"location": file.name, "offset": start, "length": array.nbytes}.items():
+                place = {"location": file.name, "offset": start, "length": array.size * dtype.itemsize}
+                for key, value in place.items():
                     made.external_data.add(key=key, value=str(value))
-                np.ascontiguousarray(array).tofile(folded)
+                for part in np.array_split(np.atleast_1d(array), -(-array.size // _PART_ELEMENTS) or 1):
+                    np.ascontiguousarray(part, dtype).tofile(folded)
                 stored[made.name] = made
                 graph.node.remove(node)
     uses = Counter(name for part in (graph, *graphs_in(graph.node)) for node in part.node for name in node.input)
@@ -40,9 +42,7 @@ def fold_weights(model: ModelProto, file: Path) -> None:
             graph.initializer.remove(weight)
 
 
-def _read(weight: TensorProto, folder: Path) -> Array:
+def _mapped(weight: TensorProto, folder: Path) -> Array:
     place = {pair.key: pair.value for pair in weight.external_data}
-    dtype, count = helper.tensor_dtype_to_np_dtype(weight.data_type), math.prod(weight.dims)
-    return np.fromfile(folder / place["location"], dtype, count, offset=int(place.get("offset", 0))).reshape(
-        weight.dims
-    )
+    dtype = helper.tensor_dtype_to_np_dtype(weight.data_type)
+    return np.memmap(folder / place["location"], dtype, "r", int(place.get("offset", 0)), tuple(weight.dims))
