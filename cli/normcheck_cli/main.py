@@ -78,6 +78,9 @@ def program() -> None:
 def main() -> None:
     """Run the command in `sys.argv`, and end with its exit code."""
     signal.signal(signal.SIGTERM, _interrupt)
+    # Under nohup it is ignored, and stays so.
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, _hang_up)
     try:
         named = [word for word in sys.argv[1:2] if word in _COMMANDS]
         make_app(named or _COMMANDS)(prog_name="normcheck")
@@ -97,6 +100,12 @@ def main() -> None:
 
 
 def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
+    raise KeyboardInterrupt
+
+
+def _hang_up(number: int, frame: FrameType | None) -> NoReturn:
+    # The shell and the terminal may each send one, and the second must not cut the clearing up short.
+    signal.signal(number, lambda *arguments: None)
     raise KeyboardInterrupt
 
 
