@@ -5,7 +5,7 @@ import threading
 import time
 
 from normcheck_api.service import Service
-from normcheck_api.store import expectations, queue, workers
+from normcheck_api.store import expectations, queue, totals, turns, workers
 from normcheck_api.store.database import DatabaseDownError
 
 logger = logging.getLogger(__name__)
@@ -16,6 +16,9 @@ _PAUSED_TIMEOUT = 600
 
 def reconcile(service: Service, *, judge_workers: bool = True) -> None:
     database, settings = service.database, service.settings
+    database.end_stalled_sessions()
+    totals.add_up(database)
+    turns.forget_old(database)
     if judge_workers:
         workers.remove_replaced(database, _HEARTBEATS_OF_GRACE * settings.heartbeat_seconds)
         queue.expire_leases(database)

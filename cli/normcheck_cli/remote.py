@@ -11,7 +11,7 @@ from normcheck.cache.blobs import BlobWriter
 from normcheck.client import DEFAULT_URL, AccessError, Client
 from normcheck.errors import InputError, ServiceError
 from normcheck.plan.request import JobRequest
-from normcheck.schema.results import Job
+from normcheck.schema.results import Job, Run
 from normcheck.schema.spec import File
 from normcheck_cli.terminal import note
 
@@ -106,6 +106,10 @@ def _content(job: JobRequest, file: File) -> Iterator[Path]:
         yield path
 
 
+def _standing(run: Run) -> str:
+    return f"at place {run.queue_place:,} in the queue" if run.queue_place else run.outcome or run.state
+
+
 def _wait(client: Client, job: Job, report: Callable[[str], None]) -> Job:
     said = set()
     while not job.ended:
@@ -113,7 +117,11 @@ def _wait(client: Client, job: Job, report: Callable[[str], None]) -> Job:
             if run.state == "queued" and run.message and (run.id, run.message) not in said:
                 said.add((run.id, run.message))
                 note(f"{run.target}: {run.message}")
-        report(", ".join(f"{run.target} {run.outcome or run.state}" for run in job.runs))
+            # The first place is noted for a CI log. Later ones show in the line of progress.
+            if run.queue_place and (run.id, "") not in said:
+                said.add((run.id, ""))
+                note(f"{run.target}: {_standing(run)}")
+        report(", ".join(f"{run.target} {_standing(run)}" for run in job.runs))
         try:
             job = client.job(job.id, wait=2)
         except AccessError as error:  # there is a job, so this is no longer bad usage

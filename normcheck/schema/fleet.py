@@ -20,6 +20,8 @@ _REAL_DEVICE = "a device that is not software"
 FEATURES = ("placement", "base answers", "chain", "pytorch", "metrics", "generation")
 # The first member of the zip file that holds a job's expectation.
 EXPECTATION_MANIFEST = "normcheck-expectation.json"
+# A fault of the lab is proven if the worker's machine also fails a check that has nothing to do with the job.
+LabFault: TypeAlias = Literal["proven", "suspected"]
 WorkerState: TypeAlias = Literal["idle", "busy", "draining", "drained", "quarantined", "offline"]
 
 
@@ -176,6 +178,7 @@ def are_compatible(one_version: str, other_version: str) -> bool:
 class CanaryResult(Document):
     passed: bool | None = Field(description="Null when it could not be run, which proves nothing.")
     message: str = Field(max_length=4000)
+    unfit: bool = Field(default=False, description="Its machine cannot do runs, as on a full disk. It then takes none.")
 
 
 class Canary(CanaryResult):
@@ -268,3 +271,4 @@ class Finish(Document):
     lease: Lease
     result: RunResult
     reproducer_sha256: str | None = Field(default=None, pattern=SHA256, description="A zip file, already uploaded.")
+    lab_fault: LabFault | None = Field(default=None, description="Set if the lab failed the run, or may have.")

@@ -444,12 +444,14 @@ class Attempt(Document):
     started_at: datetime
     ended_at: datetime | None = None
     ending: Literal["finished", "expired", "cancelled"] | None = None
+    fault: str | None = Field(default=None, description="Why the lab failed it, if it `expired` for that reason.")
 
 
 class Run(RunResult):
     id: str
     target: str
     state: State
+    queue_place: int | None = Field(default=None, description="While queued: 1 if it is next on its kind of worker.")
     attempts: list[Attempt] = []
     suspect: bool = Field(default=False, description="Its device has failed a canary, with no good one in between.")
     started_at: datetime | None = None

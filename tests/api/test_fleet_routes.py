@@ -205,3 +205,54 @@ def test_metrics(fleet):
     )
     [backlog] = fleet.http.get("/workers").json()["backlog"]
     assert (backlog["depth"], backlog["oldest_at"]) == (2, fleet.http.get(f"/jobs/{oldest}").json()["created_at"])
+
+
+def fail(fleet, worker, how):
+    """Let a worker claim a run, and fail it for the lab's reasons."""
+    claim = fleet.post(worker, "claim")
+    result = {"outcome": "error", "message": "no disk"}
+    assert fleet.post(worker, "finish", lease=claim, result=result, lab_fault=how)["held"]
+    return claim["job_id"]
+
+
+def test_a_run_passes_every_sick_worker_but_a_doubtful_failure_gets_only_one_more(fleet):
+    *sick, healthy = (fleet.start(f"lab{number}/cpu") for number in range(5))
+    job = fleet.submit()
+    for worker in sick:
+        assert (fail(fleet, worker, "proven"), fleet.post(worker, "claim")) == (job, None)
+    assert "Place 1 in the queue" in fleet.http.get(f"/ui/jobs/{job}").text
+    # Those four do not use up the attempts that a lost lease may take.
+    queue.claim(fleet.service.database, healthy, fleet.offer(), -1)
+    queue.expire_leases(fleet.service.database)
+    fleet.finish(healthy, fleet.post(healthy, "claim"))
+    run = fleet.run_of(job)
+    assert (run["outcome"], [one["fault"] for one in run["attempts"]]) == ("pass", ["no disk"] * 4 + [None] * 2)
+
+    for _ in range(4):
+        job = fleet.submit()
+        assert [fail(fleet, worker, "suspected") for worker in sick[:2]] == [job, job]
+        assert fleet.run_of(job)["outcome"] == "error"
+    assert {one["state"] for one in fleet.listed().values()} == {"idle"}
+
+
+def test_a_failed_run_never_waits_for_a_worker_that_is_not_there(fleet):
+    worker, other, job = fleet.start(), fleet.start("other/cpu"), fleet.submit()
+    fail(fleet, worker, "proven")
+    fleet.post(other, "drain")
+    assert fail(fleet, worker, "proven") == job
+    assert (fleet.run_of(job)["outcome"], fleet.run_of(job)["message"]) == ("error", "no disk")
+
+
+def test_a_worker_that_keeps_failing_what_another_does_is_out_until_its_next_canary(fleet):
+    worker, other = fleet.start(), fleet.start("other/cpu")
+    earlier, states = fleet.do_one(worker), []
+    for _ in range(3):
+        fleet.submit()
+        fail(fleet, worker, "suspected")
+        fleet.finish(other, fleet.post(other, "claim"))
+        states.append(fleet.state(worker))
+    fleet.submit()
+    assert (states, fleet.post(worker, "claim")) == (["idle", "idle", "quarantined"], None)
+    assert ("no disk" in fleet.http.get("/ui/fleet").text, fleet.run_of(earlier)["suspect"]) == (True, False)
+    assert not fleet.canary(worker, True)["quarantined"]
+    assert fleet.post(worker, "claim")

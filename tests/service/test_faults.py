@@ -155,7 +155,8 @@ def test_every_run_gets_one_result_while_each_part_is_killed(tmp_path, pid_dir):
         with psycopg.connect(url) as database:
             assert database.execute("SELECT count(*) FROM jobs").fetchone() == (JOBS,)
             compared = dict(database.execute("SELECT run_id, count(*) FROM comparisons GROUP BY run_id"))
-            counted = dict(database.execute("SELECT outcome, sum(runs) FROM run_totals GROUP BY outcome"))
+            counts = "SELECT outcome, runs FROM run_totals UNION ALL SELECT outcome, 1 FROM run_counts"
+            counted = dict(database.execute(f"SELECT outcome, sum(runs) FROM ({counts}) AS counts GROUP BY outcome"))
     assert compared == {run.id: sum(len(check.outputs) for check in run.checks) for run, _ in runs}
     retries = sum(len(run.attempts) - 1 for run, _ in runs)
     assert retries >= gated

@@ -26,7 +26,7 @@ from normcheck.schema.fleet import (
 )
 from normcheck_api.routes import TheService, problems
 from normcheck_api.service import Service
-from normcheck_api.store import expectations, queue, totals, workers
+from normcheck_api.store import expectations, faults, queue, totals, workers
 
 router = APIRouter(tags=["workers"])
 WorkerId = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
@@ -108,11 +108,11 @@ def claim_run(worker_id: WorkerId, service: TheService) -> Claim | Response:
     database, seconds = service.database, service.settings.lease_seconds
     claim = queue.held_by(database, worker_id) or expectations.held_by(database, worker_id)
     if claim is None and presence.standing.takes_runs:
-        offer = presence.offer()
+        offer, avoided = presence.offer(), faults.left_to_others(database, worker_id)
         if offer.expects_for and expectations.backlog(database):
             active = [one.offer for one in workers.queues(database) for _ in range(one.active)]
-            claim = expectations.claim(database, worker_id, offer, active, seconds)
-        claim = claim or queue.claim(database, worker_id, offer, seconds)
+            claim = expectations.claim(database, worker_id, offer, active, seconds, avoided)
+        claim = claim or queue.claim(database, worker_id, offer, seconds, avoided)
     return claim or Response(status_code=204)
 
 
@@ -136,12 +136,19 @@ def _is_expectation(service: Service, sha256: str) -> bool:
 
 @router.post("/workers/{worker_id}/finish")
 def finish_run(worker_id: WorkerId, finish: Finish, service: TheService) -> LeaseReply:
-    """Take a run's result. A result for a lease that is no longer held changes nothing."""
+    """Take a run's result. A result for a lease that is no longer held changes nothing.
+
+    With a `lab_fault`, the run may go to another worker instead.
+    """
     if finish.result.outcome is None:
         raise InputError("a result needs an outcome.")
-    return LeaseReply(
-        held=queue.finish(service.database, worker_id, finish.lease, finish.result, finish.reproducer_sha256)
-    )
+    if wanted := faults.hand_on(service.database, worker_id, finish):
+        service.wake([wanted], service.offers.by_queue([wanted]))
+        return LeaseReply(held=True)
+    held = queue.finish(service.database, worker_id, finish.lease, finish.result, finish.reproducer_sha256)
+    if held:
+        faults.blame_earlier(service.database, finish.lease)
+    return LeaseReply(held=held)
 
 
 @router.post("/workers/{worker_id}/canary", responses=_UNKNOWN)

@@ -13,15 +13,28 @@ import sqlalchemy
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import URL, ColumnElement, Connection, Select, Table, event, func, select
+from sqlalchemy import URL, ColumnElement, Connection, Select, Table, event, func, select, text
 from sqlalchemy.dialects import postgresql, sqlite
-from sqlalchemy.exc import ArgumentError, InterfaceError, OperationalError
+from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
 
 from normcheck.client import OutageError
 from normcheck.errors import InputError
 from normcheck_api.store.schema import Moment
 
 _MIGRATION_LOCK = 0x6E6F726D  # any number that no other user of the database locks
+# A process that is paused inside a transaction keeps its locks. Postgres ends its session after this long.
+IDLE_SECONDS = 10.0
+# Whoever meets such a lock gives up sooner, so that waiting requests do not use up the connections.
+LOCK_SECONDS = 3.0
+_LONG_IDLE_SECONDS = 600
+# Postgres does not count a session as idle in the middle of a batch of statements, or of an answer.
+_END_STALLED = text("""
+    SELECT pg_terminate_backend(pid) FROM pg_stat_activity
+    WHERE datname = current_database() AND usename = current_user
+      AND application_name = current_setting('application_name')
+      AND state = 'active' AND wait_event IN ('ClientRead', 'ClientWrite') AND backend_xid IS NOT NULL
+      AND state_change < clock_timestamp() - make_interval(secs => :seconds)
+""")
 
 
 class DatabaseDownError(OutageError):
@@ -51,8 +64,10 @@ class Database:
                 pool_size=20,
                 max_overflow=0,
                 # A server that vanishes without a word is otherwise waited for for a quarter of an hour or more.
-                connect_args={"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000},
+                connect_args={"connect_timeout": 5, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
+                | {"fallback_application_name": "normcheck"},
             )
+            event.listen(self.engine, "connect", _prepare_postgres)
         elif parsed and backend == "sqlite" and parsed.database not in (None, "", ":memory:"):
             self.engine = sqlalchemy.create_engine(parsed, connect_args={"timeout": 30})
             event.listen(self.engine, "connect", _prepare_sqlite)
@@ -89,6 +104,7 @@ class Database:
         They share one moment, and the cost of one connection.
         """
         with self.read() as connection:
+            allow_long_pauses(connection)
             pinned = copy(self)
             pinned._snapshot = connection
             yield pinned
@@ -98,7 +114,10 @@ class Database:
         try:
             with self.engine.connect() as connection:
                 yield connection
-        except (OperationalError, InterfaceError) as error:
+        except DBAPIError as error:
+            # A session that Postgres has ended for being idle gives an error of another class.
+            if not (isinstance(error, OperationalError | InterfaceError) or error.connection_invalidated):
+                raise
             if getattr(error.orig, "sqlstate", getattr(error.orig, "sqlite_errorname", "")) in ("53100", "SQLITE_FULL"):
                 raise DatabaseFullError("the disk of the service's database is full.") from error
             raise DatabaseDownError(f"the database does not answer: {str(error.orig).splitlines()[0]}") from error
@@ -109,9 +128,18 @@ class Database:
         with self.read() as connection:
             now(connection)
 
+    def end_stalled_sessions(self) -> None:
+        """End the sessions of API processes that hold locks and have stopped in the middle of a statement."""
+        if not self._sqlite:
+            with self.read() as connection:
+                connection.execute(_END_STALLED, {"seconds": IDLE_SECONDS})
+
     def migrate(self) -> None:
         with as_file(files("normcheck_migrations")) as folder, self.write() as connection:
+            allow_long_pauses(connection)
             if not self._sqlite:
+                # Another process's migration may take any time.
+                connection.exec_driver_sql("SET LOCAL lock_timeout = 0")
                 connection.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             config = Config(attributes={"connection": connection})
             config.set_main_option("script_location", str(folder).replace("%", "%%"))
@@ -122,6 +150,22 @@ class Database:
 
     def close(self) -> None:
         self.engine.dispose()
+
+
+def allow_long_pauses(connection: Connection) -> None:
+    """Let this transaction do slow work between its statements. It must hold no lock that runs or heartbeats need."""
+    if connection.dialect.name != "sqlite":
+        connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = '{_LONG_IDLE_SECONDS}s'")
+
+
+def try_lock(connection: Connection, kind: int, number: int = 0) -> bool:
+    """Take a lock that stands for no row, until the transaction ends. False if another has it.
+
+    SQLite has one writer at a time, and so needs none.
+    """
+    if connection.dialect.name == "sqlite":
+        return True
+    return bool(connection.scalar(select(func.pg_try_advisory_xact_lock(kind, number % 2**31))))
 
 
 def upsert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:
@@ -144,6 +188,13 @@ def clock(dialect: str) -> ColumnElement[datetime]:
         # With six decimals, as SQLAlchemy writes them: SQLite compares times as text.
         return func.strftime("%Y-%m-%d %H:%M:%f000", "now", type_=Moment)
     return func.clock_timestamp(type_=Moment)
+
+
+def _prepare_postgres(connection: Any, record: object) -> None:
+    # These are not among the options of the connection, which would replace any that the URL has.
+    for name, seconds in (("idle_in_transaction_session_timeout", IDLE_SECONDS), ("lock_timeout", LOCK_SECONDS)):
+        connection.execute(f"SET {name} = {round(seconds * 1000)}")
+    connection.commit()
 
 
 def _prepare_sqlite(connection: Any, record: object) -> None:

@@ -21,6 +21,7 @@ from normcheck.schema.fleet import Claim, Lease, WorkerOffer, can_serve
 from normcheck_api.store import queue
 from normcheck_api.store.database import Database, now
 from normcheck_api.store.schema import expectations, jobs, runs
+from normcheck_api.store.turns import PLACING, Order
 
 logger = logging.getLogger(__name__)
 # For so long a device stays idle for a CPU's worker that is busy.
@@ -37,13 +38,25 @@ def backlog(database: Database) -> list[frozenset[str]]:
 
 
 def claim(
-    database: Database, worker_id: str, offer: WorkerOffer, active: Sequence[WorkerOffer], lease_seconds: float
+    database: Database,
+    worker_id: str,
+    offer: WorkerOffer,
+    active: Sequence[WorkerOffer],
+    lease_seconds: float,
+    avoided: Collection[str] = (),
 ) -> Claim | None:
-    """Give the worker an expectation to make, unless a run comes first. `active` has each worker that takes runs."""
+    """Give the worker an expectation to make, unless a run comes first.
+
+    `active` has each worker that takes runs, and `avoided` the ids of the runs that this one leaves to others.
+    """
     with database.write() as connection:
         moment, possible = now(connection), queue.possible_needs(connection, offer)
-        first = _first_for(connection, offer, possible, active, moment)
-        if first is None or queue.has_run_before(connection, possible, first.priority, first.number):
+        order = Order.of(connection, offer)
+        first = _first_for(connection, offer, order, possible, active, moment)
+        if first is None:
+            return None
+        ready = queue.first_runs(connection, offer, order, possible, avoided)
+        if ready and order.key(ready[0]) < order.key(first):
             return None
         its_own = expectations.c.job_id == first.job_id
         waiting = select(runs.c.target, runs.c.needs).where(runs.c.job_id == first.job_id, runs.c.state == "queued")
@@ -59,6 +72,7 @@ def claim(
         connection.execute(
             update(expectations).where(its_own).values(state="running", attempt=first.attempt + 1, **lease)
         )
+        order.take_turn(connection, first.project)
         claimed = _as_claim(connection, first.job_id, first.attempt + 1)
     logger.info("expectation claimed", extra={"job_id": first.job_id, "worker": offer.name})
     return claimed
@@ -118,7 +132,12 @@ def forget_blobs(database: Database, hashes: Collection[str]) -> None:
 
 
 def _first_for(
-    connection: Connection, offer: WorkerOffer, possible: list[str], active: Sequence[WorkerOffer], moment: datetime
+    connection: Connection,
+    offer: WorkerOffer,
+    order: Order,
+    possible: list[str],
+    active: Sequence[WorkerOffer],
+    moment: datetime,
 ) -> Row[Any] | None:
     """Lock the expectation of the best queued run for which this worker is to make it."""
     queued = {needs: queue.decode(needs) for needs in connection.scalars(_QUEUED_NEEDS)}
@@ -134,10 +153,10 @@ def _first_for(
         runs.c.needs.in_(possible), true() if offer.is_hosts_cpu else expectations.c.needs.not_in(helped) | is_late
     )
     query: Select[Any] = (
-        select(expectations.c.job_id, expectations.c.attempt, runs.c.priority, runs.c.number)
+        select(expectations.c.job_id, expectations.c.attempt, *PLACING)
         .join_from(expectations, runs, runs.c.job_id == expectations.c.job_id)
         .where(_IS_QUEUED, runs.c.state == "queued", for_itself | (for_others if offer.is_hosts_cpu else false()))
-        .order_by(runs.c.priority.desc(), runs.c.number)
+        .order_by(*order.columns())
     )
     return connection.execute(query.limit(1).with_for_update(skip_locked=True, of=expectations)).first()
 

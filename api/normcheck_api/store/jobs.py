@@ -20,7 +20,7 @@ from normcheck.schema.results import Attempt, Job, Outcome, Run, State, Verdict
 from normcheck.schema.service import JobPage, JobSummary, RunSummary
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
-from normcheck_api.store import metrics, queue
+from normcheck_api.store import metrics, places, queue
 from normcheck_api.store.database import Database, clock
 from normcheck_api.store.schema import attempts, dataset_runs, expectations, has_label, job_labels, jobs, runs, workers
 
@@ -123,7 +123,7 @@ def create(
         "token_id": token_id,
     }
     labels = [{"job_id": job["id"], "key": key, "value": value} for key, value in spec.labels.items()]
-    fixed = {"job_id": job["id"], "state": "queued", "attempt": 0, "priority": spec.priority}
+    fixed = {"job_id": job["id"], "state": "queued", "attempt": 0, "priority": spec.priority, "project": job["project"]}
     try:
         with database.write() as connection:
             admit(connection)
@@ -179,6 +179,10 @@ def get(database: Database, job_id: str) -> Job | None:
             Run.model_validate({**(run["result"] or {}), **run, "attempts": tried[run["id"]]})
             for run in found.mappings()
         ]
+        if any(run.state == "queued" for run in its_runs):
+            found_places = places.of_job(connection, job_id)
+            for run in its_runs:
+                run.queue_place = found_places.get(run.id)
         waiting = [run for run in its_runs if run.state == "queued" and not run.message]
         if waiting and (maker := connection.scalar(_MAKER, {"job": job_id})):
             for run in waiting:

@@ -3,10 +3,10 @@
 1. A job and its runs are committed, and then each queue that can serve a run gets an empty task. Workers with the same
    kind of device and capabilities share a queue. If Redis does not answer within a second, the job is accepted all the
    same.
-2. A woken worker claims the next run that it can do, with FOR UPDATE SKIP LOCKED. That starts a lease and raises the
-   attempt number, which heartbeat and finish must name. The next heartbeat reports a cancel.
+2. A woken worker claims the next run that it can do. That starts a lease and raises the attempt number, which heartbeat
+   and finish must name. The next heartbeat reports a cancel.
 3. One transaction stores the result, its point in the history and its cell of the matrix, and ends the job if that was
-   its last run.
+   its last run. A run that failed for the lab's reasons may be queued again instead: see `faults.py`.
 4. Every second, the reconciler requeues runs whose lease has ended, and ends those that no worker offered in time.
 
 Between 1 and 2, a worker may make the job's expectation: see `expectations.py`.
@@ -14,7 +14,8 @@ All times come from the database's clock.
 """
 
 import logging
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -36,11 +37,14 @@ from sqlalchemy import (
 from normcheck.schema.fleet import Claim, Lease, WorkerOffer, can_serve, in_words
 from normcheck.schema.results import RunResult, verdict_of
 from normcheck_api.store import matrix, metrics, series, totals
-from normcheck_api.store.database import Database, now
+from normcheck_api.store.database import Database, now, try_lock
 from normcheck_api.store.schema import LATENCIES, NORMS, OPEN, SPEEDS, attempts, comparisons, expectations, jobs, runs
+from normcheck_api.store.turns import PLACING, Order
 
 logger = logging.getLogger(__name__)
 MOST_ATTEMPTS = 3
+_CLAIMING = 0x6E630002  # any number that no other user of the database locks
+_CANDIDATES, _IDS_AT_ONCE = 16, 1000
 _PAUSED = "Every worker that offers"
 _RUN = (runs.c.id, runs.c.job_id, runs.c.target, runs.c.attempt, runs.c.started_at)
 # Every run needs these, and building one takes longer than running it.
@@ -106,43 +110,57 @@ def possible_needs(connection: Connection, offer: WorkerOffer) -> list[str]:
     return [needs for needs in connection.scalars(_QUEUED_NEEDS) if decode(needs) <= capabilities]
 
 
-def has_run_before(connection: Connection, possible: Sequence[str], priority: int, number: int) -> bool:
-    """Tell whether a run with one of these needs can start, and comes before this place in the queue."""
-    ahead = (runs.c.priority > priority) | and_(runs.c.priority == priority, runs.c.number < number)
-    query = select(runs.c.id).where(runs.c.state == "queued", runs.c.needs.in_(possible), _IS_READY, ahead)
-    return connection.scalar(query.limit(1)) is not None
+def first_runs(
+    connection: Connection, offer: WorkerOffer, order: Order, possible: Sequence[str], avoided: Collection[str]
+) -> Sequence[Row[Any]]:
+    """List the first few queued runs that have one of the `possible` needs, can start, and are not `avoided`."""
+    query: Select[Any] = select(runs.c.id, *PLACING).where(runs.c.state == "queued", runs.c.needs.in_(possible))
+    # An older worker would wait for an expectation that it cannot use.
+    query = query.where(_IS_READY) if offer.expects_for else query
+    query = query.where(runs.c.id.not_in(avoided)) if avoided else query
+    return connection.execute(query.order_by(*order.columns()).limit(_CANDIDATES)).all() if possible else []
 
 
-def claim(database: Database, worker_id: str, offer: WorkerOffer, lease_seconds: float) -> Claim | None:
-    """Give the worker the best queued run that it can do: by priority, then by age."""
-    with database.write() as connection:
-        possible = possible_needs(connection, offer)
-        queued = _locked(runs.c.state == "queued", runs.c.needs.in_(possible), skip=True)
-        # An older worker would wait for an expectation that it cannot use.
-        queued = queued.where(_IS_READY) if offer.expects_for else queued
-        best = queued.order_by(None).order_by(runs.c.priority.desc(), runs.c.number).limit(1)
-        run = connection.execute(best).first() if possible else None
-        if run is None:
-            return None
-        moment, attempt = now(connection), run.attempt + 1
-        _set(
-            connection,
-            run,
-            state="running",
-            attempt=attempt,
-            worker_id=worker_id,
-            lease_ends_at=moment + timedelta(seconds=lease_seconds),
-            started_at=moment,
-            queue_deadline=None,
-            message=None,
-        )
-        connection.execute(
-            insert(attempts), {"run_id": run.id, "number": attempt, "worker": offer.name, "started_at": moment}
-        )
-        connection.execute(_START_JOB, {"job": run.job_id})
-        claimed = _as_claim(connection, run, attempt)
-    _log(logging.INFO, "claimed", run, attempt=attempt, worker=offer.name)
+def claim(
+    database: Database, worker_id: str, offer: WorkerOffer, lease_seconds: float, avoided: Collection[str] = ()
+) -> Claim | None:
+    """Give the worker the first queued run that it can do, in the order of `turns.py`, unless its id is `avoided`."""
+    passed_over = set(avoided)
+    while True:
+        with database.write() as connection:
+            order = Order.of(connection, offer)
+            first = first_runs(connection, offer, order, possible_needs(connection, offer), passed_over)
+            if not first:
+                return None
+            # Only a run that another claim is taking is passed over. SKIP LOCKED would also pass over one whose
+            # deadline is being changed, and start a later run before it.
+            free = next((one for one in first if try_lock(connection, _CLAIMING, one.number)), None)
+            if free is None:
+                passed_over.update(one.id for one in first)
+            elif run := connection.execute(_locked(runs.c.id == free.id, runs.c.state == "queued")).first():
+                order.take_turn(connection, free.project)
+                claimed = _start(connection, run, worker_id, offer.name, lease_seconds)
+                break
+    _log(logging.INFO, "claimed", run, attempt=claimed.attempt, worker=offer.name)
     return claimed
+
+
+def _start(connection: Connection, run: Row[Any], worker_id: str, name: str, lease_seconds: float) -> Claim:
+    moment, attempt = now(connection), run.attempt + 1
+    _set(
+        connection,
+        run,
+        state="running",
+        attempt=attempt,
+        worker_id=worker_id,
+        lease_ends_at=moment + timedelta(seconds=lease_seconds),
+        started_at=moment,
+        queue_deadline=None,
+        message=None,
+    )
+    connection.execute(insert(attempts), {"run_id": run.id, "number": attempt, "worker": name, "started_at": moment})
+    connection.execute(_START_JOB, {"job": run.job_id})
+    return _as_claim(connection, run, attempt)
 
 
 def held_by(database: Database, worker_id: str) -> Claim | None:
@@ -172,11 +190,24 @@ def finish(
     return True
 
 
+def hand_back(database: Database, worker_id: str, lease: Lease, fault: str, *, proven: bool) -> bool:
+    """Queue a run again that has failed for the lab's reasons, unless the worker no longer holds it."""
+    with database.write() as connection:
+        run = connection.execute(_locked(_held(worker_id, lease))).first()
+        if run is None:
+            return False
+        noted = {"fault": fault, "faulty_worker_id": worker_id, "fault_proven": proven}
+        connection.execute(_END_ATTEMPT, {"run": run.id, **noted})
+        message = f"Attempt {run.attempt} failed for the lab's reasons; queued again for another worker. {fault}"
+        _queue_again(connection, run, message)
+    _log(logging.WARNING, message, run)
+    return True
+
+
 def cancel(database: Database, job_id: str) -> None:
     with database.write() as connection:
         still_open = connection.execute(_locked(runs.c.job_id == job_id, runs.c.state.in_(OPEN))).all()
-        # In one order, so that two cancellations never wait for each other's counters.
-        for run in sorted(still_open, key=lambda run: run.target.partition(",")[0]):
+        for run in still_open:
             _end(connection, run, RunResult(outcome="cancelled", message="The job was cancelled."), "cancelled")
         if still_open:
             _settle_job(connection, job_id)
@@ -193,15 +224,12 @@ def expire_leases(database: Database) -> None:
             run = connection.execute(overdue.limit(1)).first()
             if run is None:
                 return
-            if run.attempt < MOST_ATTEMPTS:
-                _end_attempt(connection, run, moment, "expired")
+            quiet = select(func.count()).where(attempts.c.run_id == run.id, attempts.c.fault.is_(None))
+            if (lost := connection.execute(quiet).scalar_one()) < MOST_ATTEMPTS:
                 message = f"Its worker went quiet during attempt {run.attempt}; queued again."
-                _set(
-                    connection, run, state="queued", worker_id=None, lease_ends_at=None, message=message, suspect=False
-                )
-                totals.count_run(connection, run.target, totals.RETRIED)
+                _queue_again(connection, run, message)
             else:
-                message = f"Its worker went quiet in each of {run.attempt} attempts."
+                message = f"Its worker went quiet in each of {lost} attempts."
                 _end(connection, run, RunResult(outcome="error", message=message), "expired")
                 _settle_job(connection, run.job_id)
         _log(logging.WARNING, message, run)
@@ -229,15 +257,19 @@ def watch_unserved(
         with database.write() as connection:
             moment = now(connection)
             out_of_date = runs.c.queue_deadline.is_not(None) if served else untold
-            for run in connection.execute(_locked(alike, out_of_date, skip=True)).all():
-                job = connection.execute(select(jobs.c.queue_timeout, jobs.c.spec).where(jobs.c.id == run.job_id)).one()
-                timeout = job.queue_timeout
-                if pause and job.spec.get("queue_timeout") is None:
-                    timeout = max(timeout, paused_timeout)
+            its_job = (jobs.c.queue_timeout, jobs.c.spec["queue_timeout"].as_float())
+            stale = select(runs.c.id, *its_job).join_from(runs, jobs).where(alike, out_of_date)
+            # Claims wait for these rows, so they are changed in few statements.
+            by_timeout: dict[float, list[str]] = defaultdict(list)
+            for run_id, timeout, asked in connection.execute(stale.with_for_update(skip_locked=True, of=runs)):
+                by_timeout[max(timeout, paused_timeout) if pause and asked is None else timeout].append(run_id)
+            for timeout, ids in by_timeout.items():
                 values = waiting(needs, moment, timeout, served=served)
                 if pause and not served:
                     values["message"] = f"{why}; waiting up to {timeout:g} s."
-                _set(connection, run, **values)
+                for start in range(0, len(ids), _IDS_AT_ONCE):
+                    these = runs.c.id.in_(ids[start : start + _IDS_AT_ONCE])
+                    connection.execute(update(runs).where(these).values(values))
         if not served:
             absent = f"No worker offered {in_words(needs)} before the queue deadline."
             _give_up(database, and_(alike, runs.c.queue_deadline <= moment), f"{why}." if pause else absent)
@@ -297,6 +329,12 @@ def _set(connection: Connection, run: Row[Any], **values: object) -> None:
 
 def _end_attempt(connection: Connection, run: Row[Any], moment: datetime, ending: str) -> None:
     connection.execute(_END_ATTEMPT, {"run": run.id, "ended_at": moment, "ending": ending})
+
+
+def _queue_again(connection: Connection, run: Row[Any], message: str) -> None:
+    _end_attempt(connection, run, now(connection), "expired")
+    _set(connection, run, state="queued", worker_id=None, lease_ends_at=None, message=message, suspect=False)
+    totals.count_run(connection, run.target, totals.RETRIED)
 
 
 def _end(connection: Connection, run: Row[Any], result: RunResult, ending: str) -> None:

@@ -13,7 +13,7 @@ from sqlalchemy import ColumnElement, Connection, Executable, Text, and_, cast, 
 
 from normcheck.schema.results import OutputResult, RunResult
 from normcheck_api.store import baselines
-from normcheck_api.store.database import Database, now, upsert
+from normcheck_api.store.database import Database, allow_long_pauses, now, upsert
 from normcheck_api.store.schema import NORMS, blobs, comparisons, expectations, has_label, jobs, runs
 
 _JOBS_AT_ONCE = 50
@@ -50,6 +50,7 @@ def remove_blob(database: Database, sha256: str, unheld_at: datetime, remove_con
         unheld = delete(blobs).where(blobs.c.sha256 == sha256, blobs.c.held_until < unheld_at)
         if not connection.execute(unheld).rowcount:
             return False
+        allow_long_pauses(connection)
         # Before the commit, while the row is locked. If this fails, the row stays for the next try.
         remove_content(sha256)
         return True

@@ -162,6 +162,8 @@ runs = Table(
     Column("reproducer_sha256", Text),
     # The whole RunResult. The columns above repeat its figures for SQL.
     Column("result", Searchable),
+    # Its job's, so that a claim need not read the jobs of all queued runs.
+    Column("project", Text, nullable=False, server_default=DEFAULT_PROJECT),
     UniqueConstraint("job_id", "target"),
     Index(None, "target", "outcome", "number"),
     Index(None, "outcome", "number"),
@@ -251,6 +253,19 @@ attempts = Table(
     Column("started_at", Moment, nullable=False),
     Column("ended_at", Moment),
     Column("ending", Text),
+    # Set only if it failed for the lab's reasons and the run was queued again. `store/faults.py` has the rules.
+    *(Column(name, Text) for name in ("fault", "faulty_worker_id")),
+    Column("fault_proven", Boolean),
+    Index(None, "faulty_worker_id"),
+)
+
+# The latest claims for each project, by the kind of worker.
+turns = Table(
+    "turns",
+    metadata,
+    _serial(),
+    *(Column(name, Text, nullable=False) for name in ("queue", "project")),
+    Index(None, "queue", "project", "number"),
 )
 
 # Counters for monitoring. They only grow, whatever becomes of the runs.
@@ -262,6 +277,15 @@ run_totals = Table(
     # The least of `totals.RUN_SECONDS` that these runs stayed within.
     Column("bucket", Text, primary_key=True),
     Column("runs", BigInteger, nullable=False),
+    Column("seconds", Double, nullable=False),
+)
+
+# The runs that have ended and are not yet in `run_totals`.
+run_counts = Table(
+    "run_counts",
+    metadata,
+    _serial(),
+    *(Column(name, Text, nullable=False) for name in ("target", "outcome", "bucket")),
     Column("seconds", Double, nullable=False),
 )
 
@@ -293,6 +317,8 @@ workers = Table(
     Column("last_good_canary", Moment),
     # Good canaries that it still needs in a row. Above 0 it is in quarantine.
     Column("canaries_owed", Integer, nullable=False, server_default="0"),
+    # Its machine cannot do runs, which is a quarantine too, but casts no doubt on earlier results.
+    Column("unfit", Boolean, nullable=False, server_default=false()),
 )
 
 tokens = Table(

@@ -50,7 +50,7 @@ _HERE = ~workers.c.signed_off
 _HEARD = (
     update(workers)
     .where(workers.c.id == bindparam("worker"), _HERE)
-    .returning(workers.c.offer, workers.c.drained, workers.c.canaries_owed, workers.c.canary_wanted)
+    .returning(workers.c.offer, workers.c.drained, workers.c.canaries_owed, workers.c.unfit, workers.c.canary_wanted)
 )
 # One good canary says little about a device that fails now and then.
 _GOOD_IN_A_ROW = 3
@@ -110,7 +110,7 @@ class OfferCache:
         if moment >= self._fresh_until or not all(can_serve(offers.values(), needs) for needs in wanted):
             self._fresh_until = moment + _FRESH_SECONDS
             with self._database.read() as connection:
-                offers = self._offers = _offers(connection, now(connection))
+                offers = self._offers = online_offers(connection, now(connection))
         return offers
 
 
@@ -188,7 +188,7 @@ def resume(database: Database, worker_id: str) -> None:
         row = connection.execute(
             update(workers)
             .where(workers.c.id == worker_id, _HERE)
-            .values(canary_wanted=quarantined, canaries_owed=case((quarantined, 1), else_=0))
+            .values(canary_wanted=quarantined | workers.c.unfit, canaries_owed=case((quarantined, 1), else_=0))
             .returning(workers)
         ).first()
         if row:
@@ -205,6 +205,7 @@ def record_canary(database: Database, worker_id: str, result: CanaryResult) -> S
         moment, flagged = now(connection), 0
         canary = Canary(**dict(result), finished_at=moment)
         values: dict[str, Any] = {"canary": canary.model_dump(mode="json"), "canary_wanted": False}
+        values["unfit"] = result.unfit
         if result.passed:
             values |= {"last_good_canary": moment, "canaries_owed": max(0, before.canaries_owed - 1)}
         elif result.passed is False:
@@ -214,7 +215,9 @@ def record_canary(database: Database, worker_id: str, result: CanaryResult) -> S
     about = {"worker": before.name}
     if after.canaries_owed and not before.canaries_owed:
         logger.error("quarantined, and %d runs flagged as suspect: %s", flagged, result.message, extra=about)
-    elif before.canaries_owed and not after.canaries_owed:
+    elif after.unfit and not before.unfit:
+        logger.error("quarantined: %s", result.message, extra=about)
+    elif _is_quarantined(before) and not _is_quarantined(after):
         logger.info("out of quarantine", extra=about)
     return _standing(after)
 
@@ -244,17 +247,23 @@ def list_all(database: Database, worker_id: str | None = None) -> list[Worker]:
 
 
 def queues(database: Database) -> list[Queue]:
-    columns = (workers.c[name] for name in ("id", "queue", "online_until", "drained", "stopping", "canaries_owed"))
+    columns = (
+        workers.c[name] for name in ("id", "queue", "online_until", "drained", "stopping", "canaries_owed", "unfit")
+    )
     with database.read() as connection:
         moment, busy = now(connection), _running(connection)
-        found = {name: Queue(name, offer, Counter()) for name, offer in _offers(connection, moment).items()}
+        found = {name: Queue(name, offer, Counter()) for name, offer in online_offers(connection, moment).items()}
         for row in connection.execute(select(*columns).where(_HERE, workers.c.online_until >= moment)):
             found[row.queue].states[_state(row, moment, busy=row.id in busy)] += 1
     return list(found.values())
 
 
+def _is_quarantined(row: Row[Any]) -> bool:
+    return bool(row.canaries_owed or row.unfit)
+
+
 def _standing(row: Row[Any]) -> Standing:
-    return Standing(drained=row.drained, quarantined=row.canaries_owed > 0, canary_wanted=row.canary_wanted)
+    return Standing(drained=row.drained, quarantined=_is_quarantined(row), canary_wanted=row.canary_wanted)
 
 
 def _same_device(row: Row[Any]) -> ColumnElement[bool]:
@@ -262,7 +271,7 @@ def _same_device(row: Row[Any]) -> ColumnElement[bool]:
     return or_(workers.c.id == row.id, and_(workers.c.name == row.name, workers.c.last_heartbeat <= row.started_at))
 
 
-def _offers(connection: Connection, moment: datetime) -> dict[str, WorkerOffer]:
+def online_offers(connection: Connection, moment: datetime) -> dict[str, WorkerOffer]:
     """Read what the online workers can do, by queue. The cost does not grow with workers that are alike."""
     one_each = select(func.min(workers.c.id)).where(_HERE, workers.c.online_until >= moment).group_by(workers.c.queue)
     rows = connection.execute(select(workers.c.queue, workers.c.offer).where(workers.c.id.in_(one_each)))
@@ -283,7 +292,7 @@ def _running(connection: Connection) -> dict[str, Row[Any]]:
 def _state(row: Row[Any], moment: datetime, *, busy: bool) -> WorkerState:
     if row.online_until < moment:
         return "offline"
-    if row.canaries_owed:
+    if _is_quarantined(row):
         return "quarantined"
     if row.drained or row.stopping:
         return "draining" if busy else "drained"
