@@ -16,8 +16,9 @@ from normcheck.errors import InputError
 from normcheck.metrics import choose_metrics
 from normcheck.plan import Plan, make_plan
 from normcheck.plan.request import JobRequest, Source, make_request
+from normcheck.plan.size import refuse_oversized
 from normcheck.sandbox.forks import ForkServers
-from normcheck.sandbox.host import is_installed, require_installed
+from normcheck.sandbox.host import is_installed, memory_limit_mb, require_installed
 from normcheck.sandbox.local import LocalTransport
 from normcheck.sandbox.supervision import Supervision
 from normcheck.sandbox.thread import ThreadTransport
@@ -95,6 +96,7 @@ def plan_here(request: JobRequest) -> Plan:
     if spec.baseline:
         raise InputError("only the service knows baselines. Use `submit`, or name the base's file: --base-model.")
     plan = make_plan(spec, unpickled(spec, request.locate, Supervision()), own_files=True)
+    refuse_oversized(plan, memory_limit_mb(spec.memory_mb))
     if plan.dataset:  # only where they run is it known which plug-ins are installed
         choose_metrics(spec.metrics, plan.dataset.label_kind, plan.model.outputs.values())
     reference = plan.choose_reference(is_installed)

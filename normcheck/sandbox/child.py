@@ -218,7 +218,7 @@ def reply_to(handler: Handler, line: bytes) -> dict[str, Any]:
     except UnavailableError as error:
         reply = {"failure": "unavailable", "message": str(error)}
     except (InputError, ScratchError) as error:
-        reply = {"failure": "input", "message": str(error)}
+        reply = {"failure": "input" if isinstance(error, InputError) else "scratch", "message": str(error)}
     except MemoryError as error:
         reply = {"failure": "memory", "message": f"out of memory ({error})"}
     except Exception as error:

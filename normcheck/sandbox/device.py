@@ -13,6 +13,13 @@ from normcheck.sandbox.transport import Transport
 from normcheck.sandbox.turns import HostTurns, Lock
 
 
+def lock_folder() -> Path:
+    """The folder through which the workers of one host take turns."""
+    folder = Path(os.environ.get("NORMCHECK_LOCK_DIR") or cache_folder("locks")).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
 @contextmanager
 def hold_device(device: str | None, cancel: threading.Event, transport: Transport) -> Iterator[Supervision]:
     """Wait until no other run has the device, and hold it. A cancelled run stops waiting, and then starts nothing.
@@ -23,9 +30,7 @@ def hold_device(device: str | None, cancel: threading.Event, transport: Transpor
         yield Supervision(cancel=cancel, transport=transport)
         return
     # Containers share their host's turns, but each numbers its own devices from 0.
-    own = cache_folder("locks")
-    hosts = Path(os.environ.get("NORMCHECK_LOCK_DIR") or own).absolute()
-    hosts.mkdir(parents=True, exist_ok=True)
+    own, hosts = cache_folder("locks"), lock_folder()
     with closing(Lock(own / f"{device}.lock")) as lock, closing(HostTurns(hosts, cancel)) as turns:
         if device:
             lock.acquire(cancel)

@@ -50,6 +50,12 @@ def usable_memory() -> int:
     return total
 
 
+def memory_limit_mb(asked: int | None, usable: int | None = None) -> int:
+    """The MiB that one process of a job may use, on this machine or on one with so many `usable` bytes."""
+    most = int((usable or usable_memory()) * 0.8 / 2**20)
+    return min(asked or most, most)
+
+
 def environment_names() -> list[str]:
     return sorted(
         key.removeprefix(_PREFIX).lower() for key, path in os.environ.items() if key.startswith(_PREFIX) and path

@@ -1,7 +1,6 @@
 """The parent's side: start a child, hold it to its limits, and turn every way that it can end into an outcome."""
 
 import json
-import math
 import os
 import re
 import signal
@@ -16,6 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import IO, Any, Self
 
 from normcheck.sandbox.boards.transport import BoardTransport
+from normcheck.sandbox.host import memory_limit_mb
 from normcheck.sandbox.launch import Launch
 from normcheck.sandbox.local import LocalTransport
 from normcheck.sandbox.transport import Process, Start, Transport
@@ -53,6 +53,8 @@ class Supervision:
     cancel: threading.Event = field(default_factory=threading.Event)
     # Told each step as it begins, and again while it lasts.
     progress: Callable[[str], None] = lambda step: None
+    # Called when a disk or a board fails a child, whatever the step then makes of that.
+    on_lab_failure: Callable[[], None] = lambda: None
     # Open files that every child holds too, such as the device's lock.
     inherit: tuple[int, ...] = ()
     # If set, a child that ends its session in good health serves the next one.
@@ -127,8 +129,12 @@ class Child:
             how = Start(self._target, self._log.fileno(), supervision.inherit, self._timed, supervision.cancel)
             if self._target.board:
                 how = replace(how, patience=supervision.timeout, progress=supervision.progress)
-                with supervision.turns.aside():
-                    self.process = stack.enter_context(supervision.boards.start(how))
+                try:
+                    with supervision.turns.aside():
+                        self.process = stack.enter_context(supervision.boards.start(how))
+                except RunError:
+                    supervision.on_lab_failure()
+                    raise
             else:
                 self.process = stack.enter_context(supervision.transport.start(how))
                 supervision.turns.brakes.append(self.pause)
@@ -171,7 +177,9 @@ class Child:
             message, log = _said_once(reply["message"], self.log_tail())
             if failure == "unavailable":
                 raise RunError("unavailable", f"{self._label} is not available: {message}", log)
-            if failure == "input":
+            if failure == "scratch":
+                self._supervision.on_lab_failure()
+            if failure in ("input", "scratch"):
                 raise RunError("error", f"{self._label}: {message}", log)
             kind = RuntimeRaisedError if failure == "raised" else RunError
             raise kind("crash", f"{self._label} failed while {step}: {message}", log)
@@ -226,7 +234,7 @@ class Child:
 
     def _note_memory(self, megabytes: float, step: str) -> None:
         self.peak_mb = max(self.peak_mb, megabytes)
-        limit = min(self._supervision.memory_mb or math.inf, int(self.process.usable_memory() * 0.8 / 2**20))
+        limit = memory_limit_mb(self._supervision.memory_mb, self.process.usable_memory())
         if megabytes > limit:
             raise self._stop("crash", f"went over its memory limit of {limit} MiB (--memory) while {step}")
 

@@ -253,6 +253,6 @@ def test_a_worker_that_keeps_failing_what_another_does_is_out_until_its_next_can
         states.append(fleet.state(worker))
     fleet.submit()
     assert (states, fleet.post(worker, "claim")) == (["idle", "idle", "quarantined"], None)
-    assert ("no disk" in fleet.http.get("/ui/fleet").text, fleet.run_of(earlier)["suspect"]) == (True, False)
+    assert ("3 runs" in fleet.http.get("/ui/fleet").text, fleet.run_of(earlier)["suspect"]) == (True, False)
     assert not fleet.canary(worker, True)["quarantined"]
     assert fleet.post(worker, "claim")

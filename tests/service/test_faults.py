@@ -5,10 +5,13 @@ NORMCHECK_FAULT_JOBS=200 NORMCHECK_FAULT_SEED=7 pytest -n0 -s tests/service/test
 
 import os
 import random
+import shutil
 import signal
+import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import psutil
 import psycopg
@@ -20,8 +23,8 @@ from normcheck.client import Client
 from normcheck.plan.request import make_request
 from support import models
 from support.postgres import Postgres
-from support.running import eventually, pids_in
-from support.servers import Lab
+from support.running import NORMCHECK, eventually, pids_in
+from support.servers import Lab, Process
 
 JOBS, SEED = int(os.environ.get("NORMCHECK_FAULT_JOBS", 16)), int(os.environ.get("NORMCHECK_FAULT_SEED", 0))
 LEASE_SECONDS = 4
@@ -187,3 +190,67 @@ def test_the_embedded_service_resumes_after_a_kill(tmp_path, pid_dir):
         assert endings == [("pass", ["expired", "finished"]), ("pass", ["finished"])]
         names = [worker["name"] for worker in lab.http.get("/workers").json()["workers"]]
         assert len(names) == len(set(names))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit another process")
+def test_a_sick_worker_hands_its_runs_on_says_why_and_comes_back(tmp_path, postgres):
+    model, scratch = models.two_outputs(tmp_path / "m.onnx"), tmp_path / "scratch"
+    text = "(float[1] x) => (float[1000000] y) { y = Expand(x, shape) }"
+    wide = models.save(tmp_path / "wide.onnx", text, {"shape": [1_000_000]})
+    scratch.mkdir()
+    with Lab(tmp_path, database_url=postgres()) as lab:
+        lab.start_redis()
+        lab.start_api()
+        sick = lab.start_worker("--device", "cpu", "--host-name", "sick", TMPDIR=str(scratch))
+        lab.start_worker("--device", "cpu", "--host-name", "well")
+
+        def row(name):
+            return next(one for one in lab.http.get("/workers").json()["workers"] if one["name"] == f"{name}/cpu")
+
+        def limit_files(size):
+            worker = psutil.Process(sick.popen.pid)
+            for one in (worker, *worker.children(recursive=True)):
+                with suppress(psutil.NoSuchProcess):
+                    one.rlimit(psutil.RLIMIT_FSIZE, (size, psutil.RLIM_INFINITY))
+
+        ailments = (
+            (lambda: shutil.rmtree(scratch), scratch.mkdir, model, "unusable"),
+            (lambda: limit_files(2_000_000), lambda: limit_files(psutil.RLIM_INFINITY), wide, "large file"),
+        )
+        eventually(lambda: row("sick")["last_good_canary"], 120)
+        for fall_ill, recover, its_model, words in ailments:
+            fall_ill()
+            runs = []
+            while row("sick")["state"] != "quarantined":
+                assert len(runs) < 12
+                jobs = [lab.submit(its_model, "onnxruntime:cpu", checks="none") for _ in range(3)]
+                runs += [lab.finished(job)["runs"][0] for job in jobs]
+            assert {(run["outcome"], run["attempts"][-1]["worker"]) for run in runs} == {("measured", "well/cpu")}
+            assert sum(len(run["attempts"]) - 1 for run in runs) <= 2
+            assert words in row("sick")["canary"]["message"]
+            recover()
+            if its_model is wide:
+                lab.http.post(f"/workers/{row('sick')['id']}/resume")
+            eventually(lambda: row("sick")["state"] == "idle", 120)
+
+
+@pytest.mark.parametrize("command", ["run", "submit"])
+def test_a_hang_up_leaves_nothing_behind(command, tmp_path, pid_dir):
+    model, scratch = models.two_outputs(tmp_path / "m.onnx"), tmp_path / "scratch"
+    scratch.mkdir()
+    with Lab(tmp_path) as lab:
+        environment = os.environ | {"TMPDIR": str(scratch), "NORMCHECK_URL": lab.url}
+        if command == "submit":
+            lab.start_redis()
+            lab.start_api()
+            lab.submit(model, "faulty:cpu")
+        arguments = [*NORMCHECK, command, model, "--target", "faulty:cpu,fault=hangs", "--checks", "none"]
+        process = Process(arguments, tmp_path / "log", signal.SIGHUP, env=environment, preexec_fn=without_nohup)
+        process.until(lambda: pids_in(pid_dir) if command == "run" else " in the queue" in process.log.read_text())
+        assert (process.stop(), list(scratch.glob("normcheck*"))) == (130, [])
+        if command == "submit":
+            assert [job["state"] for job in lab.http.get("/jobs").json()["jobs"]] == ["cancelled", "queued"]
+
+
+def without_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)

@@ -10,14 +10,15 @@ It runs:
 - on a board, on the same after every run that ends as `error` or `unavailable`.
 
 The device is quarantined if it gives a wrong answer on any runtime; if it crashes, hangs for 120 s or finds no device
-twice in a row; or if every runtime refuses it, or one that has run it before. If it cannot be set up, as on a full
-disk, nothing changes and `passed` is null.
+twice in a row; or if every runtime refuses it, or one that has run it before. If it cannot be set up, `passed` is
+null. Where the machine is the reason, as with a full disk, the worker is `unfit` until a canary can run again.
 """
 
+import tempfile
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
@@ -32,11 +33,18 @@ from normcheck.sandbox.boards.transport import is_board_failure
 from normcheck.schema.fleet import CanaryResult, Standing
 from normcheck.schema.options import Options, Rule
 from normcheck.schema.results import Outcome, RunResult
+from normcheck.schema.spec import JobSpec, Locate
 from normcheck.schema.targets import Target
+from normcheck_workers.checkup import Checkup
 from normcheck_workers.device_engine import DeviceEngine
+from normcheck_workers.engine_process import EngineProcess
 
 # In quarantine, and between canaries that wrong answers prompt.
 _SOON_SECONDS = 60
+# While the machine fails its checkup, which costs next to nothing.
+_UNFIT_SECONDS = 5
+# Files up to this size are kept in memory, so that a temporary folder that was emptied takes no canary along.
+_SMALL_BYTES = 2**20
 # A quiet spell, in which the runtimes that the first canary left out get theirs.
 _QUIET_SECONDS = 10
 # For a driver to clear up after the process that a bad model took down.
@@ -54,8 +62,10 @@ class Canary:
     Only the known answer judges a device. A user's model can prompt a canary, but never fail one.
     """
 
-    def __init__(self, engine: DeviceEngine, jobs: Sequence[JobRequest]) -> None:
-        self._engine = engine
+    def __init__(self, engine: DeviceEngine | EngineProcess, jobs: Sequence[JobRequest]) -> None:
+        self.checkup, self._engine = Checkup(), engine
+        paths = {sha256: path for job in jobs for sha256, path in job.paths.items()}
+        self._kept = {key: path.read_bytes() for key, path in paths.items() if path.stat().st_size <= _SMALL_BYTES}
         self._jobs: dict[str, JobRequest] = {}
         for job in jobs:
             model_format = make_plan(job.spec, job.locate).model.format.name
@@ -77,7 +87,8 @@ class Canary:
             self._has_run = False
             return None
         if standing.quarantined:
-            period = min(period, _SOON_SECONDS) if self._has_run else 0
+            soon = _UNFIT_SECONDS if self.checkup.keeps_failing else _SOON_SECONDS
+            period = min(period, soon) if self._has_run else 0
         quiet = not work_waits and moment - self._active_at > _QUIET_SECONDS
         left_out = not self._has_run or self._jobs.keys() - self._tried
         if standing.canary_wanted or moment - self._all_checked_at >= period or (quiet and left_out):
@@ -101,7 +112,7 @@ class Canary:
     def check(self, targets: Sequence[str], cancel: threading.Event) -> CanaryResult:
         result = self._judge(targets, cancel)
         self._has_run, self._checked_at = True, time.monotonic()
-        if result.passed is False or len(targets) == len(self._jobs):
+        if result.passed is False or result.unfit or len(targets) == len(self._jobs):
             self._all_checked_at = self._checked_at
         self._tried.update(targets)
         if result.passed:
@@ -109,6 +120,8 @@ class Canary:
         return result
 
     def _judge(self, targets: Sequence[str], cancel: threading.Event) -> CanaryResult:
+        if self.checkup.keeps_failing and (trouble := self.checkup.find_trouble()):
+            return _result(None, trouble, unfit=True)
         if not self._jobs:
             return _result(None, "No runtime of this device reads the canary's model. Give one with --canary.")
         right: list[str] = []
@@ -117,12 +130,15 @@ class Canary:
             # The others stand in only while every runtime so far has refused the model.
             if right and target not in targets:
                 break
-            run = self._try(target, cancel)
+            lab_failed = threading.Event()
+            run = self._try(target, cancel, lab_failed)
             if run.outcome == "pass":
                 right.append(target)
                 self._proven.add(target)
             elif run.outcome in ("error", "cancelled", "inconclusive") and not is_board_failure(run.message):
-                return _result(None, f"The canary could not be run on {target}: {run.message}")
+                trouble = self.checkup.find_trouble() if run.outcome == "error" else None
+                unfit = bool(trouble) or (run.outcome == "error" and lab_failed.is_set())
+                return _result(None, trouble or f"The canary could not be run on {target}: {run.message}", unfit=unfit)
             elif run.outcome in _REFUSALS and target not in self._proven:
                 # A back end may lack an operator. One that has run the model before has no such excuse.
                 refusal = refusal or f"{target} refused the canary: {run.message}"
@@ -130,12 +146,14 @@ class Canary:
                 return _result(False, f"{target} failed the canary ({run.outcome}): {run.message}")
         return _result(True, f"Right on {', '.join(right)}.") if right else _result(False, refusal)
 
-    def _try(self, target: str, cancel: threading.Event) -> RunResult:
+    def _try(self, target: str, cancel: threading.Event, lab_failed: threading.Event) -> RunResult:
         job = self._jobs[target]
         # A worker that offers a real device fails its canary when a software one has taken that one's place.
         offered = next(device for device in self._engine.offer.devices if device.target == target)
         spec = job.spec.model_copy(update={"allow_software": offered.software})
-        attempt = partial(self._engine.run, spec, lambda spec: nullcontext(job.locate), target, cancel)
+        attempt = partial(
+            self._engine.run, spec, partial(self._lend, job), target, cancel, on_lab_failure=lab_failed.set
+        )
         run = attempt()
         # A wrong answer gets no second chance. A device that was only out of breath does.
         faltered = run.outcome in ("crash", "timeout", "unavailable") or is_board_failure(run.message)
@@ -144,9 +162,17 @@ class Canary:
             run = attempt()
         return run
 
+    @contextmanager
+    def _lend(self, job: JobRequest, spec: JobSpec) -> Iterator[Locate]:
+        with tempfile.TemporaryDirectory(prefix="normcheck-canary-", ignore_cleanup_errors=True) as scratch:
+            copies = {key: Path(scratch, key) for key in job.paths if key in self._kept}
+            for key, path in copies.items():
+                path.write_bytes(self._kept[key])
+            yield lambda file: copies.get(file.sha256) or job.locate(file)
 
-def _result(passed: bool | None, message: str) -> CanaryResult:
-    return CanaryResult(passed=passed, message=message[:2000])
+
+def _result(passed: bool | None, message: str, *, unfit: bool = False) -> CanaryResult:
+    return CanaryResult(passed=passed, message=message[:2000], unfit=unfit)
 
 
 def built_in_job(folder: Path, target: str) -> JobRequest:

@@ -1,8 +1,9 @@
 """The engine, on the one device that a worker owns."""
 
+import errno
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,9 +16,11 @@ from normcheck.engine.run import run_targets
 from normcheck.errors import InputError, ServiceError
 from normcheck.expect.sharing import borrowing, making
 from normcheck.plan import Plan, make_plan
+from normcheck.plan.size import refuse_oversized
+from normcheck.sandbox.boards.transport import is_board_failure
 from normcheck.sandbox.device import hold_device
 from normcheck.sandbox.forks import ForkServers
-from normcheck.sandbox.host import is_installed
+from normcheck.sandbox.host import is_installed, memory_limit_mb
 from normcheck.sandbox.local import LocalTransport
 from normcheck.sandbox.supervision import Supervision
 from normcheck.sandbox.transport import Transport
@@ -28,6 +31,8 @@ from normcheck.schema.targets import Target
 from normcheck_workers.offers import NativeCode
 
 logger = logging.getLogger(__name__)
+# The names of a job's files can cause these on any machine.
+_OF_NAMES = (errno.ENAMETOOLONG, errno.EEXIST, errno.EISDIR, errno.ENOTDIR)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class DeviceEngine:
     code: NativeCode
     # Its fork servers last as long as this process.
     transport: Transport = field(default_factory=lambda: LocalTransport(ForkServers()))
+    # Told each step as it begins.
+    progress: Callable[[str], None] = lambda step: None
 
     def run(
         self,
@@ -48,10 +55,12 @@ class DeviceEngine:
         reference: str | None = None,
         reproducers: Path | None = None,
         expectation: Path | None = None,
+        on_lab_failure: Callable[[], None] = lambda: None,
     ) -> RunResult:
         """Do one run. Whatever goes wrong is a result, except an outage of the service while files are fetched.
 
-        `expectation` is the file that a worker's `make_expectation` has written for the job.
+        `expectation` is the file that a worker's `make_expectation` has written for the job. `on_lab_failure` is called
+        if a disk or a board gave out on the way.
         """
         # A software device is its machine's CPU.
         own = self.offer.devices[0]
@@ -62,14 +71,21 @@ class DeviceEngine:
                 self._planned(spec, lend, own_target, reference, str(device), cancel) as (plan, supervision),
                 borrowing(expectation) if expectation else nullcontext() as shared,
             ):
-                [result] = run_targets(plan, [own_target], supervision, reproducers)
+                watched = replace(supervision, on_lab_failure=on_lab_failure)
+                [result] = run_targets(plan, [own_target], watched, reproducers)
+                if is_board_failure(result.message):
+                    on_lab_failure()
                 if shared and shared.was_used and result.environment:
                     result.environment.expectation_from = shared.maker
                 return result
         except OutageError:
             raise
         except (InputError, ServiceError, OSError) as error:
+            if isinstance(error, OSError) and error.errno not in _OF_NAMES:
+                on_lab_failure()
             return RunResult(outcome="error", message=f"{self.offer.name} could not set the run up: {error}")
+        except MemoryError:
+            return RunResult(outcome="error", message=f"{self.offer.name} ran out of memory. Try smaller inputs.")
         except Exception as error:
             logger.exception("internal error", extra={"worker": self.offer.name})
             return RunResult(outcome="error", message=f"Internal error on {self.offer.name}: {error!r}")
@@ -106,7 +122,8 @@ class DeviceEngine:
         own_reference = self._on_own_device(reference) if reference else None
         self._refuse_code(needs(spec, target, own_reference))
         # Fetching and hashing the files would disturb another worker's timing too.
-        with hold_device(device, cancel, self.transport) as supervision, lend(spec) as locate:
+        with hold_device(device, cancel, self.transport) as held, lend(spec) as locate:
+            supervision = replace(held, progress=self.progress)
             plan = make_plan(self._with_base_here(spec), locate, self.code.installed)
             # Planning starts nothing, and tells what the files really are.
             self._refuse_code(plan.needs_of_files)
@@ -115,6 +132,7 @@ class DeviceEngine:
                 # The service could not see whether the stored outputs are enough.
                 needed = plan.choose_reference(is_installed)
                 own_reference = needed and (own_reference or needed)
+            refuse_oversized(plan, memory_limit_mb(spec.memory_mb))
             yield replace(plan, reference=own_reference), supervision
 
     def _refuse_code(self, wanted: frozenset[str]) -> None:

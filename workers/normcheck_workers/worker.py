@@ -20,11 +20,12 @@ from normcheck.cache import Cache, trim_cache
 from normcheck.cache.blobs import BlobFolder, Lend, sha256_of
 from normcheck.client import Client, NotFoundError, OutageError
 from normcheck.errors import InputError, ServiceError
-from normcheck.schema.fleet import Claim, Finish, Heartbeat, Lease, MadeExpectation, Standing
+from normcheck.schema.fleet import CanaryResult, Claim, Finish, Heartbeat, LabFault, Lease, MadeExpectation, Standing
 from normcheck.schema.results import RunResult
 from normcheck.schema.spec import File, JobSpec, Locate
 from normcheck_workers.canary import Canary
 from normcheck_workers.device_engine import DeviceEngine
+from normcheck_workers.engine_process import EngineProcess
 
 logger = logging.getLogger(__name__)
 _Log: TypeAlias = "logging.LoggerAdapter[logging.Logger]"
@@ -32,6 +33,8 @@ _Result = TypeVar("_Result")
 _RETRY_SECONDS, _LOOK_SECONDS = 1, 0.25
 # The service counts on an online worker, so one that the broker cannot wake must still ask now and then.
 _UNWOKEN_SECONDS = 30
+# A machine that cannot write its files can give a run any of these.
+_BROKEN_OFF = ("error", "crash", "timeout", "unsupported", "unavailable")
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ class DeviceWorker:
     One thread does the runs and the canaries, one after another. Another sends the heartbeats.
     """
 
-    def __init__(self, engine: DeviceEngine, canary: Canary, client: Client, lend: Lend) -> None:
+    def __init__(self, engine: DeviceEngine | EngineProcess, canary: Canary, client: Client, lend: Lend) -> None:
         self.offer = engine.offer
         # Why the service will not have this worker. Asking again would not help.
         self.refusal: InputError | None = None
@@ -194,6 +197,8 @@ class DeviceWorker:
                     sha256 = found
         except (ServiceError, InputError, OSError) as error:
             log.warning("the expectation could not be stored: %s", error)
+        if sha256 is None:
+            self._check_machine(log)
         made = MadeExpectation(lease=work.lease, sha256=sha256)
         _despite_outages(partial(self._client.finish_expectation, self._id, made), work.cancel, log)
 
@@ -209,22 +214,50 @@ class DeviceWorker:
 
     def _run_and_report(self, claim: Claim, work: _Work, log: _Log) -> str | None:
         """Do a run and report its result. Gives the outcome, if the service took it."""
+        lab_failed = threading.Event()
+
+        def conclude(result: RunResult) -> str | None:
+            # Before the report, so that a result from a broken device is never seen without its flag.
+            result, fault = self._find_fault(claim, result, log, lab_failed=lab_failed.is_set())
+            if fault:
+                log.warning("the lab may have failed this run: %s", result.message)
+            return _despite_outages(lambda: self._report(work.lease, result, fault), work.cancel, log)
+
         try:
             with tempfile.TemporaryDirectory(prefix="normcheck-", ignore_cleanup_errors=True) as scratch:
                 run = partial(self._engine.run, claim.spec, self._lend, claim.target, work.cancel, claim.reference)
                 expectation = self._fetch_expectation(claim, Path(scratch, "blobs"), work, log)
-                result = _despite_outages(lambda: run(Path(scratch), expectation), work.cancel, log)
-                if result is None:
-                    return None
-                # Before the report, so that a result from a broken device is never seen without its flag.
-                if (targets := self._canary.after_run(claim.target, result.outcome)) is not None:
-                    self._check_device(targets, self._abandoning, log)
-                return _despite_outages(lambda: self._report(work.lease, result), work.cancel, log)
+                result = _despite_outages(lambda: run(Path(scratch), expectation, lab_failed.set), work.cancel, log)
+                return conclude(result) if result else None
         except (ServiceError, InputError, OSError) as error:
-            failed = RunResult(outcome="error", message=f"{self.offer.name} could not deliver a result: {error}")
-            return _despite_outages(lambda: self._report(work.lease, failed), work.cancel, log)
+            if isinstance(error, OSError):
+                lab_failed.set()
+            return conclude(
+                RunResult(outcome="error", message=f"{self.offer.name} could not deliver a result: {error}")
+            )
 
-    def _report(self, lease: Lease, result: RunResult) -> str | None:
+    def _find_fault(
+        self, claim: Claim, result: RunResult, log: _Log, *, lab_failed: bool
+    ) -> tuple[RunResult, LabFault | None]:
+        """Check the machine and the device as far as a result casts doubt on them, and say if the lab is to blame."""
+        targets = self._canary.after_run(claim.target, result.outcome)
+        if result.outcome in _BROKEN_OFF and (trouble := self._check_machine(log)):
+            message = f"{trouble} The run on {self.offer.name} ended with: {result.message}"
+            return RunResult(outcome="error", message=message, log=result.log), "proven"
+        canary = None if targets is None else self._check_device(targets, self._abandoning, log)
+        is_suspected = (lab_failed and result.outcome in ("error", "unavailable")) or (
+            canary and canary.passed is False
+        )
+        return result, "suspected" if is_suspected else None
+
+    def _check_machine(self, log: _Log) -> str | None:
+        """Say what is wrong with the machine. If that was so the last time too, the worker leaves service."""
+        trouble = self._canary.checkup.find_trouble()
+        if self._canary.checkup.keeps_failing:
+            self._check_device([], self._abandoning, log)
+        return trouble
+
+    def _report(self, lease: Lease, result: RunResult, fault: LabFault | None) -> str | None:
         sha256 = None
         if result.diagnosis and (folder := result.diagnosis.reproducer):
             try:
@@ -237,13 +270,13 @@ class DeviceWorker:
             # A path on this machine means nothing to anyone else.
             changes = {"reproducer": None} if sha256 else {"reproducer": None, "command": None}
             result = result.model_copy(update={"diagnosis": result.diagnosis.model_copy(update=changes)})
-        taken = self._client.finish(self._id, Finish(lease=lease, result=result, reproducer_sha256=sha256))
-        return result.outcome if taken else None
+        finish = Finish(lease=lease, result=result, reproducer_sha256=sha256, lab_fault=fault)
+        return result.outcome if self._client.finish(self._id, finish) else None
 
-    def _check_device(self, targets: list[str], cancel: threading.Event, log: _Log) -> None:
+    def _check_device(self, targets: list[str], cancel: threading.Event, log: _Log) -> CanaryResult:
         result = self._canary.check(targets, cancel)
         if cancel.is_set() and result.passed is None:
-            return
+            return result
         log.log(logging.INFO if result.passed else logging.ERROR, "canary: %s", result.message)
         # No run is claimed until the service knows, or a broken device would carry on.
         try:
@@ -252,6 +285,7 @@ class DeviceWorker:
         except InputError as error:
             self.refusal = error
             self.stop()
+        return result
 
     def _send_heartbeats(self) -> None:
         trouble = False

@@ -15,7 +15,7 @@ from normcheck.execute.devices import probe_board
 from normcheck.schema.broker import CLAIM_TASK, celery_settings
 from normcheck.schema.fleet import Device, WorkerOffer
 from normcheck_workers.canary import Canary, built_in_job, job_from_file
-from normcheck_workers.device_engine import DeviceEngine
+from normcheck_workers.engine_process import EngineProcess
 from normcheck_workers.offers import NativeCode, absent_boards
 from normcheck_workers.worker import DeviceWorker
 
@@ -38,7 +38,7 @@ class WorkerGroup:
         broker_url: str,
         canaries: Sequence[Path] = (),
     ) -> None:
-        self._scratch = tempfile.TemporaryDirectory(prefix="normcheck-canary-")
+        self._engines: list[EngineProcess] = []
         self._client, self._lend, self._code, self._canaries = client, lend, code, canaries
         self._workers = list(map(self._worker_for, offers))
         self._broker_url = broker_url
@@ -46,10 +46,12 @@ class WorkerGroup:
         self._stopping, self._changing = threading.Event(), threading.Lock()
 
     def _worker_for(self, offer: WorkerOffer) -> DeviceWorker:
-        engine, target = DeviceEngine(offer, self._code), offer.devices[0].target
+        engine, target = EngineProcess(offer, self._code), offer.devices[0].target
         jobs = [job_from_file(model, target) for model in self._canaries]
-        jobs.append(built_in_job(Path(tempfile.mkdtemp(dir=self._scratch.name)), target))
-        return DeviceWorker(engine, Canary(engine, jobs), self._client, self._lend)
+        with tempfile.TemporaryDirectory(prefix="normcheck-canary-") as scratch:
+            canary = Canary(engine, [*jobs, built_in_job(Path(scratch), target)])
+        self._engines.append(engine)
+        return DeviceWorker(engine, canary, self._client, self._lend)
 
     def await_boards(self, found: Sequence[Device], offers_for: Callable[[list[Device]], list[WorkerOffer]]) -> None:
         """Keep trying each board that did not open among the `found` devices, and start its workers once it does."""
@@ -101,7 +103,8 @@ class WorkerGroup:
             worker.stop() if finish_runs else worker.abandon()
         for worker in self._workers:
             worker.leave()
-        self._scratch.cleanup()
+        for engine in self._engines:
+            engine.close()
 
 
 def _start_consumer(worker: DeviceWorker, queue: str, broker_url: str) -> threading.Thread:

@@ -7,6 +7,7 @@ from normcheck import datasets, formats
 from normcheck.errors import InputError
 from normcheck.formats.base import ModelInfo
 from normcheck.plan import Plan, make_plan
+from normcheck.plan.size import refuse_oversized
 from normcheck.schema.spec import Base, JobSpec, Locate
 from normcheck.tensors import image
 from normcheck.tensors.extent import least_elements, picture_size
@@ -65,6 +66,8 @@ def bounded_plan(spec: JobSpec, locate: Locate, settings: Settings) -> Plan:
     hold("the tensor files", [plan.elements_read])
     for each in filter(None, (plan, plan.base, *plan.sweep)):
         hold("the inputs", map(math.prod, each.shapes.values()))
+    if spec.memory_mb:
+        refuse_oversized(plan, spec.memory_mb)
     if language := plan.language:
         hold("the prompts", (len(prompt.tokens) for prompt in language.prompts))
         # The reference's wait on a worker's disk.

@@ -66,8 +66,12 @@ def blame_earlier(database: Database, lease: Lease) -> None:
     for fault in faults:
         for worker in workers.list_all(database, fault.faulty_worker_id):
             if worker.state != "quarantined" and (count := _faults_in_a_row(database, worker)) >= _FAULTS_IN_A_ROW:
-                why = f"It failed {count} runs in a row that other workers then did: {fault.fault}"
-                workers.record_canary(database, worker.id, CanaryResult(passed=None, unfit=True, message=why[:2000]))
+                # The fault's own text may name a job's files, and the fleet is shown to every project.
+                why = (
+                    f"Its disk, board or device failed {count} runs in a row that other workers then did. "
+                    f"Its log says how, as do the attempts of run {lease.run_id}."
+                )
+                workers.record_canary(database, worker.id, CanaryResult(passed=None, unfit=True, message=why))
 
 
 def _faults_in_a_row(database: Database, worker: Worker) -> int:
