@@ -28,17 +28,22 @@ class Dispatcher:
                 self._celery.send_task(CLAIM_TASK, queue=queue)
                 self._failing = False
         except Exception as error:  # kombu passes on whatever its transport raises
-            if not self._failing:
-                logger.warning("the broker does not answer, so runs wait in the database: %s", error)
-            self._failing = True
+            self._note_failure(error)
 
     def is_reachable(self) -> bool:
         try:
             with self._celery.connection_for_write() as connection:
                 connection.ensure_connection(max_retries=0)
-        except Exception:
+        except Exception as error:
+            self._note_failure(error)
             return False
         return True
+
+    def _note_failure(self, error: Exception) -> None:
+        if not self._failing:
+            hint = " For a private CA, set NORMCHECK_BROKER_CA_FILE." * ("CERTIFICATE_VERIFY_FAILED" in str(error))
+            logger.warning("the broker does not answer, so runs wait in the database: %s%s", error, hint)
+        self._failing = True
 
     def close(self) -> None:
         self._celery.close()
