@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from normcheck.cache import cache_folder
 from normcheck.cache.blobs import sha256_of
-from normcheck.schema.codecs import SHA256
+from normcheck.cache.sealed import read_note, write_note
 
 # A smaller file is hashed in a few hundredths of a second.
 _LARGE_BYTES = 2**25
@@ -38,10 +37,10 @@ def remembered(files: Iterable[tuple[str, os.stat_result | None]], hashed: Calla
     if time.time() - latest < _TICK_SECONDS:
         return hashed()
     note = f"{key.hexdigest()}.sha256"
-    with suppress(OSError, ValueError):
-        if re.fullmatch(SHA256, known := (cache_folder("references") / note).read_text()):
+    with suppress(OSError):
+        if known := read_note(cache_folder("references") / note):
             return known
     found = hashed()
     with suppress(OSError):
-        (cache_folder("references") / note).write_text(found)
+        write_note(cache_folder("references") / note, found)
     return found

@@ -1,12 +1,13 @@
 """Having a child read a job's `.pt` files before the job is planned, since planning starts no process."""
 
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from normcheck.cache import cache_folder
 from normcheck.cache.blobs import sha256_of
+from normcheck.cache.sealed import read_note, replace_entry, write_note
 from normcheck.errors import InputError
 from normcheck.formats import refuse_placeholder
 from normcheck.plan.request import JobRequest
@@ -15,7 +16,7 @@ from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.spec import JobSpec, Locate
 from normcheck.schema.targets import Target
-from normcheck.tensors.pickled import is_pickled, is_plain, write_plain
+from normcheck.tensors.pickled import is_pickled, write_plain
 
 _READER = "torch:cpu"
 
@@ -45,8 +46,11 @@ def _plain_copies(spec: JobSpec, locate: Locate, supervision: Supervision) -> di
     with ExitStack() as stack:
         for file in (one for one in (*spec.inputs, *spec.expected) if is_pickled(one, locate(one))):
             copy = copies[file.sha256] = cache_folder("references") / f"unpickled-{file.sha256}"
-            if is_plain(file, copy):
-                continue
+            # The copy is uploaded as it is, so its hash is kept beside it.
+            note = copy.with_suffix(".sha256")
+            with suppress(OSError):
+                if copy.is_file() and read_note(note) == sha256_of(copy):
+                    continue
             refuse_placeholder(file.filename, locate(file))
             if not is_installed(reader := Target.parse(_READER)):
                 raise InputError(f"{file.filename} is read with PyTorch, but {how_to_install(reader)}")
@@ -60,5 +64,6 @@ def _plain_copies(spec: JobSpec, locate: Locate, supervision: Supervision) -> di
             # Another process may be reading the copy, so it appears whole or not at all.
             partial = copy.with_name(f"{uuid.uuid4().hex}.partial")
             write_plain(partial, places, arrays)
-            partial.replace(copy)
+            write_note(note, sha256_of(partial))
+            replace_entry(copy, partial)
     return copies

@@ -2,17 +2,16 @@
 
 import hashlib
 import json
-import shutil
-import uuid
-import zipfile
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
 
 from normcheck.cache import cache_folder, trim_cache
+from normcheck.cache.sealed import copy_content, open_sealed, write_sealed
 from normcheck.expect.sharing import being_made, borrowed
 from normcheck.plan.model import Model
 from normcheck.runtimes.values import structure_of, with_structure
@@ -38,35 +37,28 @@ class CachedFile:
         )
         self.is_borrowed = False
 
-    def places(self) -> Iterator[Path]:
-        """Where it may be. Call `note_use` with the first that can be read."""
-        if shared := borrowed():
-            yield shared.folder / self._shared_name
-        with suppress(OSError):
-            yield cache_folder("references") / self._name
-
-    def note_use(self, path: Path) -> None:
-        if (shared := borrowed()) and path.parent == shared.folder:
+    def open(self) -> IO[bytes] | None:
+        """Open the first copy that is intact, for the caller to close. None if there is none."""
+        if (shared := borrowed()) and (file := open_sealed(shared.folder / self._shared_name)):
             self.is_borrowed = shared.was_used = True
-            return
+            return file
+        file = None
         with suppress(OSError):
-            path.touch()
-            if (shared := being_made()) and not (shared.folder / self._shared_name).exists():
-                shutil.copyfile(path, shared.folder / self._shared_name)
+            if file := open_sealed(path := cache_folder("references") / self._name):
+                if (shared := being_made()) and not (shared.folder / self._shared_name).exists():
+                    write_sealed(shared.folder / self._shared_name, partial(copy_content, file))
+                os.utime(path)
+        if file:
+            file.seek(0)
+        return file
 
     def write(self, fill: Callable[[IO[bytes]], object]) -> None:
         """Keep what `fill` writes, which may be called twice. An unwritable cache only costs time."""
         if shared := being_made():
-            with (shared.folder / self._shared_name).open("wb") as file:
-                fill(file)
+            write_sealed(shared.folder / self._shared_name, fill)
         with suppress(OSError):
-            partial = cache_folder("references") / f"{uuid.uuid4().hex}.partial"
-            try:
-                with partial.open("wb") as file:
-                    fill(file)
-                trim_cache(partial.replace(partial.with_name(self._name)))
-            finally:
-                partial.unlink(missing_ok=True)
+            write_sealed(path := cache_folder("references") / self._name, fill)
+            trim_cache(path)
 
 
 class CacheEntry:
@@ -96,14 +88,11 @@ class CacheEntry:
         return shared.versions.get(self._target) if shared and self._file.is_borrowed else self._version
 
     def read(self) -> list[Array] | None:
-        for path in self._file.places():
-            with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-                with np.load(path, allow_pickle=False) as file:
-                    structures = json.loads(file["structures"].item())
-                    arrays = [with_structure(file[f"arr_{number}"], one) for number, one in enumerate(structures)]
-                self._file.note_use(path)
-                return arrays
-        return None
+        if (file := self._file.open()) is None:
+            return None
+        with file, np.load(file, allow_pickle=False) as arrays:
+            structures = json.loads(arrays["structures"].item())
+            return [with_structure(arrays[f"arr_{number}"], one) for number, one in enumerate(structures)]
 
     def read_json(self) -> dict[str, Any] | None:
         arrays = self.read()

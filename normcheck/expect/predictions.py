@@ -4,9 +4,8 @@ import json
 import shutil
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import IO, Any, NamedTuple, TypeAlias
 
@@ -39,19 +38,13 @@ def kept_predictions(
     """
     kept = CachedFile(facts, ".zip")
     with ExitStack() as stack:
-        archive = None
-        for path in kept.places():
-            with suppress(OSError, EOFError, zipfile.BadZipFile, zlib.error):
-                found = stack.enter_context(zipfile.ZipFile(path))
-                if found.testzip() is None and found.namelist()[:1] == ["readings"]:
-                    archive = found
-                    kept.note_use(path)
-                    break
-        if archive is None:
+        if file := kept.open():
+            stack.enter_context(file)
+        else:
             file = stack.enter_context(tempfile.TemporaryFile())
             _write(file, *predict())
             kept.write(partial(_copy, file))
-            archive = stack.enter_context(zipfile.ZipFile(file))
+        archive = stack.enter_context(zipfile.ZipFile(file))
         yield json.loads(archive.read("readings")), lambda: _read(archive)
 
 

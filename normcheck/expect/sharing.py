@@ -62,7 +62,8 @@ def borrowing(archive: Path) -> Iterator[Shared]:
     """Let this thread find the entries of such a file in the block. A damaged one only costs time."""
     with _in_folder() as shared:
         shared.maker = ""
-        with suppress(OSError, ValueError, KeyError, TypeError, zipfile.BadZipFile), zipfile.ZipFile(archive) as read:
+        # A parser fails on damaged bytes in every way there is.
+        with suppress(Exception), zipfile.ZipFile(archive) as read:
             # Uncompressed, they cannot fill more of the disk than the file does.
             if all(one.compress_type == zipfile.ZIP_STORED for one in read.infolist()):
                 manifest = json.loads(read.read(EXPECTATION_MANIFEST))
