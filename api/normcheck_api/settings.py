@@ -21,6 +21,8 @@ class Settings(BaseSettings):
     queue_timeout: float | None = Field(default=None, ge=0, le=604800)
     # Comma-separated patterns, such as `models.example.org,*.hf.co`.
     fetch_hosts: str = ""
+    # Comma-separated patterns of the repositories for which the Hub gets `HF_TOKEN`, such as `acme/*`.
+    hf_token_repos: str = ""
     # Such as `s3://bucket/prefix`. Without it, blobs lie in the data folder.
     blob_url: str | None = Field(default=None, repr=False)
     retention_days: float | None = Field(default=None, gt=0, le=36500)

@@ -3,7 +3,6 @@
 import os
 import shutil
 import stat
-import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -15,11 +14,11 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
-from normcheck.cache.blobs import BlobFolder, is_disk_full, sha256_of
+from normcheck.cache.blobs import BlobFolder, is_disk_full
 from normcheck.errors import InputError
 from normcheck.schema.spec import File, Locate
 
-_EVICTABLE = ("blobs/*/*", "references/*", "reproducers/[!.]*")
+_EVICTABLE = ("blobs/*/*", "downloads/*/*", "urls/*", "references/*", "reproducers/[!.]*")
 # Each trim looks at every entry, so many small ones must not pile up either.
 _MOST_ENTRIES = 10_000
 # A trim that evicts goes down to this share of the bounds, so that the next addition needs none.
@@ -68,7 +67,7 @@ class Cache(BlobFolder):
             with ExitStack() as stack:
                 self._with_room(lambda: stack.enter_context(self.pinned(file.sha256 for file in files)))
                 distinct = {file.sha256: file for file in files}.values()
-                if lacking := [file for file in distinct if not self._is_intact(file.sha256)]:
+                if lacking := [file for file in distinct if not self.use_if_intact(file.sha256)]:
                     for file in lacking:
                         self._with_room(partial(fetch, file))
                     self._with_room(lambda: self.trim_after([self.path(file.sha256) for file in lacking]))
@@ -118,6 +117,8 @@ class Cache(BlobFolder):
     def trim(self, *, everything: bool = False) -> None:
         """Evict what was used longest ago, until the rest fits."""
         self.remove_abandoned()
+        if (downloads := self._home / "downloads").is_dir():
+            BlobFolder(downloads).remove_abandoned()
         with self._lock("trimming"):
             entries = []
             for path in (path for pattern in _EVICTABLE for path in self._home.glob(pattern)):
@@ -151,17 +152,8 @@ class Cache(BlobFolder):
         return hashes
 
     def _lock(self, name: str, timeout: float = -1) -> AbstractContextManager[object]:
-        return FileLock(self._home / "pins" / f"{name}.lock", timeout=timeout)
-
-    def _is_intact(self, sha256: str) -> bool:
-        path = self.path(sha256)
-        with suppress(OSError):
-            if sha256_of(path) == sha256:
-                # Not the time of change, which is part of the keys of other caches.
-                os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
-                return True
-        path.unlink(missing_ok=True)
-        return False
+        # A download's pin may end in another thread than it began in.
+        return FileLock(self._home / "pins" / f"{name}.lock", timeout=timeout, thread_local=False)
 
     def _with_room(self, action: Callable[[], _Result]) -> _Result:
         """Do something that writes to the cache. On a full disk, empty the cache and try once more."""

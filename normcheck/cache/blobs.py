@@ -3,6 +3,7 @@
 import errno
 import hashlib
 import os
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -45,6 +46,18 @@ class BlobFolder:
 
     def has(self, sha256: str) -> bool:
         return self.path(sha256).is_file()
+
+    def use_if_intact(self, sha256: str) -> bool:
+        """Tell whether a cached blob has its hash, and note its use. A damaged one is removed."""
+        path = self.path(sha256)
+        with suppress(OSError):
+            if path.is_file() and sha256_of(path) == sha256:
+                # Not the time of change, which is part of the keys of other caches.
+                with suppress(OSError):
+                    os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
+                return True
+        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+        return False
 
     def add(self, chunks: Iterable[bytes], sha256: str | None = None) -> str:
         with BlobWriter(self) as writer:

@@ -2,17 +2,25 @@
 
 import hashlib
 import json
+import os
 import re
+import weakref
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
-from normcheck.cache import cache_folder
+from normcheck.cache import Cache, cache_folder, trim_cache
 from normcheck.cache.blobs import CHUNK_BYTES, BlobFolder, BlobWriter, sha256_of
+from normcheck.cache.sealed import read_note, write_note
 from normcheck.errors import InputError, ServiceError
 from normcheck.formats import refuse_placeholder
+from normcheck.schema.codecs import SHA256
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfUri
 
 
 class NotThereError(InputError):
@@ -40,17 +48,33 @@ class Url:
         return self.text.lower().startswith("hf://")
 
     @property
-    def hub_kind(self) -> str | None:
-        """The Hub keeps data sets apart from models, under `hf://datasets/`."""
-        return "dataset" if self.text.lower().startswith("hf://datasets/") else None
+    def is_hub_repository(self) -> bool:
+        """Whether it names a whole repository on the Hub, and no file in it."""
+        return self.is_hub and not self._parsed().path_in_repo
 
-    def hub_parts(self) -> tuple[str, str, str | None]:
-        """Repository, path and revision of `hf://owner/repo[@revision]/path`."""
-        parts = self.text[len("hf://datasets/" if self.hub_kind else "hf://") :].split("/", 2)
-        if len(parts) < 3 or not all(parts):
-            raise InputError(f"write {self} as hf://OWNER/REPOSITORY/PATH, such as hf://owner/net/onnx/model.onnx.")
-        repository, _, revision = parts[1].partition("@")
-        return f"{parts[0]}/{repository}", parts[2], revision or None
+    def hub_file(self) -> "HfUri":
+        """Read `hf://[TYPE/]OWNER/REPOSITORY[@REVISION]/PATH` as the Hub's own library does."""
+        parsed = self._parsed()
+        if not parsed.path_in_repo:
+            raise self._malformed()
+        # HTTP would follow these into another repository, with a token that is meant for this one.
+        if not {".", ".."}.isdisjoint([*parsed.path_in_repo.split("/"), parsed.revision]):
+            raise InputError(f"{self} must not have . or .. as a part of its path.")
+        return parsed
+
+    def _parsed(self) -> "HfUri":
+        from huggingface_hub import parse_hf_uri
+
+        try:
+            parsed = parse_hf_uri("hf://" + self.text[len("hf://") :].rstrip("/"))
+        except ValueError:  # its message would repeat any login
+            raise self._malformed() from None
+        if parsed.is_bucket:
+            raise InputError(f"{self} is in a bucket, and normcheck reads only repositories. Download it first.")
+        return parsed
+
+    def _malformed(self) -> InputError:
+        return InputError(f"write {self} as hf://OWNER/REPOSITORY/PATH, such as hf://owner/net@v1/onnx/model.onnx.")
 
     def __str__(self) -> str:
         """Write the URL without the parts that may hold a secret."""
@@ -65,27 +89,45 @@ class Url:
         return self.text.partition("#")[0].partition("?")[0]
 
 
-def fetch(url: Url, sha256: str | None = None, check: Callable[[Path], object] = lambda path: None) -> Path:
-    """Give the local path of a URL's content, downloading it if it has changed.
+class Download:
+    """A URL's content on this machine. It is not evicted from the cache for as long as this object lives."""
+
+    def __init__(self, path: Path, *, is_cached: bool = True) -> None:
+        self.path, pin = path, ExitStack()
+        if is_cached:
+            with suppress(OSError):  # nothing is evicted from a cache that cannot be written
+                pin.enter_context(Cache().pinned([path.name]))
+        weakref.finalize(self, pin.close)
+
+
+def fetch(url: Url, sha256: str | None = None, check: Callable[[Path], object] = lambda path: None) -> Download:
+    """Give a URL's content, downloading it if it has changed.
 
     `check` raises if a new download is not what it should be, and then it is not kept.
     """
     if url.is_hub:
-        return _from_hub(url, sha256)
+        return Download(_from_hub(url, sha256), is_cached=False)
     downloads = BlobFolder(cache_folder("downloads"))
     # Named by the whole URL, so that equal file names never meet.
     note = cache_folder("urls") / hashlib.sha256(url.text.encode(errors="replace")).hexdigest()
-    known, etag = sha256, None
-    if not sha256:
-        with suppress(OSError, ValueError):
-            known, etag = json.loads(note.read_bytes())
-    intact = known is not None and downloads.has(known) and sha256_of(downloads.path(known)) == known
-    if sha256 and intact:
-        return downloads.path(sha256)
-    fresh = download(url, downloads, sha256, etag if intact else None, check)
-    if fresh:
-        note.write_text(json.dumps(fresh))
-    return downloads.path(fresh[0] if fresh else str(known))
+    known, etag = (sha256, None) if sha256 else json.loads(read_note(note) or "[null, null]")
+    # It is held before it is checked, so that no other process evicts it in between.
+    is_there = known and re.fullmatch(SHA256, known) and downloads.path(known).exists()
+    kept = Download(downloads.path(known)) if is_there else None
+    if kept and not downloads.use_if_intact(kept.path.name):
+        kept = None
+    if sha256 and kept:
+        return kept
+    fresh = download(url, downloads, sha256, etag if kept else None, check)
+    if fresh is None:
+        assert kept
+        with suppress(OSError):
+            os.utime(note)
+        return kept
+    kept = Download(downloads.path(fresh[0]))
+    write_note(note, json.dumps(fresh))
+    trim_cache(kept.path, note)
+    return kept
 
 
 def download(
@@ -96,23 +138,21 @@ def download(
     check: Callable[[Path], object] = lambda path: None,
     allow: Callable[[str, int], None] = lambda host, port: None,
     on_chunk: Callable[[int], None] = lambda size: None,
+    token_for: Callable[[str], bool] = lambda repository: False,
 ) -> tuple[str, str | None] | None:
     """Download into a folder of blobs.
 
     Gives the content's hash and ETag, or None if `etag` still holds. `allow` sees each host, also after a redirect, and
-    `on_chunk` the size of each piece. Either may raise.
+    `on_chunk` the size of each piece. Either may raise. The Hub gets this machine's token only for a repository that
+    `token_for` accepts, given as `owner/name` for a model and with its type in front otherwise.
     """
     import httpx  # with its own command line and Rich, a tenth of a second that local files need not pay
 
-    address = url.text
+    address, headers = url.text, {"If-None-Match": etag} if etag else {}
     if url.is_hub:
-        from huggingface_hub import hf_hub_url
-
-        repository, path, revision = url.hub_parts()
-        try:
-            address = hf_hub_url(repository, path, repo_type=url.hub_kind, revision=revision)
-        except ValueError as error:
-            raise InputError(f"{url}: {error}") from None
+        address, login = _hub_request(url, token_for)
+        # httpx drops this header when it is redirected to another host or port.
+        headers |= login
 
     def before(request: httpx.Request) -> None:
         port = request.url.port or (443 if request.url.scheme == "https" else 80)
@@ -122,7 +162,6 @@ def download(
 
     hooks = {"request": [before]}
     direct = dict.fromkeys(("all://localhost", "all://127.0.0.1"))
-    headers = {"If-None-Match": etag} if etag else {}
     try:
         with (
             httpx.Client(follow_redirects=True, timeout=60, event_hooks=hooks, mounts=direct) as http,
@@ -147,6 +186,19 @@ def download(
         raise ServiceError(f"cannot download {url}: {error or type(error).__name__}") from None
 
 
+def _hub_request(url: Url, token_for: Callable[[str], bool]) -> tuple[str, dict[str, str]]:
+    """Give the address of a file on the Hub, and the header with the token if that is to go along."""
+    from huggingface_hub import get_token, hf_hub_url
+
+    file = url.hub_file()
+    try:
+        address = hf_hub_url(file.id, file.path_in_repo, repo_type=file.type, revision=file.revision)
+    except ValueError as error:
+        raise InputError(f"{url}: {error}") from None
+    token = get_token() if token_for(file.id if file.type == "model" else f"{file.type}s/{file.id}") else None
+    return address, {"Authorization": f"Bearer {token}"} if token else {}
+
+
 def _confirm(url: Url, found: str, promised: str | None) -> None:
     if promised and found != promised:
         raise InputError(f"{url} has SHA-256 {found}, not {promised}. Check the address and --sha256.")
@@ -157,10 +209,10 @@ def _from_hub(url: Url, sha256: str | None) -> Path:
     from huggingface_hub import errors, hf_hub_download
     from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
 
-    repository, filename, revision = url.hub_parts()
+    file = url.hub_file()
     try:
         with disable_progress_bars():
-            path = Path(hf_hub_download(repository, filename, repo_type=url.hub_kind, revision=revision))
+            path = Path(hf_hub_download(file.id, file.path_in_repo, repo_type=file.type, revision=file.revision))
     except (errors.RemoteEntryNotFoundError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         raise NotThereError(f"cannot download {url}: it does not exist, or needs HF_TOKEN.") from None
     except errors.HFValidationError as error:

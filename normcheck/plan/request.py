@@ -16,7 +16,7 @@ from normcheck.cache.digests import remembered_sha256
 from normcheck.datasets import PLAIN_TEXT
 from normcheck.errors import InputError, explain
 from normcheck.formats.folders import model_in_package, stays_with
-from normcheck.plan.fetch import NotThereError, Url, fetch
+from normcheck.plan.fetch import Download, NotThereError, Url, fetch
 from normcheck.schema.options import USUAL_WINDOW, Options
 from normcheck.schema.spec import FILE_FLAGS, CustomOp, File, JobSpec, ModelFiles, TensorFile
 from normcheck.schema.targets import Target
@@ -43,6 +43,8 @@ class JobRequest:
     paths: dict[str, Path]
     # A data set of several files has the hash of their zip, which only an upload writes. Its path is the user's.
     bundles: "dict[str, Bundle]" = field(default_factory=dict)
+    # The cache keeps these for as long as the request lives.
+    downloads: tuple[Download, ...] = ()
 
     def locate(self, file: File) -> Path:
         return self.paths[file.sha256]
@@ -67,7 +69,7 @@ def make_request(
     tokenizer: Source | None = None,
     sha256: str | None = None,
     folder: Path = Path(),
-    fetched: dict[str, Path] | None = None,
+    fetched: dict[str, Download] | None = None,
     **more_files: Source | Sequence[Source] | None,
 ) -> JobRequest:
     """Make a job of paths and URLs. Relative paths start at `folder`, and `sha256` is the one that the model must have.
@@ -126,7 +128,7 @@ def make_request(
         raise InputError(explain(error.errors())) from None
     except OSError as error:
         raise InputError(f"cannot read {error.filename}: {error.strerror}.") from None
-    return JobRequest(spec, files.paths, files.bundles)
+    return JobRequest(spec, files.paths, files.bundles, tuple(files.fetched.values()))
 
 
 @dataclass
@@ -135,7 +137,7 @@ class _Files:
 
     folder: Path
     # Where each URL's content lies.
-    fetched: dict[str, Path]
+    fetched: dict[str, Download]
     # Whether the models are language models, which may have a second ONNX file.
     decodes: bool
     paths: dict[str, Path] = field(default_factory=dict)
@@ -155,7 +157,7 @@ class _Files:
     ) -> File:
         if isinstance(place, Url) and place.text not in self.fetched:
             self.fetched[place.text] = fetch(place, sha256, check)
-        path = self.fetched[place.text] if isinstance(place, Url) else place
+        path = self.fetched[place.text].path if isinstance(place, Url) else place
         if not path.is_file():
             raise InputError(f"{path}{why} {'is not a regular file' if path.exists() else 'does not exist'}.")
         found = remembered_sha256(path)
@@ -226,7 +228,7 @@ class _Files:
     def add_usual(self, key: str, source: Source) -> File:
         """Add an option's file, for which its folder or its repository on the Hub may stand."""
         place = self.place(source)
-        if isinstance(place, Url) and place.is_hub and place.text.rstrip("/").count("/") == 3:
+        if isinstance(place, Url) and place.is_hub_repository:
             return self.add(Url(f"{place.text.rstrip('/')}/{_USUAL_NAMES[key]}"))
         return self.add(place / _USUAL_NAMES[key] if isinstance(place, Path) and place.is_dir() else place)
 

@@ -187,7 +187,7 @@ def test_job_files_and_addresses(model, tmp_path, web):
 
 def test_a_data_set_and_a_tokenizer_on_the_hub(tmp_path, monkeypatch):
     def download(repository, filename, repo_type, revision):
-        return {("dataset", "us/films", "v1", "test/a.csv"): table, (None, "us/net", None, "tokenizer.json"): model}[
+        return {("dataset", "us/films", "v1", "test/a.csv"): table, ("model", "us/net", None, "tokenizer.json"): model}[
             repo_type, repository, revision, filename
         ]
 

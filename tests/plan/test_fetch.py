@@ -1,10 +1,17 @@
+import gc
 import hashlib
+from contextlib import closing
 
 import pytest
+from huggingface_hub import constants
 
 from normcheck import InputError, Options, verify
 from normcheck.errors import ServiceError
+from normcheck.plan.fetch import Url, fetch
 from normcheck.plan.request import make_request
+from normcheck_api.routes.form import fetch_model
+from normcheck_api.service import Service
+from normcheck_api.settings import Settings
 from support import models
 from support.running import run_one
 
@@ -77,3 +84,80 @@ def test_verify_downloads_a_model_once_also_without_an_etag(web, content):
     web.pages["/m.onnx"] = (200, content, len(content))
     assert verify(f"{web.url}/m.onnx", "onnx:cpu", options=Options(time=0.01, checks=[])).runs[0].outcome == "measured"
     assert web.answers == [200]
+
+
+def test_downloads_are_evicted_but_not_under_a_job(web, content, tmp_path, monkeypatch):
+    monkeypatch.setenv("NORMCHECK_CACHE_MB", "1")
+    web.pages.update({f"/{number}": bytes([number]) * 400_000 for number in range(1, 6)} | {"/huge": bytes(2**21)})
+    web.pages["/m.onnx"] = content
+    job = make_request(f"{web.url}/m.onnx", ["onnx:cpu"], Options(), inputs=[f"{web.url}/huge"])
+    for number in range(1, 5):
+        fetch(Url(f"{web.url}/{number}"))
+    assert [job.locate(file).exists() for file in job.spec.files()] == [True, True]
+    del job
+    gc.collect()
+    assert fetch(Url(f"{web.url}/5")).path.exists()
+    assert sum(path.stat().st_size for path in tmp_path.glob("cache/downloads/*/*")) <= 2**20
+
+
+@pytest.mark.parametrize("note", [b"7", b'["../../m.onnx", 1]', b'[["a"], null]'])
+def test_a_damaged_note_of_a_url_is_a_miss(web, content, tmp_path, note):
+    web.pages["/m.onnx"] = content
+    fetched(f"{web.url}/m.onnx")
+    next(tmp_path.glob("cache/urls/*")).write_bytes(note)
+    assert fetched(f"{web.url}/m.onnx") == content
+
+
+@pytest.fixture
+def hub(web, content, tmp_path, monkeypatch):
+    """The service's way to a model's URL, with the test's server as the Hub."""
+    monkeypatch.setattr(constants, "ENDPOINT", web.url)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", web.url + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setenv("HF_TOKEN", "operator")
+
+    def get(url, **settings):
+        with closing(
+            Service.open(Settings(data_dir=tmp_path / "data", fetch_hosts="127.0.0.1,localhost", **settings))
+        ) as service:
+            return fetch_model(service, Url(url), None, None, ["onnx:cpu"])[0].sha256
+
+    return get
+
+
+def test_hub_addresses_are_read_as_the_hub_reads_them(hub, web, content):
+    for url, path in {
+        "hf://us/net@refs/pr/1/onnx/m.onnx": "/us/net/resolve/refs%2Fpr%2F1/onnx/m.onnx",
+        "hf://models/us/net@a%2Fb/m.onnx": "/us/net/resolve/a%2Fb/m.onnx",
+        "HF://datasets/us/net/m.onnx": "/datasets/us/net/resolve/main/m.onnx",
+        "hf://spaces/us/net/m.onnx": "/spaces/us/net/resolve/main/m.onnx",
+    }.items():
+        web.pages = {path: content}
+        assert hub(url) == hashlib.sha256(content).hexdigest()
+    assert web.logins == [None] * 4
+    assert [Url(f"hf://{rest}").is_hub_repository for rest in ("models/us/net/", "us/net@refs/pr/1", "us/net/a")] == [
+        True,
+        True,
+        False,
+    ]
+    for wrong in (
+        "",
+        "us",
+        "me:secret@us/net/m.onnx",
+        "buckets/us/net/m.onnx",
+        "us/net/../../x/m.onnx",
+        "us/net@../m.onnx",
+    ):
+        with pytest.raises(InputError) as caught:
+            hub(f"hf://{wrong}")
+        assert "secret" not in str(caught.value)
+    assert len(web.logins) == 4
+
+
+def test_the_operators_token_goes_only_to_the_hub_and_for_listed_repositories(hub, web, content):
+    web.pages = {f"/{name}/resolve/main/m.onnx": content for name in ("other/net", "datasets/us/net")} | {
+        "/cdn": content
+    }
+    web.pages["/us/net/resolve/main/m.onnx"] = web.url.replace("127.0.0.1", "localhost") + "/cdn"
+    for url in ("hf://us/net/m.onnx", "hf://other/net/m.onnx", "hf://datasets/us/net/m.onnx", f"{web.url}/cdn"):
+        hub(url, hf_token_repos="them/one, us/*")
+    assert web.logins == ["Bearer operator", None, None, None, None]

@@ -20,6 +20,7 @@ class Handler(BaseHTTPRequestHandler):
         else:
             status, body, headers = page[0], page[1], {"Content-Length": page[2]}
         self.server.answers.append(status)
+        self.server.logins.append(self.headers["Authorization"])
         self.send_response(status)
         for name, value in ({"Content-Length": len(body)} | headers).items():
             self.send_header(name, str(value))
@@ -34,6 +35,7 @@ class Handler(BaseHTTPRequestHandler):
 def web():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.pages, server.answers, server.url = {}, [], f"http://127.0.0.1:{server.server_port}"
+        server.logins = []
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield server
         server.shutdown()

@@ -205,9 +205,13 @@ def fetch_model(
         if fetched > (most := service.settings.max_upload_mb) * MIB:
             raise HTTPException(413, f"{url} is over this service's limit of {most:g} MiB (NORMCHECK_MAX_UPLOAD_MB).")
 
+    def token_for(repository: str) -> bool:
+        listed = service.settings.hf_token_repos.lower().replace(",", " ").split()
+        return any(fnmatchcase(repository.lower(), pattern) for pattern in listed)
+
     def get(source: Url, filename: str, *, main: bool = False) -> File:
         allow = partial(_allow, service.settings.fetch_hosts)
-        fetch = partial(download, source, service.blobs, allow=allow, on_chunk=count)
+        fetch = partial(download, source, service.blobs, allow=allow, on_chunk=count, token_for=token_for)
         try:
             found = fetch(sha256, check=read) if main else fetch()
         except OutageError:  # of the service's own storage
