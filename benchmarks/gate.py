@@ -1,6 +1,6 @@
 """How often `normcheck compare` is right, at its default settings.
 
-identical   ResNet-18 against itself. Goal: of 40 trials, at most 1 slower and at least 32 pass
+identical   ResNet-18 against a copy. Goal: of 40 trials, at most 1 slower and at least 32 pass
 slower      22 equal convolutions against 20. Goal: of 20 trials, at least 18 slower, each within 60 s
 """
 
@@ -33,6 +33,14 @@ def convolutions(folder: Path, count: int) -> Path:
     return path
 
 
+def twins(folder: Path) -> list[Path]:
+    """Two files that differ only in a comment. One file against itself would not be timed."""
+    model = onnx.load(original := resnet18())
+    model.doc_string += " A copy."
+    onnx.save(model, copy := folder / "copy.onnx")
+    return [original, copy]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("sides", choices=["identical", "slower"])
@@ -41,7 +49,7 @@ def main() -> None:
     arguments, outcomes, times, found = parser.parse_args(), Counter(), [], []
     identical = arguments.sides == "identical"
     with tempfile.TemporaryDirectory() as folder:
-        sides = [resnet18()] * 2 if identical else [convolutions(Path(folder), count) for count in (20, 22)]
+        sides = twins(Path(folder)) if identical else [convolutions(Path(folder), count) for count in (20, 22)]
         command = [
             sys.executable,
             "-m",

@@ -37,6 +37,11 @@ def add_comparison(
     if not spec.time:  # a metric has compared the two
         return
     base_target = Target.parse(spec.base.target) if spec.base.target else target
+    # The hashes cover external data, libraries and attachments, and a target's `env` names the runtime's version.
+    if plan.base.model.hashes == plan.model.hashes and base_target.without("pool") == target.without("pool"):
+        result.comparison = _with_itself(result, plan.base, base_target)
+        weigh(result, "pass", "The base is the same model on the same target, so its latency needs no gate.")
+        return
     with plan.base.staged() as staged, (plan.at_base_shapes or plan).staged() as candidate:
         with as_base():
             base = readable_by(staged, base_target, supervision)
@@ -50,6 +55,27 @@ def add_comparison(
         if result.comparison:
             result.comparison.answers = answers
     weigh(result, *judge_change(answers, latency, allowed=spec.allow_change))
+
+
+def _with_itself(result: RunResult, base: Plan, target: Target) -> Comparison | None:
+    """The comparison of two sides that are one. Their ratio is 1 with no pair timed, and the run has their latency."""
+    seen, p50_ms = result.environment, result.latency and result.latency.p50_ms
+    if p50_ms is None or seen is None or seen.software_device:
+        return None
+    return Comparison(
+        ratio=1,
+        low=1,
+        high=1,
+        confidence=1,
+        margin=base.spec.margin,
+        ratios=[],
+        base_p50_ms=p50_ms,
+        candidate_p50_ms=p50_ms,
+        base_model=base.model.filename,
+        base_target=str(target),
+        base_runtime_version=seen.runtime_version,
+        seconds=0,
+    )
 
 
 def _software_device(result: RunResult, base: Side, target: Target, supervision: Supervision) -> str | None:

@@ -253,6 +253,8 @@ def _wrong_outputs(run: Run) -> list[str]:
 
 def _sides(paired: Comparison) -> str:
     base = " ".join(filter(None, (paired.base_model, "on", paired.base_target, paired.base_runtime_version)))
+    if not paired.ratios:
+        return f"not paired: the base, {base}, is the same model"
     times = f"{figure(paired.candidate_p50_ms)} ms against {figure(paired.base_p50_ms)} ms"
     if first := paired.first_token:
         times += f" a token, and {figure(first.candidate_ms)} against {figure(first.base_ms)} to the first,"

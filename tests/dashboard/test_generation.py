@@ -34,7 +34,7 @@ def test_generated_text_stays_text_and_a_baseline_gates_both_figures(embedded, b
         return embedded.finished(embedded.submit(model, "openvino:cpu", **fields | {"time": 0.01} | more))
 
     assert finished(good, branch="main")["verdict"] == "pass"
-    [gated] = finished(good, baseline="main", margin="5000%", compare_time=0.01)["runs"]
+    [gated] = finished(good, baseline="main", base_target="onnxruntime:cpu", margin="5000%", compare_time=0.01)["runs"]
     assert gated["comparison"]["first_token"]["ratio"] > 0
     job = finished(bad, reference_model=good, no_diagnose="true")
     generation = job["runs"][0]["generation"]

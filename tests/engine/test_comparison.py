@@ -85,9 +85,18 @@ def test_with_no_checks_only_latency_is_compared(model):
 
 
 def test_every_pair_is_fresh_and_the_idle_side_is_stopped(model, pid_dir):
-    run = compare(model, "faulty:cpu,fault=jealous", base_model=model, margin=100, timeout=60).runs[0]
+    base = models.save(model.with_name("old.onnx"), RELU.replace("y", "z"))
+    run = compare(model, "faulty:cpu,fault=jealous", base_model=base, margin=100, timeout=60, checks=[]).runs[0]
     assert len(pids_in(pid_dir)) == 1 + 2 * len(run.comparison.ratios)
     assert all(map(is_gone, pids_in(pid_dir)))
+
+
+def test_the_same_model_on_the_same_target_passes_with_no_pair_timed(model):
+    (copy := model.with_name("renamed.onnx")).write_bytes(model.read_bytes())
+    job = compare(model, "faulty:cpu,fault=says_10", base_model=copy, margin=0)
+    [run], found = job.runs, job.runs[0].comparison
+    assert (run.outcome, found.ratio, found.ratios, found.base_p50_ms) == ("pass", 1, [], 10)
+    assert "same model" in as_markdown([job])
 
 
 def test_a_wrong_candidate_is_not_compared(model):
