@@ -204,11 +204,11 @@ def hand_back(database: Database, worker_id: str, lease: Lease, fault: str, *, p
     return True
 
 
-def cancel(database: Database, job_id: str) -> None:
+def cancel(database: Database, job_id: str, message: str = "The job was cancelled.") -> None:
     with database.write() as connection:
         still_open = connection.execute(_locked(runs.c.job_id == job_id, runs.c.state.in_(OPEN))).all()
         for run in still_open:
-            _end(connection, run, RunResult(outcome="cancelled", message="The job was cancelled."), "cancelled")
+            _end(connection, run, RunResult(outcome="cancelled", message=message), "cancelled")
         if still_open:
             _settle_job(connection, job_id)
     for run in still_open:
