@@ -19,6 +19,8 @@ inputs:
     description: A token with the role `submit`.
   baseline:
     description: A branch, commit or job to compare answers and latency with. Needs the service.
+  project:
+    description: The service's project for the job. Without it, the repository's name.
   extras:
     description: The runtimes to install beside OpenVINO, such as `cpu,opencv`.
     default: cpu
@@ -73,6 +75,7 @@ runs:
         INPUT_URL: ${{ inputs.url }}
         INPUT_TOKEN: ${{ inputs.token }}
         INPUT_BASELINE: ${{ inputs.baseline }}
+        INPUT_PROJECT: ${{ inputs.project }}
       run: |
         set -o noglob
         reports=$(mktemp -d "$RUNNER_TEMP/normcheck-XXXXXX")
@@ -82,6 +85,7 @@ runs:
         if [ -n "$NORMCHECK_URL" ]; then words=(submit); else words=(run); fi
         if [ -n "$INPUT_FILE" ]; then words+=(--file "$INPUT_FILE"); fi
         if [ -n "$INPUT_BASELINE" ]; then words+=(--baseline "$INPUT_BASELINE"); fi
+        if [ -n "$INPUT_PROJECT" ]; then words+=(--project "$INPUT_PROJECT"); fi
         for target in $INPUT_TARGETS; do words+=(--target "$target"); done
         if [ -n "${INPUT_ARGS//[[:space:]]/}" ]; then
           # Through a file, so that an unmatched quote stops the step and drops no limit.

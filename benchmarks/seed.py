@@ -59,8 +59,8 @@ FROM (
 ) AS made
 """
 _POINTS = """
-INSERT INTO points (run_number, series_id, branch, commit, model, runtime, host, os, reference)
-SELECT runs.number, series.id, branch, commit, model_sha256,
+INSERT INTO points (run_number, series_id, branch, commit, commit_order, model, runtime, host, os, reference)
+SELECT runs.number, series.id, branch, commit, commit_order, model_sha256,
        CASE WHEN jobs.number > %(upgrade)s THEN '2.0' ELSE '1.0' END,
        'lab-' || jobs.number %% 3, 'Linux', reference
 FROM runs JOIN jobs ON jobs.id = runs.job_id JOIN series ON (series.name, series.target) = (jobs.name, runs.target)
@@ -142,7 +142,7 @@ def _add_jobs(connection: psycopg.Connection, count: int) -> None:
     chance, blank, now = random.Random(0), _spec("blank").model_dump(mode="json"), datetime.now(UTC)
     names = MODELS + chance.choices(MODELS, [1 / rank for rank in range(1, len(MODELS) + 1)], k=count)
     columns = "number, id, state, verdict, name, branch, commit, model_sha256, reference, spec, queue_timeout"
-    with connection.cursor().copy(f"COPY jobs ({columns}, created_at, finished_at) FROM STDIN") as copy:
+    with connection.cursor().copy(f"COPY jobs ({columns}, created_at, finished_at, commit_order) FROM STDIN") as copy:
         for number, name in enumerate(names[:count], 1):
             job, commit = (f"{chance.getrandbits(4 * digits):0{digits}x}" for digits in (32, 40))
             branch = "main" if chance.random() < 0.7 else f"feature-{number // 200}"
@@ -152,7 +152,8 @@ def _add_jobs(connection: psycopg.Connection, count: int) -> None:
             spec["model"] = {"filename": name, "sha256": sha256}
             created_at = now - timedelta(minutes=5 * (count - number + 1))
             header = (number, job, "finished", verdict, name, branch, commit, sha256, "onnxruntime:cpu,optimize=false")
-            copy.write_row((*header, json.dumps(spec), 600, created_at, created_at + timedelta(seconds=20)))
+            copy.write_row((*header, json.dumps(spec), 600, created_at, created_at + timedelta(seconds=20), number))
+    connection.execute("INSERT INTO projects (name) SELECT project FROM jobs LIMIT 1")
 
 
 def _add_series(connection: psycopg.Connection) -> None:

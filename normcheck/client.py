@@ -30,6 +30,7 @@ from normcheck.schema.fleet import (
     WorkerOffer,
 )
 from normcheck.schema.results import Job
+from normcheck.schema.service import Checkout
 from normcheck.schema.spec import JobSpec
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -128,11 +129,12 @@ class Client:
         finally:
             partial.unlink(missing_ok=True)
 
-    def submit(self, spec: JobSpec, idempotency_key: str | None = None) -> Job:
+    def submit(self, spec: JobSpec, idempotency_key: str | None = None, checkout: Checkout | None = None) -> Job:
         # With a key, a request whose answer was lost can be sent again without making a second job.
         headers = {"Idempotency-Key": idempotency_key or uuid.uuid4().hex}
         body = spec.model_dump(mode="json", exclude_defaults=True)
-        return self._read(Job, self._send("POST", "/jobs", json=body, headers=headers))
+        query = checkout.model_dump(exclude_defaults=True) if checkout else None
+        return self._read(Job, self._send("POST", "/jobs", json=body, headers=headers, params=query))
 
     def job(self, job_id: str, wait: float = 0) -> Job:
         return self._read(Job, self._send("GET", f"/jobs/{job_id}", params={"wait": wait}))

@@ -21,7 +21,7 @@ from normcheck_api.access.guard import Guard, need_of
 from normcheck_api.dashboard import pages
 from normcheck_api.pruning import prune_until
 from normcheck_api.reconciler import reconcile_until
-from normcheck_api.routes import admin, blobs, history, jobs, monitoring, problems, reports, workers
+from normcheck_api.routes import admin, blobs, history, jobs, monitoring, problems, projects, reports, workers
 from normcheck_api.routes.long_poll import LongPolls
 from normcheck_api.service import Service
 from normcheck_api.store.database import DatabaseFullError
@@ -89,7 +89,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_middleware(Guard, authenticator=service.authenticator, database=service.database)
     for kind in (InputError, RequestValidationError, OutageError, ClientDisconnect, OSError):
         app.add_exception_handler(kind, _problem)
-    for routes in (jobs, reports, history, blobs, workers, admin, monitoring):
+    for routes in (jobs, reports, history, projects, blobs, workers, admin, monitoring):
         app.include_router(routes.router)
     pages.install(app)
     return app

@@ -8,6 +8,7 @@ from typing import Literal, Self, TypeAlias, TypeVar, get_args
 
 from pydantic import Field
 
+from normcheck.schema.options import DEFAULT_PROJECT
 from normcheck.schema.results import DataSetUse, Document, Environment, MetricResult, Norms, Outcome
 from normcheck.schema.service import MetricSummary
 from normcheck.schema.spec import File, JobSpec
@@ -19,21 +20,30 @@ _Metric = TypeVar("_Metric", MetricResult, MetricSummary)
 
 
 class Series(Document):
-    id: str = Field(description="A fingerprint of the name, the inputs, the target and the hardware.")
+    id: str = Field(description="A fingerprint of the project, the name, the inputs, the target and the hardware.")
+    project: str
     name: str
     target: str = Field(description="Without `pool`, `env` and `index`, and with * for each file's name.")
     hardware: str
     inputs: str = Field(description="In words, as of the first run.")
 
     @classmethod
-    def of(cls, spec: JobSpec, target: Target, environment: Environment, dataset: DataSetUse | None = None) -> Self:
+    def of(
+        cls,
+        spec: JobSpec,
+        target: Target,
+        environment: Environment,
+        dataset: DataSetUse | None = None,
+        project: str = DEFAULT_PROJECT,
+    ) -> Self:
         hardware = environment.device_name or environment.host.cpu
         # Virtual machines of every size report the same processor.
         if target.device_type.kind == "cpu" and environment.host.cores:
             hardware += f", {environment.host.cores} cores"
         identity = {"name": spec.model_name, "target": series_target(target), "hardware": hardware}
-        fingerprint = _digest([identity, _inputs(spec, dataset)])[:20]
-        return cls(id=fingerprint, inputs=_inputs_in_words(spec, dataset), **identity)
+        # The default project is left out, as it is of the series that began before there were projects.
+        fingerprint = _digest([identity, _inputs(spec, dataset), *{project} - {DEFAULT_PROJECT}])[:20]
+        return cls(id=fingerprint, project=project, inputs=_inputs_in_words(spec, dataset), **identity)
 
 
 class SeriesPage(Document):
@@ -84,6 +94,7 @@ class Point(Facts, Norms, RunStamp):
     first_token_ms: float | None = None
     tokens_per_s: float | None = None
     metrics: list[MetricSummary] = Field(default=[], description="Of a run on a data set.")
+    commit_order: int = Field(default=0, description="Lower for a commit that the service saw earlier on its branch.")
 
 
 class Change(Document):
@@ -108,7 +119,7 @@ class Shift(RunStamp):
 
 
 class History(Series):
-    points: list[Point] = Field(description="Oldest first.")
+    points: list[Point] = Field(description="The oldest commit first.")
     shifts: list[Shift] = Field(description="Among these points, oldest first.")
     error_growth: float | None = Field(description="The factor by which the error has grown while the runs still pass.")
     next_cursor: str | None = Field(description="Pass it as `cursor` for older points. Null if there are none.")

@@ -14,14 +14,25 @@ logger = logging.getLogger(__name__)
 _PERIOD_SECONDS = 3600
 
 
-def prune(service: Service, days: float, *, dry_run: bool, stop: threading.Event | None = None) -> PruneReport:
+def prune(
+    service: Service,
+    days: float | None,
+    *,
+    dry_run: bool,
+    project: str | None = None,
+    stop: threading.Event | None = None,
+) -> PruneReport:
     """Cut old jobs down and remove the blobs that nothing needs.
 
+    `days` is the period of `project` alone, or else of every project that has none of its own in the settings.
     Each step commits by itself, so a pass that is stopped or killed leaves nothing half done.
     """
     database, stop = service.database, stop or threading.Event()
     patterns = service.settings.keep_branches.replace(",", " ").split()
-    before = retention.cutoff(database, days)
+    if project and days is not None:
+        before = retention.cutoffs(database, {project: days}, None)
+    else:
+        before = retention.cutoffs(database, service.settings.project_retention_days, days)
     jobs, last = retention.count_due(database, before) if dry_run else 0, 0
     while not (dry_run or stop.is_set()) and (numbers := retention.prune_jobs(database, before, last)):
         jobs, last = jobs + len(numbers), numbers[-1]
@@ -38,7 +49,8 @@ def prune(service: Service, days: float, *, dry_run: bool, stop: threading.Event
         service.blobs.remove_abandoned()
     report = PruneReport(
         dry_run=dry_run,
-        before=before,
+        before=before.others,
+        before_by_project=before.by_project,
         jobs=jobs,
         removed=_amount(removed),
         kept_for_baselines=_amount(survey.only_baselines),
@@ -61,10 +73,11 @@ def remove_spent_expectations(service: Service) -> None:
 def prune_until(service: Service, stop: threading.Event) -> None:
     """Prune by the hour until `stop` is set. With no period of retention, only spent expectations go."""
     days = service.settings.retention_days
+    shortest = min(filter(None, (days, *service.settings.project_retention_days.values())), default=None)
     # Not at start: an operator who has just set the period gets time for a dry run.
-    while not stop.wait(min(_PERIOD_SECONDS, max(1, days * 86400)) if days else _PERIOD_SECONDS):
+    while not stop.wait(min(_PERIOD_SECONDS, max(1, shortest * 86400)) if shortest else _PERIOD_SECONDS):
         try:
-            if days:
+            if shortest:
                 prune(service, days, dry_run=False, stop=stop)
             remove_spent_expectations(service)
         except (ServiceError, OSError) as error:

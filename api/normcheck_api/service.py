@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 
 from starlette.exceptions import HTTPException
@@ -11,16 +12,19 @@ from normcheck.errors import InputError, quoted
 from normcheck.plan import Plan
 from normcheck.schema.broker import IN_MEMORY
 from normcheck.schema.fleet import WorkerOffer, can_serve, expectation_needs, needs
+from normcheck.schema.options import DEFAULT_PROJECT
 from normcheck.schema.results import Job
+from normcheck.schema.service import Checkout
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
-from normcheck_api.access import limits
+from normcheck_api.access import limits, sight
 from normcheck_api.access.authenticator import Authenticator, Caller
 from normcheck_api.blobs import open_blob_store
-from normcheck_api.blobs.folder import BlobStore
+from normcheck_api.blobs.folder import BlobStore, MissingBlobError
 from normcheck_api.dispatch import Dispatcher
+from normcheck_api.filing import file_job
 from normcheck_api.settings import Settings
-from normcheck_api.store import baselines, jobs, queue, tokens
+from normcheck_api.store import baselines, jobs, projects, queue, tokens
 from normcheck_api.store.database import Database
 from normcheck_api.store.workers import OfferCache
 
@@ -53,21 +57,59 @@ class Service:
         self.dispatcher.close()
         self.database.close()
 
-    def submit(self, spec: JobSpec, idempotency_key: str | None, caller: Caller) -> Job:
+    def submit(
+        self, spec: JobSpec, idempotency_key: str | None, caller: Caller, checkout: Checkout | None = None
+    ) -> Job:
         """Accept a job: check it, commit it, and only then wake the workers."""
+        filing = file_job(self.database, spec, checkout or Checkout(), caller)
+        job = self._submit(spec, idempotency_key, caller, filing)
+        if self._is_pull_request(job, filing):
+            for earlier in jobs.superseded_by(self.database, job):
+                queue.cancel(self.database, earlier, f"Cancelled for a newer commit of its branch, in job {job.id}.")
+        return job
+
+    def rerun(self, job: Job, caller: Caller) -> Job:
+        """Submit a job again, in its project and at its place among the commits."""
+        assert job.project
+        filing = jobs.Filing(job.project, Checkout(repository=job.repository, dirty=job.dirty), rerun_of=job.id)
+        return self._submit(job.spec, None, caller, filing)
+
+    def _submit(self, spec: JobSpec, idempotency_key: str | None, caller: Caller, filing: jobs.Filing) -> Job:
         spec = limits.bound_options(spec, self.settings, caller)
         if idempotency_key and caller.token_id:
             # Two teams' CI systems may well count alike.
             idempotency_key = f"{caller.token_id}/{idempotency_key}"
+        if idempotency_key and filing.project != DEFAULT_PROJECT:
+            # Neither a project's name nor a header can hold a line break.
+            idempotency_key = f"{filing.project}\n{idempotency_key}"
         try:
-            return self._accept(baselines.resolve(self.database, spec, self.blobs.has), idempotency_key, caller)
+            self._require_own_files(spec, caller)
+            resolved = baselines.resolve(self.database, spec, self.blobs.has, filing)
+            return self._accept(resolved, idempotency_key, caller, filing)
         except (InputError, jobs.QueueFullError):
             # A job that was accepted stays so, though it would be refused now.
             if earlier := idempotency_key and jobs.find_by_key(self.database, idempotency_key, spec):
                 return earlier
             raise
 
-    def _accept(self, spec: JobSpec, idempotency_key: str | None, caller: Caller) -> Job:
+    def _require_own_files(self, spec: JobSpec, caller: Caller) -> None:
+        """Refuse a file that the caller knows only by its hash. A baseline replaces whatever base was sent."""
+        files = (spec.model_copy(update={"base": None}) if spec.baseline else spec).files()
+        hidden = sight.hidden_blobs(self.database, caller, {file.sha256 for file in files})
+        for file in files:
+            if file.sha256 in hidden:
+                raise MissingBlobError(file)
+
+    def _is_pull_request(self, job: Job, filing: jobs.Filing) -> bool:
+        """Tell whether a job is of a commit on a branch whose earlier commits no longer matter."""
+        if not (job.branch and job.commit) or job.dirty or filing.checkout.pull_request is False:
+            return False
+        patterns = self.settings.lasting_branches.replace(",", " ").split()
+        if job.branch == filing.checkout.default_branch or any(fnmatchcase(job.branch, one) for one in patterns):
+            return False
+        return job.branch not in projects.default_branches(self.database, [filing.project]).values()
+
+    def _accept(self, spec: JobSpec, idempotency_key: str | None, caller: Caller, filing: jobs.Filing) -> Job:
         with self.blobs.lend(spec, weights=False) as locate:
             plan = limits.bounded_plan(spec, locate, self.settings)
         targets = [Target.parse(text) for text in spec.targets]
@@ -102,7 +144,9 @@ class Service:
             admit,
             plan.needs_of_files,
             shared,
+            filing,
         )
+        job.token_name = caller.name if caller.token_id else None
         logger.info("accepted %s", spec.model_name, extra={"job_id": job.id})
         self.wake([*wanted, *filter(None, [shared])], offers)
         return job
@@ -112,6 +156,8 @@ class Service:
         self.dispatcher.wake(name for each in wanted for name, offer in offers.items() if can_serve([offer], each))
 
     def cancel(self, job_id: str, caller: Caller) -> None:
+        if caller.projects is not None and not projects.jobs_among(self.database, [job_id], caller.projects):
+            return  # as for a job that does not exist
         if not caller.may("admin") and tokens.sender_of(self.database, job_id) not in (None, caller.token_id):
             raise HTTPException(403, "another token sent this job. Only that one or an admin's can cancel it.")
         queue.cancel(self.database, job_id)

@@ -2,13 +2,16 @@
 
 import re
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self, TypeAlias
 
 from platformdirs import user_data_path
 from pydantic import Field, ValidationInfo, field_validator, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
+from normcheck.schema.options import ProjectName
 from normcheck.schema.service import Role
+
+_Days: TypeAlias = Annotated[float, Field(gt=0, le=36500)]
 
 
 class Settings(BaseSettings):
@@ -25,7 +28,11 @@ class Settings(BaseSettings):
     hf_token_repos: str = ""
     # Such as `s3://bucket/prefix`. Without it, blobs lie in the data folder.
     blob_url: str | None = Field(default=None, repr=False)
-    retention_days: float | None = Field(default=None, gt=0, le=36500)
+    retention_days: _Days | None = None
+    # For the projects that have another period, as in `acme/vision=30,speech=365`.
+    project_retention_days: Annotated[dict[ProjectName, _Days], NoDecode] = {}
+    # Comma-separated patterns of the branches that are no pull request's, beside each project's default branch.
+    lasting_branches: str = "main,master,trunk,dev,develop,release*,stable*,nightly*"
     # Comma-separated patterns of the branches whose baselines outlive retention.
     keep_branches: str = "*"
     blob_grace_seconds: float = Field(default=3600, ge=1, le=604800)
@@ -51,6 +58,16 @@ class Settings(BaseSettings):
         if secret and secret == others.data.get("admin_token"):
             raise ValueError("it must differ from NORMCHECK_ADMIN_TOKEN.")
         return secret
+
+    @field_validator("project_retention_days", mode="before")
+    @classmethod
+    def _by_project(cls, given: object) -> object:
+        if not isinstance(given, str):
+            return given
+        parts = [part.rpartition("=") for part in given.split(",") if part.strip()]
+        if not all(project.strip() for project, _, _ in parts):
+            raise ValueError("it must be like acme/vision=30,speech=365.")
+        return {project: days for project, _, days in parts}
 
     @model_validator(mode="after")
     def _absolute(self) -> Self:

@@ -16,7 +16,7 @@ from normcheck.schema.flags import Typed
 from normcheck_cli.devices import default_targets
 from normcheck_cli.flags import REPORTS, JsonFile, job_flags
 from normcheck_cli.outputs import CsvFile, JunitFile, MarkdownFile, Outputs
-from normcheck_cli.revision import with_revision
+from normcheck_cli.revision import with_checkout, with_revision
 from normcheck_cli.terminal import progress
 
 JobFile = Annotated[
@@ -90,7 +90,7 @@ def submit(
     outputs = Outputs(json, junit, markdown, csv)
     outputs.check()
     with connect() as client, progress() as report:
-        jobs = [for_upload(job) for job in _requests(typed, file, only)]
+        jobs = with_checkout([for_upload(job) for job in _requests(typed, file, only)])
         results = send_and_wait(client, jobs, report, idempotency_key)
         if reproducers:
             save_reproducers(client, results, reproducers)
@@ -108,7 +108,7 @@ def _run_here(
     outputs.check()
     with progress() as report:
         # All are checked before the first one runs.
-        plans = [plan_here(job) for job in _requests(typed, file, only, choose_targets)]
+        plans = [plan_here(job) for job in with_revision(_requests(typed, file, only, choose_targets))]
         results = run_jobs(plans, report, reproducers)
     outputs.conclude(results, typed, file)
 
@@ -119,8 +119,8 @@ def _requests(
     if file is None:
         if only:
             raise InputError("--only chooses from a job file. Add -f FILE.")
-        return with_revision([JobFlags(**typed).request(choose_targets=choose_targets)])
+        return [JobFlags(**typed).request(choose_targets=choose_targets)]
 
     if clash := [name for name in ("model", "config", "inputs", "expected", "sha256") if name in typed]:
         raise InputError(f"with -f, {clash[0]!r} belongs in the job file. To choose among its models, use --only.")
-    return with_revision(read_job_file(file, dict(typed), only or (), choose_targets))
+    return read_job_file(file, dict(typed), only or (), choose_targets)

@@ -23,6 +23,7 @@ _COMMANDS = {
     "run": "jobs",
     "submit": "jobs",
     "compare": "jobs",
+    "cancel": "cancel",
     "inspect": "inspect",
     "devices": "devices",
     "conformance": "conformance",

@@ -19,23 +19,28 @@ def prune(
         float | None,
         typer.Option(metavar="N", help="Keep the jobs of this many days. Default: the service's setting."),
     ] = None,
+    project: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Only this project's jobs. Then --days overrides its own period.")
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would go.")] = False,
     json: JsonFile = None,
 ) -> None:
     """Cut the old jobs of the service at NORMCHECK_URL down to summaries, and free their files. For admins."""
     check_writable(json)
     try:
-        asked = PruneRequest(days=days, dry_run=dry_run)
+        asked = PruneRequest(days=days, project=project, dry_run=dry_run)
     except ValidationError as error:
         raise InputError(explain(error.errors())) from None
     with connect(admin=True) as client:
         # The first pass over years of jobs takes as long as it takes.
         timeout = httpx.Timeout(None, connect=5)
-        report = client.ask(PruneReport, "POST", "/prune", json=asked.model_dump(), timeout=timeout)
+        report = client.ask(PruneReport, "POST", "/prune", json=asked.model_dump(exclude_none=True), timeout=timeout)
     if not write_json(json, report.model_dump_json(indent=1)):
         return
     cut, removed = ("Would cut", "Would remove") if dry_run else ("Cut", "Removed")
-    say(f"{cut} {_counted(report.jobs, 'job')} from before {report.before:%Y-%m-%d %H:%M} UTC down to summaries.")
+    since = [f"{report.before:%Y-%m-%d %H:%M} UTC"] if report.before else []
+    since += [f"{moment:%Y-%m-%d %H:%M} UTC in {name}" for name, moment in report.before_by_project.items()]
+    say(f"{cut} {_counted(report.jobs, 'job')} from before {', or '.join(since)} down to summaries.")
     say(f"{removed} {_in_words(report.removed)}.")
     if report.kept_for_baselines.blobs:
         say(f"Kept for baselines: {_in_words(report.kept_for_baselines)}.")

@@ -40,6 +40,8 @@ def send_and_wait(
             key = idempotency_key and idempotency_key.strip() + (f"/{number}" if number else "")
             sent.append(_submit(client, job, key, report))
             note(f"job {client.url}/ui/jobs/{sent[-1].id}")
+        if any(job.dirty for job in sent):
+            note("The checkout has uncommitted changes, so nothing that is sent from it becomes a baseline.")
         return [_wait(client, job, report) for job in sent]
     except (KeyboardInterrupt, InputError):
         client.patience = 0
@@ -64,12 +66,12 @@ def save_reproducers(client: Client, jobs: Sequence[Job], folder: Path) -> None:
 def _submit(client: Client, job: JobRequest, key: str | None, report: Callable[[str], None]) -> Job:
     _upload(client, job, report)
     try:
-        return client.submit(job.spec, key)
+        return client.submit(job.spec, key, job.checkout)
     except InputError:
         # The service may have found a file damaged, or removed it during a very long upload of the others.
         if not _upload(client, job, report):
             raise
-        return client.submit(job.spec, key)
+        return client.submit(job.spec, key, job.checkout)
 
 
 def _upload(client: Client, job: JobRequest, report: Callable[[str], None]) -> bool:

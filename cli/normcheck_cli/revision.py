@@ -1,14 +1,16 @@
-"""The branch and commit that a job comes from: the CI system's word, or else git's."""
+"""The repository, branch and commit that a job comes from: the CI system's word, or else git's."""
 
 import json
 import os
+import re
 import subprocess
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from normcheck.plan.request import JobRequest
+from normcheck.schema.service import Checkout
 
 
 class Revision(NamedTuple):
@@ -26,6 +28,46 @@ def with_revision(jobs: list[JobRequest]) -> list[JobRequest]:
     return stamped
 
 
+def with_checkout(jobs: list[JobRequest]) -> list[JobRequest]:
+    """Do as `with_revision` does, and add what the service needs to know to file each job."""
+    checkout = find_checkout()
+    # Whoever names a commit vouches that the files are that commit's.
+    vouched = checkout.model_copy(update={"dirty": False})
+    return with_revision([replace(job, checkout=vouched if job.spec.commit else checkout) for job in jobs])
+
+
+def find_checkout() -> Checkout:
+    """Describe the place that the command runs in.
+
+    A CI job's checkout is never dirty: whatever its steps have changed follows from the commit.
+    """
+    variable = os.environ.get
+    repository = variable("GITHUB_REPOSITORY") or variable("CI_MERGE_REQUEST_PROJECT_PATH")
+    repository = repository or variable("CI_PROJECT_PATH") or _git_repository()
+    default_branch, dirty, pull_request = variable("CI_DEFAULT_BRANCH"), False, None
+    if any(_github()):
+        pull_request = bool(variable("GITHUB_HEAD_REF"))
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            default_branch = str(_github_event()["repository"]["default_branch"])
+    elif any(_gitlab()):
+        pull_request = bool(variable("CI_MERGE_REQUEST_SOURCE_BRANCH_NAME"))
+    elif repository:
+        default_branch = _ask_git("symbolic-ref", "refs/remotes/origin/HEAD").removeprefix("refs/remotes/origin/")
+        # As for `git describe --dirty`, files that git does not track are no change: reports and exports are such.
+        dirty = bool(_ask_git("status", "--porcelain", "--untracked-files=no"))
+    return Checkout(
+        repository=_fitting(repository, 100),
+        default_branch=_fitting(default_branch, 255),
+        dirty=dirty,
+        pull_request=pull_request,
+    )
+
+
+def _fitting(name: str | None, length: int) -> str | None:
+    """Keep the end of a long name, since that tells repositories apart."""
+    return (name[-length:].strip() or None) if name and name.isprintable() else None
+
+
 def find_revision() -> Revision:
     # CI systems check out a detached head, or a merge that nobody made, so git comes last.
     return next((found for source in (_github, _gitlab, _git) if any(found := source())), Revision(None, None))
@@ -35,7 +77,7 @@ def _github() -> Revision:
     commit, ref = os.environ.get("GITHUB_SHA"), os.environ.get("GITHUB_REF", "")
     if branch := os.environ.get("GITHUB_HEAD_REF"):
         with suppress(OSError, ValueError, KeyError, TypeError):
-            request = json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())["pull_request"]
+            request = _github_event()["pull_request"]
             commit = str(request["head"]["sha"])
             # A fork that was deleted has no repository.
             source = (request["head"]["repo"] or {"full_name": "fork"})["full_name"]
@@ -66,11 +108,36 @@ def _in_fork(branch: str, source: str | None, home: str | None) -> str:
     return f"{source}:{branch}" if source and home and source != home else branch
 
 
+def _github_event() -> Any:
+    return json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())
+
+
 def _git() -> Revision:
+    match _ask_git("rev-parse", "HEAD", "--symbolic-full-name", "HEAD").split("\n"):
+        case [commit, ref]:
+            return Revision(ref.removeprefix("refs/heads/") if ref.startswith("refs/heads/") else None, commit)
+    return Revision(None, None)
+
+
+def _git_repository() -> str:
+    """Name the repository as a CI system does, by its path on its host. One with no host goes by its folder."""
+    remotes = _ask_git("remote").split()
+    # By custom, `upstream` is the repository that `origin` is a fork of.
+    remote = next((name for name in ("upstream", "origin", *remotes) if name in remotes), None)
+    address = _ask_git("remote", "get-url", "--", remote) if remote else ""
+    # The host goes, and any login with it: https://LOGIN@HOST/PATH, or LOGIN@HOST:PATH.
+    if hosted := re.fullmatch(r"(?:(?!file:)\w[\w+]*://(?:.*@)?[^/]+/|[^/:]+:(?!//))([^?#]+).*", address):
+        return hosted[1].strip("/").removesuffix(".git")
+    # All worktrees of one repository have this folder in common.
+    address = address or _ask_git("rev-parse", "--git-common-dir")
+    return Path(address.removesuffix(".git")).resolve().name if address else ""
+
+
+def _ask_git(*words: str) -> str:
+    """Give git's answer. It is empty with no git, no repository, or no commit yet."""
     try:
-        command = ["git", "rev-parse", "HEAD", "--symbolic-full-name", "HEAD"]
-        answer = subprocess.run(command, capture_output=True, check=True, timeout=10, stdin=subprocess.DEVNULL)
-        commit, ref = answer.stdout.decode().split()
-    except (OSError, subprocess.SubprocessError, ValueError):  # no git, no repository, or no commit yet
-        return Revision(None, None)
-    return Revision(ref.removeprefix("refs/heads/") if ref.startswith("refs/heads/") else None, commit)
+        command = ["git", "--no-optional-locks", *words]
+        answer = subprocess.run(command, capture_output=True, check=True, timeout=60, stdin=subprocess.DEVNULL)
+        return answer.stdout.decode(errors="replace").strip()
+    except (OSError, subprocess.SubprocessError):
+        return ""

@@ -23,12 +23,15 @@ def create(
         Literal["read", "submit", "worker", "admin"],
         typer.Option(metavar="read|submit|worker|admin", help="What it may do."),
     ],
+    project: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="It sees only this project. Repeat for more. Default: all.")
+    ] = None,
 ) -> None:
     """Make a token and print its secret. From the first one on, the service needs a token."""
+    name, *projects = (os.fsencode(text).decode(errors="replace") for text in (name, *(project or ())))
+    wanted = {"name": name, "role": role, **({"projects": projects} if projects else {})}
     with connect(patience=0, admin=True) as client:
-        token = client.ask(
-            NewToken, "POST", "/tokens", json={"name": os.fsencode(name).decode(errors="replace"), "role": role}
-        )
+        token = client.ask(NewToken, "POST", "/tokens", json=wanted)
     note(f"Token {token.id} has the role {token.role}. Its secret, for NORMCHECK_TOKEN, is shown only this once:")
     say(token.secret)
 
@@ -42,11 +45,11 @@ def list_() -> None:
         say("There is no token, so the service is open to this machine. `normcheck token create` makes one.")
         return
     rows = [
-        [token.id, token.name, token.role]
+        [token.id, token.name, token.role, ", ".join(token.projects or ["(all)"])]
         + [f"{moment:%Y-%m-%d %H:%M} UTC" if moment else "" for moment in (token.created_at, token.revoked_at)]
         for token in tokens
     ]
-    table(["id", "name", "role", "created", "revoked"], rows)
+    table(["id", "name", "role", "projects", "created", "revoked"], rows)
 
 
 @app.command(cls=Command)

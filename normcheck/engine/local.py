@@ -125,6 +125,7 @@ def _run_job(plan: Plan, supervision: Supervision, reproducers: Path | None) -> 
         id=uuid.uuid4().hex,
         state="finished",
         verdict=verdict_of(run.outcome for run in runs),
+        project=spec.project,
         name=spec.model_name,
         branch=spec.branch,
         commit=spec.commit,

@@ -18,6 +18,7 @@ from normcheck.errors import InputError, explain
 from normcheck.formats.folders import model_in_package, stays_with
 from normcheck.plan.fetch import Download, NotThereError, Url, fetch
 from normcheck.schema.options import USUAL_WINDOW, Options
+from normcheck.schema.service import Checkout
 from normcheck.schema.spec import FILE_FLAGS, CustomOp, File, JobSpec, ModelFiles, TensorFile
 from normcheck.schema.targets import Target
 from normcheck.tensors import image
@@ -45,6 +46,7 @@ class JobRequest:
     bundles: "dict[str, Bundle]" = field(default_factory=dict)
     # The cache keeps these for as long as the request lives.
     downloads: tuple[Download, ...] = ()
+    checkout: Checkout | None = None
 
     def locate(self, file: File) -> Path:
         return self.paths[file.sha256]

@@ -25,6 +25,8 @@ def reproduce(job: Job, run: Run, typed: Typed | None = None) -> str:
     if needs_service:
         # Left to git, a repeat that passes would become the baseline of whatever is checked out.
         flags |= {"branch": "repeat", "commit": "repeat"}
+        # The repeat may be typed in another checkout, and its baseline is in this job's project.
+        flags |= {"project": job.project} if job.project else {}
     words = ["normcheck", "submit" if needs_service else "run"]
     words += [f"./{model}" if model.startswith("-") else model] if model else []
     for name, values in flags.items():

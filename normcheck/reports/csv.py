@@ -26,7 +26,7 @@ RUN_COLUMNS = (
     *("job_id", "name", "branch", "commit", "run_id", "target", "outcome", "suspect", "finished_at"),
     *Norms.model_fields,
     *("load_ms", "prepare_ms", "first_ms", "p50_ms", "p90_ms", "p99_ms", "peak_memory_mb", "ratio", "message"),
-    *("dataset", *METRIC_COLUMNS, *SPEED_COLUMNS),
+    *("dataset", *METRIC_COLUMNS, *SPEED_COLUMNS, "project"),
 )
 _CHUNK = 2**16
 

@@ -6,7 +6,7 @@ key of job files, a field of the API's JSON and of its form, and a part of the c
 
 from typing import Annotated, Any, Literal, Self, TypeAlias, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, model_validator
 
 from normcheck.schema import codecs
 from normcheck.schema.flags import (
@@ -35,6 +35,10 @@ TARGET_METAVAR, _DECLARATION, _DERIVED = "RUNTIME:DEVICE", "NAME=float32[1,8]", 
 # Databases and terminals cannot be trusted with control characters.
 _PRINTABLE = r"^[^\x00-\x1f\x7f]*$"
 Text: TypeAlias = Annotated[str, Field(min_length=1, max_length=255, pattern=_PRINTABLE)]
+# A database's index holds it together with a name and a branch, so it is shorter than those.
+ProjectName: TypeAlias = Annotated[
+    str, StringConstraints(strip_whitespace=True, min_length=1, max_length=100, pattern=_PRINTABLE)
+]
 LabelValue: TypeAlias = Annotated[str, Field(max_length=255, pattern=_PRINTABLE)]
 TargetText: TypeAlias = Annotated[str, AfterValidator(lambda text: str(Target.parse(text)))]
 Side: TypeAlias = Annotated[int, Field(ge=1, le=16384)]
@@ -310,7 +314,7 @@ class Options(Request):
     baseline: Text | None = option(
         None, LATENCY, "BRANCH|COMMIT|JOB", "On the service: compare with that job's model.", codecs.UNLESS_EMPTY
     )
-    project: Text | None = option(
+    project: ProjectName | None = option(
         None,
         LABELS,
         "NAME",

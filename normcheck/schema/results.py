@@ -136,7 +136,7 @@ class Comparison(Document):
     high: float
     confidence: float = Field(description="That the true ratio lies from `low` to `high`, at whichever pair it stops.")
     margin: float
-    ratios: list[float] = Field(description="One for each pair, in the order measured.")
+    ratios: list[float] = Field(description="One for each pair, in the order measured. None if the sides are the same.")
     base_p50_ms: float
     candidate_p50_ms: float
     base_model: str = Field(description="Its file name.")
@@ -462,9 +462,14 @@ class JobHeader(Document):
     id: str
     state: State
     verdict: Verdict | None = None
+    project: str | None = Field(default=None, description="On the service, every job has one.")
+    repository: str | None = None
     name: str
     branch: str | None = None
     commit: str | None = None
+    dirty: bool = Field(default=False, description="Its checkout had uncommitted changes, so it is no baseline.")
+    token_id: str | None = Field(default=None, description="Of the token that sent it.")
+    token_name: str | None = None
     labels: dict[str, str] = {}
     reference: str | None = Field(default=None, description="Null when the job needs none.")
     created_at: datetime

@@ -84,7 +84,7 @@ def test_which_runs_are_variants_of_a_model(service):
         return add(service, name, found, target, model=file(model), **fields)
 
     def found(job, labelled=True):
-        listed = metrics.variants(service.database, job.spec, "variants", "top1", labelled=labelled, most=50)
+        listed = metrics.variants(service.database, job, "variants", "top1", labelled=labelled, most=50)
         return [variant.run_id for variant in reversed(listed)]
 
     original = {"reference_model": file("0", "float.onnx")}

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-from normcheck_cli.revision import find_revision
+from normcheck_cli.revision import find_checkout, find_revision
 from support import models
 from support.running import cli
 from support.servers import program
@@ -54,6 +54,58 @@ def test_the_revision_from_git():
     assert find_revision() == ("team/topic", commit)
     git("checkout", "--detach")
     assert find_revision() == (None, commit)
+
+
+def test_the_repository_and_uncommitted_changes_from_git(monkeypatch):
+    assert find_checkout().repository is None
+    git("init", "--initial-branch", "trunk", "net")
+    Path("net/deep").mkdir()
+    monkeypatch.chdir("net/deep")
+    assert find_checkout().repository == "net"
+    git("remote", "add", "origin", "nowhere")
+    for address in (
+        "https://me:se/cr@t@git.example.invalid:8443/acme/ml/net.git/",
+        "ssh://git@git.example.invalid:22/acme/ml/net",
+        "git@git.example.invalid:acme/ml/net.git",
+    ):
+        git("remote", "set-url", "origin", address)
+        assert find_checkout().repository == "acme/ml/net", address
+    Path("tracked").write_text("1")
+    git("add", "tracked")
+    git("commit", "-m", "first")
+    git("symbolic-ref", "refs/remotes/origin/HEAD", "refs/remotes/origin/trunk")
+    Path("report.json").write_text("{}")
+    assert (find_checkout().dirty, find_checkout().default_branch) == (False, "trunk")
+    Path("tracked").write_text("2")
+    assert find_checkout().dirty
+    for name, value in {"GITHUB_SHA": "c", "GITHUB_REPOSITORY": "us/net", "GITHUB_HEAD_REF": "topic"}.items():
+        monkeypatch.setenv(name, value)
+    assert find_checkout().model_dump(exclude_defaults=True) == {"repository": "us/net", "pull_request": True}
+
+
+def test_a_checkouts_jobs_go_to_its_project_and_are_cancelled_there(embedded):
+    git("init", "--initial-branch", "main")
+    git("remote", "add", "origin", "git@git.example.invalid:acme/vision.git")
+    model = models.two_outputs(Path("net.onnx"))
+    git("add", "net.onnx")
+    git("commit", "-m", "first")
+    models.save(model, "(float[2] x) => (float[2] y) { y = Relu(x) }")
+    flags = ["--target", "openvino:npu", "--queue-timeout", 0, "--json", "-"]
+    job = json.loads(cli("submit", model, *flags, NORMCHECK_URL=embedded.url).stdout)
+    assert (job["project"], job["branch"], job["dirty"]) == ("acme/vision", "main", True)
+
+    def states(*words, code=0):
+        done = cli("cancel", *words, NORMCHECK_URL=embedded.url)
+        assert done.returncode == code, done.stderr
+        return [embedded.get(one)["state"] for one in waiting]
+
+    waiting = [
+        embedded.submit(model, "openvino:npu", project=project, branch=branch, queue_timeout=600)
+        for project, branch in (("acme/vision", "topic"), ("acme/vision", "other"), ("acme/speech", "topic"))
+    ]
+    assert states("--branch", "", code=2) == states("0" * 32, code=2) == states("--all", "--dry-run") == ["queued"] * 3
+    assert states("--branch", "topic") == ["cancelled", "queued", "queued"]
+    assert states(waiting[1]["id"], f"{embedded.url}/ui/jobs/{waiting[2]['id']}") == ["cancelled"] * 3
 
 
 MERGE_REQUEST = "CI_COMMIT_SHA=c CI_MERGE_REQUEST_SOURCE_BRANCH_NAME=main CI_MERGE_REQUEST_PROJECT_PATH=us/net"
@@ -154,10 +206,11 @@ def act(step="check", **inputs):
 def test_the_action_fails_with_the_model_and_expands_nothing():
     model = models.two_outputs(Path("-a $(touch b).onnx"))
     args = "--time 0 --no-diagnose\n--label 'note=$HOME and *'"
-    done, outputs = act(model=str(model), targets=f"onnxruntime:cpu\n{WRONG}\n", args=args)
+    done, outputs = act(model=str(model), targets=f"onnxruntime:cpu\n{WRONG}\n", args=args, project="$HOME")
     assert (done.returncode, outputs["verdict"]) == (1, "fail"), done.stderr
     job = json.loads(Path(outputs["reports"], "job.json").read_text())
     assert (job["name"], job["labels"], len(job["runs"])) == (model.name, {"note": "$HOME and *"}, 2)
+    assert job["project"] == "$HOME"
     assert "normcheck run './-a $(touch b).onnx'" in Path("summary").read_text()
 
 

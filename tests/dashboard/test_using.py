@@ -8,9 +8,10 @@ from playwright.sync_api import expect
 
 from normcheck_api.access.guard import COOKIE
 from support import models
-from support.browser import charts_drawn, poll, visiting
+from support.browser import charts_drawn, database_of, poll, visiting
 from support.running import eventually, is_gone, pids_in
 from support.servers import Lab
+from support.stored import result, store_job
 
 ADMIN = "an-admin-token-for-the-tests"
 DROP = """([name, bytes]) => {
@@ -62,6 +63,30 @@ def test_a_dropped_model_is_watched_to_its_end_with_no_reload(page, lab, pid_dir
     expect(page.get_by_role("link", name="History").last).to_be_focused()
     assert page.evaluate("window.neverReloaded")
     assert page.title().startswith("pass: dropped.onnx")
+
+
+def test_the_switch_chooses_a_project_and_links_and_filters_keep_it(page, lab):
+    odd = "b/<i>&co"
+    with database_of(lab) as database:
+        for project in ("a", odd, "hidden"):
+            store_job(database, f"model of {project}", {"onnxruntime:cuda": result()}, project=project)
+    wanted = {"name": "two", "role": "submit", "projects": ["a", odd]}
+    sign_in(page, lab.http.post("/tokens", json=wanted).json()["secret"], "/")
+    expect(page.locator("#matrix tbody th")).to_have_text(["model of a"])
+    page.locator("#switch summary").click()
+    expect(page.locator("#switch a")).to_have_text(["a", odd])
+    page.locator("#switch a").last.click()
+    expect(page.locator("#matrix tbody th")).to_have_text([f"model of {odd}"])
+    for step in (
+        page.locator("a.cell"),
+        page.get_by_role("link", name="Jobs"),
+        page.get_by_role("button", name="Filter"),
+    ):
+        with page.expect_navigation():
+            step.click()
+    expect(page.locator("#list tbody th")).to_have_text([f"model of {odd}"])
+    page.get_by_role("link", name="Submit").click()
+    expect(page.locator("[name=project]")).to_have_value(odd)
 
 
 def test_a_chain_is_submitted_in_the_order_of_its_rows(page, lab):

@@ -43,7 +43,9 @@ def check_named(run, name):
 
 def cli(*arguments, cwd=None, **environment):
     """The command in a process of its own: a fork that has done its imports, unless Python itself is set up anew."""
-    command, variables = [*NORMCHECK, *map(str, arguments)], os.environ | environment
+    # A job must not take its project and branch from this repository, nor be dirty while someone works on it.
+    outside_git = {} if cwd or not Path.cwd().is_relative_to(Path(__file__).parents[2]) else {"GIT_DIR": os.devnull}
+    command, variables = [*NORMCHECK, *map(str, arguments)], os.environ | outside_git | environment
     if any(name.startswith(("PYTHON", "LC_", "LANG")) for name in environment):
         return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=variables, timeout=200)
     with tempfile.TemporaryDirectory() as folder:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import secrets
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from normcheck.schema.service import NewToken, Role, Token
@@ -24,6 +25,17 @@ class Caller:
     token_id: str | None
     name: str
     role: Role
+    # Those that its token is bound to. None if it sees all.
+    projects: tuple[str, ...] | None = None
+
+    def sees(self, project: str) -> bool:
+        return self.projects is None or project in self.projects
+
+    def within(self, project: str | None) -> list[str] | None:
+        """Give the projects that a list may draw on: the one that was asked for, or else all that the caller sees."""
+        if project:
+            return [project] if self.sees(project) else []
+        return None if self.projects is None else list(self.projects)
 
     def may(self, role: Role) -> bool:
         return self.role in (role, "admin") or (self.role, role) == ("submit", "read")
@@ -70,7 +82,7 @@ class Authenticator:
         token = tokens.find(self._database, sha256)
         if token is None:
             return None
-        caller = Caller(token.id, token.name, token.role)
+        caller = Caller(token.id, token.name, token.role, None if token.projects is None else tuple(token.projects))
         self._known[sha256] = (caller, asked_at + _FRESH_SECONDS)
         return caller
 
@@ -84,9 +96,10 @@ class Authenticator:
         caller, until = self._known.get(sha256, (None, 0))
         return caller if moment < until else None
 
-    def issue(self, name: str, role: Role) -> NewToken:
+    def issue(self, name: str, role: Role, projects: Iterable[str] | None = None) -> NewToken:
         secret, closes = _new_secret(), not self.needs_token()
-        token = tokens.create(self._database, name, role, _hashed(secret))
+        bound = None if projects is None else sorted(set(projects))
+        token = tokens.create(self._database, name, role, _hashed(secret), bound)
         if closes:
             time.sleep(_FRESH_SECONDS)
         return NewToken(**dict(token), secret=secret)

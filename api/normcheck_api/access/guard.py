@@ -62,6 +62,25 @@ _LISTED: dict[Need, list[str]] = {
 _PATTERNS = [
     (method, compile_path(path)[0], need) for need, routes in _LISTED.items() for method, path in map(str.split, routes)
 ]
+# The routes that keep projects apart. A token that is bound to projects is refused on every other.
+_PER_PROJECT = [
+    (method, compile_path(path)[0])
+    for method, paths in {
+        "GET": """
+            /projects /jobs /jobs/{id} /jobs/{id}/junit.xml /jobs/{id}/summary.md /jobs/{id}/runs.csv /runs.csv
+            /runs/{id}/reproducer.zip /series /series/{id} /series/{id}/points.csv /blobs/{sha256} /workers
+            / /ui/jobs /ui/jobs/{id} /ui/runs/{id} /ui/runs/{id}/variants /ui/history /ui/compare /ui/fleet /ui/submit
+        """,
+        "POST": "/jobs /jobs/{id}/cancel /ui/jobs/{id}/rerun",
+        "PUT": "/blobs/{sha256}",
+    }.items()
+    for path in paths.split()
+]
+
+
+def _keeps_projects_apart(method: str, path: str) -> bool:
+    method = "GET" if method == "HEAD" else method
+    return any(listed == method and pattern.match(path) for listed, pattern in _PER_PROJECT)
 
 
 def need_of(method: str, path: str) -> Need:
@@ -122,6 +141,8 @@ class Guard:
             await run_in_threadpool(self._check_blob, caller, method, path.removeprefix("/blobs/"))
         elif not caller.may(need):
             raise HTTPException(403, f"this needs the role {need}, and the token {caller.name!r} has {caller.role}.")
+        elif caller.projects is not None and not _keeps_projects_apart(method, path):
+            raise HTTPException(403, f"the token {caller.name!r} is bound to projects, and cannot use this address.")
         elif need == "worker" and caller.token_id:
             worker_id = path.split("/")[2]
             if self._owners.get(worker_id) != caller.token_id:

@@ -21,6 +21,14 @@ _MOST_REMEMBERED = 10_000
 _RESERVE_BYTES = 256 * 2**20
 
 
+class MissingBlobError(InputError):
+    def __init__(self, file: File) -> None:
+        super().__init__(
+            f"{file.filename} has not been uploaded, or was removed as too old or damaged. "
+            f"Submit the job again with its files, or PUT it to /blobs/{file.sha256} first."
+        )
+
+
 class BlobStore(BlobFolder):
     """The service's store of blobs.
 
@@ -92,10 +100,7 @@ class BlobStore(BlobFolder):
     def _required_size(self, file: File) -> int:
         size = self.size(file.sha256)
         if size is None:
-            raise InputError(
-                f"{file.filename} has not been uploaded, or was removed as too old or damaged. "
-                f"Submit the job again with its files, or PUT it to /blobs/{file.sha256} first."
-            )
+            raise MissingBlobError(file)
         return size
 
     def _is_held(self, sha256: str, size: int) -> bool:

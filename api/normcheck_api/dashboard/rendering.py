@@ -3,7 +3,9 @@
 import gzip
 import hashlib
 import logging
+import shlex
 from collections.abc import Callable, Coroutine
+from functools import partial
 from typing import Any
 from urllib.parse import urlencode
 
@@ -61,7 +63,7 @@ _templates.globals.update(
     version=normcheck.__version__,
     MEANINGS=wording.MEANINGS,
 )
-_templates.filters.update(wording.FILTERS)
+_templates.filters.update(wording.FILTERS, shell_word=shlex.quote)
 
 
 def render(request: Request, template: str, *, status: int = 200, tag: str | None = None, **values: object) -> Response:
@@ -69,8 +71,10 @@ def render(request: Request, template: str, *, status: int = 200, tag: str | Non
 
     Without a `tag` from `unless_unchanged`, the page's own text tells whether it has changed.
     """
-    caller = getattr(request.state, "caller", None)
-    text = _templates.get_template(template).render(values, request=request, viewer=caller)
+    caller, switch = getattr(request.state, "caller", None), getattr(request.state, "switch", None)
+    # A page's link to another page keeps the project.
+    in_project = {"switch": switch, "page_link": partial(link, project=switch and switch.in_links)}
+    text = _templates.get_template(template).render(values | in_project, request=request, viewer=caller)
     body = text.encode(errors="replace")
     headers = _HEADERS | {"ETag": tag or _tag(body)}
     if status == 200 and request.headers.get("if-none-match") == headers["ETag"]:

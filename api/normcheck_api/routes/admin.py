@@ -2,11 +2,11 @@
 
 from fastapi import APIRouter, HTTPException, Response
 
-from normcheck.errors import InputError
+from normcheck.errors import InputError, suggest
 from normcheck.schema.service import NewToken, PruneReport, PruneRequest, Token, TokenList, TokenRequest
 from normcheck_api import pruning
 from normcheck_api.routes import TheService, problems
-from normcheck_api.store import tokens
+from normcheck_api.store import projects, tokens
 
 router = APIRouter()
 
@@ -19,7 +19,7 @@ def create_token(wanted: TokenRequest, response: Response, service: TheService) 
     if wanted.role != "admin" and not service.authenticator.needs_token():
         raise HTTPException(409, "the first token closes the service, so it must have the role admin.")
     response.headers["Cache-Control"] = "no-store"
-    return service.authenticator.issue(wanted.name, wanted.role)
+    return service.authenticator.issue(wanted.name, wanted.role, wanted.projects)
 
 
 @router.get("/tokens", tags=["tokens"])
@@ -39,7 +39,11 @@ def revoke_token(token_id: str, service: TheService) -> Token:
 @router.post("/prune", tags=["retention"])
 def prune(asked: PruneRequest, service: TheService) -> PruneReport:
     """Cut old jobs down to their summaries, and remove the blobs that no other job and no baseline needs."""
-    days = service.settings.retention_days if asked.days is None else asked.days
-    if days is None:
+    settings, project = service.settings, asked.project
+    if project and project not in (known := projects.default_branches(service.database, None)):
+        raise InputError(f"there is no project {project!r}: {suggest(project, sorted(known))}")
+    usual = settings.project_retention_days.get(project or "", settings.retention_days)
+    days = usual if asked.days is None else asked.days
+    if days is None and (project or not settings.project_retention_days):
         raise InputError("the service has no NORMCHECK_RETENTION_DAYS. Say how many days to keep, as --days 90.")
-    return pruning.prune(service, days, dry_run=asked.dry_run)
+    return pruning.prune(service, days, dry_run=asked.dry_run, project=project)

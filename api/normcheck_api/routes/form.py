@@ -21,6 +21,8 @@ from normcheck.plan.flags import JobFlags
 from normcheck.schema.spec import FILE_FLAGS, FLAGS, CustomOp, File, JobSpec, ModelFiles, TensorFile
 from normcheck.tensors.extent import least_elements
 from normcheck.tensors.read import read_tensors
+from normcheck_api.access import sight
+from normcheck_api.access.authenticator import ANYONE, Caller
 from normcheck_api.access.body import MIB
 from normcheck_api.access.limits import check_targets
 from normcheck_api.service import Service
@@ -55,7 +57,7 @@ async def read_form(request: Request) -> AsyncIterator[FormData]:
         await form.close()
 
 
-def spec_from_form(form: FormData, service: Service) -> JobSpec:
+def spec_from_form(form: FormData, service: Service, caller: Caller = ANYONE) -> JobSpec:
     texts, uploads = _sort(form)
     check_targets(texts.get("target", []), service.settings)
     if sum(len(text) for values in texts.values() for text in values) > (most := service.settings.max_request_mb) * MIB:
@@ -69,7 +71,7 @@ def spec_from_form(form: FormData, service: Service) -> JobSpec:
     files = {key: [file for its, file in stored if its == key] for key in FILE_FLAGS if key not in _OF_ORIGINALS}
     given: dict[str, Any] = {key: own if FLAGS[key].many else next(iter(own), None) for key, own in files.items()}
     if url:
-        given["model"], fetched = fetch_model(service, Url(url), sha256, given["config"], targets)
+        given["model"], fetched = fetch_model(service, Url(url), sha256, given["config"], targets, caller)
         given["external_data"] += fetched
     if sha256 and sha256 != (model := given["model"]).sha256:
         raise InputError(f"{model.filename} has SHA-256 {model.sha256}, not {sha256}.")
@@ -78,7 +80,9 @@ def spec_from_form(form: FormData, service: Service) -> JobSpec:
     given |= {"target": targets, "base_target": flags.value("base_target"), "inputs": None, "expected": None}
     spec = JobSpec.of(options, given, _originals([one for one in stored if one[0] in _OF_ORIGINALS], service))
     tensors = {side: [_tensor_file(file, spec, service) for file in files[side]] for side in ("inputs", "expected")}
-    return spec.model_copy(update=tensors)
+    spec = spec.model_copy(update=tensors)
+    sight.note_upload(service.database, caller, {file.sha256 for file in spec.files()})
+    return spec
 
 
 def _sort(form: FormData) -> tuple[dict[str, list[str]], list[tuple[str, UploadFile]]]:
@@ -188,7 +192,7 @@ def _takes_name(file: TensorFile, path: Path, most_elements: int) -> bool:
 
 
 def fetch_model(
-    service: Service, url: Url, sha256: str | None, config: File | None, targets: list[str]
+    service: Service, url: Url, sha256: str | None, config: File | None, targets: list[str], caller: Caller = ANYONE
 ) -> tuple[File, list[File]]:
     """Download a model and its external data into the service's store, only from hosts that its operator listed."""
 
@@ -221,7 +225,7 @@ def fetch_model(
         assert found
         return File(filename=filename, sha256=found[0])
 
-    known = sha256 and service.blobs.has(sha256)
+    known = sha256 and not sight.hidden_blobs(service.database, caller, [sha256]) and service.blobs.has(sha256)
     model = File(filename=url.name, sha256=sha256) if sha256 and known else get(url, url.name, main=True)
     with service.blobs.lend_files([model]) as locate:
         locations = read(locate(model))

@@ -6,7 +6,7 @@ from fastapi import APIRouter, HTTPException, Query
 from pydantic import BaseModel, ConfigDict, Field
 
 from normcheck_api.history import History, SeriesPage
-from normcheck_api.routes import TheService, problems
+from normcheck_api.routes import TheCaller, TheService, problems
 from normcheck_api.store import series
 
 router = APIRouter(tags=["history"])
@@ -21,6 +21,7 @@ class _Paged(BaseModel):
 
 
 class SeriesFilter(_Paged):
+    project: str | None = None
     name: str | None = Field(default=None, description="The model's name.")
     target: str | None = None
     job: str | None = Field(default=None, description="The series of this job's runs.")
@@ -34,18 +35,21 @@ class PointFilter(_Paged):
 
 
 @router.get("/series")
-def list_series(service: TheService, wanted: Annotated[SeriesFilter, Query()]) -> SeriesPage:
+def list_series(service: TheService, caller: TheCaller, wanted: Annotated[SeriesFilter, Query()]) -> SeriesPage:
     """List the series.
 
-    A series is the runs of one model name, with the same inputs, on one target and one kind of hardware.
+    A series is the runs of one model name in one project, with the same inputs, on one target and one kind of hardware.
     """
-    return series.page(service.database, after=wanted.cursor, **wanted.model_dump(exclude={"cursor"}))
+    filters = wanted.model_dump(exclude={"cursor", "project"})
+    return series.page(service.database, after=wanted.cursor, within=caller.within(wanted.project), **filters)
 
 
 @router.get("/series/{series_id}", responses=_NO_SUCH_SERIES)
-def get_series(series_id: str, service: TheService, wanted: Annotated[PointFilter, Query()]) -> History:
+def get_series(
+    series_id: str, service: TheService, caller: TheCaller, wanted: Annotated[PointFilter, Query()]
+) -> History:
     """Give a series' newest runs, the lasting shifts among them, and what changed at each."""
-    found = series.history(service.database, series_id, wanted.branch, wanted.cursor, wanted.limit)
+    found = series.history(service.database, series_id, wanted.branch, wanted.cursor, wanted.limit, caller.projects)
     if found is None:
         raise HTTPException(404, f"there is no series {series_id!r}. GET /series lists them.")
     return found

@@ -10,7 +10,7 @@ from pydantic_core import from_json
 from normcheck.errors import InputError, explain, suggest
 from normcheck.schema.codecs import split_label
 from normcheck.schema.results import Job, Outcome, State, Verdict
-from normcheck.schema.service import JobPage
+from normcheck.schema.service import Checkout, JobPage
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
 from normcheck_api.access.limits import check_targets
@@ -48,6 +48,7 @@ _BODY = {
 async def submit_job(
     request: Request,
     response: Response,
+    checkout: Annotated[Checkout, Query()],
     idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
 ) -> Job:
     """Queue one run for each target. The same Idempotency-Key with the same request gives the same job."""
@@ -55,19 +56,21 @@ async def submit_job(
     service, caller = request.app.state.service, request.state.caller
     spec = await _read_spec(request, service)
     try:
-        job = await run_in_threadpool(service.submit, spec, idempotency_key, caller)
+        job = await run_in_threadpool(service.submit, spec, idempotency_key, caller, checkout)
     except jobs.KeyReusedError as error:
         raise HTTPException(409, str(error)) from None
     except jobs.QueueFullError as error:
         raise HTTPException(429, str(error), {"Retry-After": "5"}) from None
     response.headers["Location"] = f"/jobs/{job.id}"
-    return _with_links(request, job)
+    return with_links(request, job)
 
 
 @router.get("/jobs")
 def list_jobs(
     request: Request,
     service: TheService,
+    caller: TheCaller,
+    project: Annotated[str | None, Query(description="Default: all that the token can see.")] = None,
     state: State | None = None,
     verdict: Verdict | None = None,
     name: str | None = None,
@@ -80,10 +83,11 @@ def list_jobs(
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
 ) -> JobPage:
     """List the jobs that match, newest first."""
-    known = [*(jobs.JobFilter.model_fields.keys() - {"labels"}), "label", "cursor", "limit"]
+    known = [*(jobs.JobFilter.model_fields.keys() - {"labels", "projects"}), "project", "label", "cursor", "limit"]
     for key in request.query_params.keys() - known:
         raise InputError(f"unknown filter {key!r}: {suggest(key, sorted(known))}")
     wanted = jobs.JobFilter(
+        projects=caller.within(project),
         state=state,
         verdict=verdict,
         name=name,
@@ -104,6 +108,8 @@ async def get_job(
     wait: Annotated[float, Query(ge=0, le=_LONGEST_WAIT, description="Seconds to wait for the job to end.")] = 0,
 ) -> Job:
     if wait:
+        if request.state.caller.projects is not None:  # or the wait would tell that another project has this job
+            await run_in_threadpool(load_job, request, service, job_id)
         await request.app.state.long_polls.wait(job_id, wait, request.is_disconnected)
     return await run_in_threadpool(load_job, request, service, job_id)
 
@@ -116,13 +122,14 @@ def cancel_job(job_id: str, request: Request, service: TheService, caller: TheCa
 
 
 def load_job(request: Request, service: TheService, job_id: str) -> Job:
-    job = jobs.get(service.database, job_id)
+    """Read a job that the request's token may see."""
+    job = jobs.get(service.database, job_id, request.state.caller.projects)
     if job is None:
         raise HTTPException(404, f"there is no job {job_id!r}.")
-    return _with_links(request, job)
+    return with_links(request, job)
 
 
-def _with_links(request: Request, job: Job) -> Job:
+def with_links(request: Request, job: Job) -> Job:
     for run in job.runs:
         if run.diagnosis and run.diagnosis.command:
             run.diagnosis.reproducer = str(request.url_for("get_reproducer", run_id=run.id))
@@ -141,7 +148,7 @@ async def _read_spec(request: Request, service: Service) -> JobSpec:
             return JobSpec.model_validate_json(body)
         if kind == "multipart/form-data":
             async with read_form(request) as form:
-                return await run_in_threadpool(spec_from_form, form, service)
+                return await run_in_threadpool(spec_from_form, form, service, request.state.caller)
     except ValidationError as error:
         raise InputError(explain(error.errors()[:_MOST_ERRORS])) from None
     raise HTTPException(415, "send multipart/form-data (curl -F), or JSON with Content-Type: application/json.")

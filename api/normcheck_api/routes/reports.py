@@ -15,7 +15,7 @@ from normcheck.schema.codecs import split_label
 from normcheck.schema.results import Job, Outcome
 from normcheck.schema.targets import Target
 from normcheck_api.history import History, Point
-from normcheck_api.routes import TheService, problems
+from normcheck_api.routes import TheCaller, TheService, problems
 from normcheck_api.routes.history import get_series
 from normcheck_api.routes.jobs import load_job
 from normcheck_api.store import jobs
@@ -28,6 +28,7 @@ TheJob = Annotated[Job, Depends(load_job)]
 class RunFilter(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
+    project: str | None = None
     name: str | None = None
     branch: str | None = None
     commit: str | None = None
@@ -61,10 +62,11 @@ def get_job_csv(job: TheJob) -> Response:
 
 
 @router.get("/runs.csv", responses=_answers(_CSV))
-def export_runs(service: TheService, asked: Annotated[RunFilter, Query()]) -> Response:
+def export_runs(service: TheService, caller: TheCaller, asked: Annotated[RunFilter, Query()]) -> Response:
     """Every run that matches, oldest first."""
     wanted = jobs.JobFilter(
-        **asked.model_dump(exclude={"target", "label"}),
+        **asked.model_dump(exclude={"target", "label", "project"}),
+        projects=caller.within(asked.project),
         target=str(Target.parse(asked.target)) if asked.target else None,
         labels=[split_label(text) for text in asked.label],
     )
@@ -73,8 +75,8 @@ def export_runs(service: TheService, asked: Annotated[RunFilter, Query()]) -> Re
 
 @router.get("/series/{series_id}/points.csv", responses=_answers(_CSV, "series"))
 def get_series_csv(history: Annotated[History, Depends(get_series)]) -> Response:
-    columns = [*(name for name in Point.model_fields if name not in ("metrics", *SPEED_COLUMNS))]
-    columns += [*METRIC_COLUMNS, *SPEED_COLUMNS]
+    last = [*SPEED_COLUMNS, "commit_order"]
+    columns = [*(name for name in Point.model_fields if name not in ("metrics", *last)), *METRIC_COLUMNS, *last]
     return _streamed(csv_chunks(columns, (dict(point) | metric_cells(point.metrics) for point in history.points)))
 
 

@@ -24,7 +24,8 @@ from normcheck.schema.fleet import (
     WorkerOffer,
     are_compatible,
 )
-from normcheck_api.routes import TheService, problems
+from normcheck_api.access import sight
+from normcheck_api.routes import TheCaller, TheService, problems
 from normcheck_api.service import Service
 from normcheck_api.store import expectations, faults, queue, totals, workers
 
@@ -37,9 +38,10 @@ _INCOMPATIBLE = problems({409: "The worker's version does not suit the service's
 
 
 @router.get("/workers")
-def list_workers(service: TheService) -> WorkerList:
+def list_workers(service: TheService, caller: TheCaller) -> WorkerList:
     """Each worker's device, versions and state, and the queued runs of each target."""
-    return WorkerList(workers=workers.list_all(service.database), backlog=totals.backlog(service.database))
+    fleet = sight.workers_for(service.database, caller, workers.list_all(service.database))
+    return WorkerList(workers=fleet, backlog=sight.backlog_for(caller, totals.backlog(service.database)))
 
 
 @router.post("/workers/{worker_id}/drain", responses=_UNKNOWN)

@@ -4,30 +4,38 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, Select, func, select
+from sqlalchemy import ColumnElement, Connection, Row, Select, and_, func, select
 
 from normcheck.errors import InputError
+from normcheck.schema.options import DEFAULT_PROJECT
 from normcheck.schema.spec import Base, Feeding, File, JobSpec
+from normcheck_api.store import commits
 from normcheck_api.store.database import Database
-from normcheck_api.store.schema import jobs
+from normcheck_api.store.jobs import Filing
+from normcheck_api.store.schema import jobs, projects
 
-_SHORTEST_COMMIT = 7
+_USUAL_DEFAULT_BRANCHES = ("main", "master")
 
 
-def resolve(database: Database, spec: JobSpec, is_stored: Callable[[str], bool]) -> JobSpec:
+def resolve(
+    database: Database, spec: JobSpec, is_stored: Callable[[str], bool], filing: Filing | None = None
+) -> JobSpec:
     """Fill in `base`. With no such job it is left empty, and each run then ends inconclusive and says why."""
     if spec.baseline is None:
         return spec
-    asked = spec.base or Base()
+    asked, filing = spec.base or Base(), filing or Filing.of(spec)
     # A base that names its job is an earlier answer from here, in a job that is run again.
     if asked.model and not asked.job:
         raise InputError("--baseline and --base-model both name the base. Keep one.")
     # A job that only measures may follow another such job. One that checks needs a base that was checked.
     good = jobs.c.verdict.in_(["pass"] if spec.checks else ["pass", "measured"])
-    newest = select(jobs.c.id, jobs.c.spec).where(good).order_by(jobs.c.number.desc()).limit(1)
+    newest = select(jobs.c.id, jobs.c.spec).where(good, commits.IS_TRUSTED).order_by(*commits.NEWEST_FIRST).limit(1)
+    homes = [jobs.c.project == filing.project]
+    if filing.former_sender:
+        homes.append(and_(jobs.c.project == DEFAULT_PROJECT, jobs.c.token_id == filing.former_sender))
     with database.read() as connection:
-        answers = (connection.execute(newest.where(one)).first() for one in _readings(spec.baseline, spec.model_name))
-        job = next(filter(None, answers), None)
+        readings = (one for home in homes for one in _readings(connection, home, spec.baseline, spec.model_name))
+        job = next(filter(None, (connection.execute(newest.where(one)).first() for one in readings)), None)
     base = _as_base(job, asked.target, with_feeding=bool(spec.dataset)) if job else None
     return spec.model_copy(update={"base": base if base and all(is_stored(f.sha256) for f in _files(base)) else None})
 
@@ -52,19 +60,30 @@ def files_to_keep(job: Row[Any, Any]) -> list[File]:
 
 def current() -> Select[Any]:
     """Select the id and branch of the jobs that a branch can lead to. Retention keeps their files."""
-    good = select(func.max(jobs.c.number)).where(jobs.c.verdict.in_(["pass", "measured"]))
-    newest = good.group_by(jobs.c.name, jobs.c.branch, jobs.c.verdict).correlate(None)
-    return select(jobs.c.id, jobs.c.branch).where(jobs.c.number.in_(newest))
+    alike = (jobs.c.project, jobs.c.name, jobs.c.branch, jobs.c.verdict)
+    rank = func.row_number().over(partition_by=alike, order_by=commits.NEWEST_FIRST).label("rank")
+    good = select(jobs.c.number, rank).where(jobs.c.verdict.in_(["pass", "measured"]), ~jobs.c.dirty)
+    ranked = good.where(commits.IS_TRUSTED).subquery()
+    return select(jobs.c.id, jobs.c.branch).where(jobs.c.number.in_(select(ranked.c.number).where(ranked.c.rank == 1)))
 
 
-def _readings(baseline: str, name: str) -> Iterator[ColumnElement[bool]]:
+def _readings(
+    connection: Connection, home: ColumnElement[bool], baseline: str, name: str
+) -> Iterator[ColumnElement[bool]]:
     """Give a condition for each thing that a baseline's text may mean, the most exact first."""
-    yield jobs.c.id == baseline
-    same_model = jobs.c.name == name
+    yield home & (jobs.c.id == baseline)
+    same_model = home & (jobs.c.name == name)
     for branch in dict.fromkeys([baseline, re.sub("^(refs/heads/|(refs/remotes/)?origin/)", "", baseline)]):
-        yield same_model & (jobs.c.branch == branch)
-    yield same_model & (jobs.c.commit == baseline)
-    if re.fullmatch(f"[0-9a-f]{{{_SHORTEST_COMMIT},64}}", commit := baseline.lower()):
-        # Either side may be abbreviated.
-        shorter = [commit[:length] for length in range(_SHORTEST_COMMIT, len(commit))]
-        yield same_model & (jobs.c.commit.startswith(commit) | jobs.c.commit.in_(shorter))
+        yield same_model & commits.is_on_branch(branch)
+    # An experiment can carry the commit that it branched off at. So a commit means its jobs on one branch: the default
+    # branch if it ran there, or else the first on which it did.
+    of_commit = same_model & commits.is_commit(baseline)
+    seen = select(jobs.c.branch, projects.c.default_branch).join_from(jobs, projects, projects.c.name == jobs.c.project)
+    found = connection.execute(seen.where(of_commit, ~jobs.c.dirty).order_by(jobs.c.commit_order)).all()
+    on_default = [one for one in found if one.branch in _default_branches(one.default_branch)]
+    for first in (on_default or found)[:1]:
+        yield of_commit & commits.is_on_branch(first.branch)
+
+
+def _default_branches(named: str | None) -> tuple[str, ...]:
+    return (named,) if named else _USUAL_DEFAULT_BRANCHES

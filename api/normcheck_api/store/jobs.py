@@ -4,7 +4,8 @@ import time
 import uuid
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import chain
 from typing import Any
@@ -17,15 +18,26 @@ from normcheck.reports.csv import METRIC_COLUMNS, RUN_COLUMNS, metric_cells
 from normcheck.schema.fleet import WorkerOffer, can_serve, needs
 from normcheck.schema.options import DEFAULT_PROJECT
 from normcheck.schema.results import Attempt, Job, Outcome, Run, State, Verdict
-from normcheck.schema.service import JobPage, JobSummary, RunSummary
+from normcheck.schema.service import Checkout, JobPage, JobSummary, RunSummary
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
-from normcheck_api.store import metrics, places, queue
+from normcheck_api.store import commits, grants, metrics, places, projects, queue
 from normcheck_api.store.database import Database, clock
-from normcheck_api.store.schema import attempts, dataset_runs, expectations, has_label, job_labels, jobs, runs, workers
+from normcheck_api.store.schema import (
+    attempts,
+    dataset_runs,
+    expectations,
+    has_label,
+    job_labels,
+    jobs,
+    runs,
+    tokens,
+    workers,
+)
 
 _INSERT_RUNS = insert(runs)
-_HEADER = [jobs.c[name] for name in JobSummary.model_fields if name in jobs.c]
+_TOKEN_NAME = select(tokens.c.name).where(tokens.c.id == jobs.c.token_id).scalar_subquery().label("token_name")
+_HEADER = [*(jobs.c[name] for name in JobSummary.model_fields if name in jobs.c), _TOKEN_NAME]
 _RUN_FIELDS = [name for name in RunSummary.model_fields if name != "metrics"]
 _LABELS_OF = select(job_labels).where(job_labels.c.job_id.in_(bindparam("jobs")))
 _RUNS_OF = (
@@ -51,7 +63,24 @@ class KeyReusedError(Exception):
     """The idempotency key belongs to a different request."""
 
 
+@dataclass(frozen=True)
+class Filing:
+    """Where the service has put a job."""
+
+    project: str
+    checkout: Checkout = field(default_factory=Checkout)
+    # This token's jobs of the model in the default project are its baselines, until the project has its own.
+    former_sender: str | None = None
+    # The job that this one repeats.
+    rerun_of: str | None = None
+
+    @classmethod
+    def of(cls, spec: JobSpec) -> "Filing":
+        return cls(spec.project or DEFAULT_PROJECT)
+
+
 class JobFilter(BaseModel):
+    projects: list[str] | None = None
     state: State | None = None
     verdict: Verdict | None = None
     name: str | None = None
@@ -103,15 +132,19 @@ def create(
     admit: Callable[[Connection], None] = lambda connection: None,
     of_files: frozenset[str] = frozenset(),
     of_expectation: frozenset[str] | None = None,
+    filing: Filing | None = None,
 ) -> Job:
     """Store a job and queue its runs, and its expectation if there are needs `of_expectation`.
 
     `admit` may refuse the job, inside the transaction that would store it.
     """
+    filing = filing or Filing.of(spec)
     job = {
         "id": uuid.uuid4().hex,
         "state": "queued",
-        "project": spec.project or DEFAULT_PROJECT,
+        "project": filing.project,
+        "repository": filing.checkout.repository,
+        "dirty": filing.checkout.dirty,
         "name": spec.model_name,
         "branch": spec.branch,
         "commit": spec.commit,
@@ -127,7 +160,12 @@ def create(
     try:
         with database.write() as connection:
             admit(connection)
-            moment = connection.execute(_insert_job(connection.dialect.name), job).scalar_one()
+            place = _known_place(connection, spec, filing)
+            stored = job | {"commit_order": place or 0}
+            moment = connection.execute(_insert_job(connection.dialect.name), stored).scalar_one()
+            if place is None:
+                commits.put_last(connection, str(job["id"]))
+            _file(connection, spec, filing, token_id)
             if labels:
                 connection.execute(insert(job_labels), labels)
             rows = []
@@ -149,6 +187,34 @@ def create(
     return Job.model_validate({**job, "spec": spec, "labels": spec.labels, "created_at": moment, "runs": rows})
 
 
+def _known_place(connection: Connection, spec: JobSpec, filing: Filing) -> int | None:
+    """Give the job's place among its branch's commits, unless it brings something new."""
+    if filing.rerun_of:
+        place: int | None = connection.scalar(select(jobs.c.commit_order).where(jobs.c.id == filing.rerun_of))
+        return place
+    if spec.commit and not filing.checkout.dirty:
+        return commits.first_seen(connection, filing.project, spec.branch, spec.commit)
+    return None
+
+
+def _file(connection: Connection, spec: JobSpec, filing: Filing, token_id: str | None) -> None:
+    # Any number of repositories share the default project, so it takes no one's default branch.
+    is_shared = filing.project == DEFAULT_PROJECT
+    projects.record(connection, filing.project, None if is_shared else filing.checkout.default_branch)
+    grants.to_project(connection, filing.project, {file.sha256 for file in spec.files()})
+    if is_shared and not (spec.project or filing.checkout.repository) and (spec.branch or spec.commit):
+        projects.note_unfiled(connection, spec.model_name, token_id)
+
+
+def superseded_by(database: Database, job: Job) -> list[str]:
+    """List the queued jobs that a pull request's new job makes needless.
+
+    Teams that share the default project may share names too, so there only a token's own jobs count.
+    """
+    with database.read() as connection:
+        return commits.superseded_by(connection, job.id, same_token=job.project == DEFAULT_PROJECT)
+
+
 @cache
 def _insert_job(dialect: str) -> Executable:
     return insert(jobs).values(created_at=clock(dialect)).returning(jobs.c.created_at)
@@ -165,9 +231,11 @@ def find_by_key(database: Database, idempotency_key: str, spec: JobSpec) -> Job 
     return get(database, row.id) if row else None
 
 
-def get(database: Database, job_id: str) -> Job | None:
+def get(database: Database, job_id: str, within: Collection[str] | None = None) -> Job | None:
+    """Read a job. One that is not `within` these projects is not found."""
+    wanted = select(*_HEADER, jobs.c.spec).where(jobs.c.id == job_id, projects.among(jobs.c.project, within))
     with database.read() as connection:
-        row = connection.execute(select(*_HEADER, jobs.c.spec).where(jobs.c.id == job_id)).mappings().first()
+        row = connection.execute(wanted).mappings().first()
         if row is None:
             return None
         tried: dict[str, list[Attempt]] = defaultdict(list)
@@ -235,9 +303,9 @@ def export(database: Database, wanted: JobFilter) -> Iterator[dict[str, Any]]:
 
 def _conditions(wanted: JobFilter) -> tuple[list[ColumnElement[bool]], list[ColumnElement[bool]]]:
     """Turn a filter into the conditions on a job, and those on one of its runs."""
-    given = wanted.model_dump(exclude_none=True, exclude={"labels"})
+    given = wanted.model_dump(exclude_none=True, exclude={"labels", "projects"})
     of_job = [jobs.c[name] == value for name, value in given.items() if name in jobs.c]
-    of_job += [has_label(*label) for label in wanted.labels]
+    of_job += [projects.among(jobs.c.project, wanted.projects), *(has_label(*label) for label in wanted.labels)]
     return of_job, [runs.c[name] == value for name, value in given.items() if name not in jobs.c]
 
 

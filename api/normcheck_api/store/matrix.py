@@ -1,7 +1,7 @@
 """The latest run of each model on each target.
 
 A search through the runs would read all of them whenever a cell is empty. So each run that ends is noted once for every
-filter that can find it: no filter, its branch, each of its labels, and its branch with each label.
+filter that can find it in its project: no filter, its branch, each of its labels, and its branch with each label.
 """
 
 import hashlib
@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Select, case, func, select
 
+from normcheck.schema.options import DEFAULT_PROJECT
 from normcheck.schema.results import Outcome, State
+from normcheck_api.store import commits
 from normcheck_api.store.database import Database, upsert
 from normcheck_api.store.schema import OPEN, has_label, job_labels, jobs, latest_runs, metrics, runs
 
@@ -49,16 +51,19 @@ _RUNS = select(runs.c.job_id, runs.c.target, runs.c.id, *(runs.c[field] for fiel
 
 def record(connection: Connection, which: ColumnElement[bool]) -> None:
     """Note runs that have ended. A cancelled one says nothing about its model, and hides no earlier outcome."""
+    of_job = (jobs.c.project, jobs.c.name, jobs.c.branch, jobs.c.dirty)
     query = (
-        select(runs.c.number, runs.c.target, jobs.c.name, jobs.c.branch, job_labels.c.key, job_labels.c.value)
+        select(runs.c.number, runs.c.target, *of_job, job_labels.c.key, job_labels.c.value)
         .select_from(runs.join(jobs).outerjoin(job_labels))
         .where(which, runs.c.state == "finished")
         .order_by(runs.c.number)
     )
     newest = {
-        (_key(branch, label), _key(run.name, run.target)): run.number
+        (_scope(run.project, branch, label), _key(run.name, run.target)): run.number
         for run in connection.execute(query)
-        for branch, label in product({None, run.branch}, {None, run.key and (run.key, run.value)})
+        for branch, label in product(
+            {None, None if run.dirty else run.branch}, {None, run.key and (run.key, run.value)}
+        )
     }
     # In one order, so that two runs that end at once cannot deadlock.
     rows = [{"scope": scope, "cell": cell, "run_number": number} for (scope, cell), number in sorted(newest.items())]
@@ -72,18 +77,17 @@ def record(connection: Connection, which: ColumnElement[bool]) -> None:
         connection.execute(if_newer, rows)
 
 
-def cells(database: Database, branch: str | None, labels: Sequence[Label]) -> Cells:
-    wanted = [jobs.c.branch == branch] if branch else []
+def cells(database: Database, branch: str | None, labels: Sequence[Label], project: str = DEFAULT_PROJECT) -> Cells:
+    wanted = [jobs.c.project == project, *([commits.is_on_branch(branch)] if branch else [])]
     wanted += [has_label(*label) for label in labels]
     if len(labels) > 1:  # every set of labels would be too many to note
         search = select(func.max(runs.c.number)).join(jobs).where(runs.c.state == "finished", *wanted)
         newest = search.group_by(jobs.c.name, runs.c.target).correlate(None)
     else:
-        newest = select(latest_runs.c.run_number).where(latest_runs.c.scope == _key(branch, next(iter(labels), None)))
-    still_open = _RUNS.where(runs.c.state.in_(OPEN)).order_by(runs.c.state.desc())
-    if wanted:
-        its_job = select(jobs.c.id).where(jobs.c.id == runs.c.job_id, *wanted)
-        still_open = still_open.where(its_job.scalar_subquery().is_not(None))
+        scope = _scope(project, branch, next(iter(labels), None))
+        newest = select(latest_runs.c.run_number).where(latest_runs.c.scope == scope)
+    its_job = select(jobs.c.id).where(jobs.c.id == runs.c.job_id, *wanted).scalar_subquery()
+    still_open = _RUNS.where(runs.c.state.in_(OPEN), its_job.is_not(None)).order_by(runs.c.state.desc())
     with database.read() as connection:
         finished = _named(connection, _RUNS.where(runs.c.number.in_(newest)))
         coming = _named(connection, still_open.limit(_MOST_OPEN))
@@ -105,6 +109,11 @@ def _named(connection: Connection, chosen: Select[Any]) -> list[Cell]:
     return [
         Cell._make((names[row[1]], *row[2:-3], None if row[-1] is None else FirstMetric(*row[-3:]))) for row in rows
     ]
+
+
+def _scope(project: str, branch: str | None, label: Label | None) -> str:
+    """The default project is left out of the key, as it is in the rows that were stored before there were projects."""
+    return _key(branch, label) if project == DEFAULT_PROJECT else _key(branch, label, project)
 
 
 def _key(*parts: object) -> str:

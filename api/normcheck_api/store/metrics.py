@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 from sqlalchemy import Connection, Executable, bindparam, func, insert, or_, select
 
-from normcheck.schema.results import Outcome, RunResult
+from normcheck.schema.results import Job, Outcome, RunResult
 from normcheck.schema.service import MetricSummary
 from normcheck.schema.spec import Base, JobSpec, ModelFiles
 from normcheck_api.history import by_name, content
@@ -71,13 +71,13 @@ def has_dataset(connection: Connection, run_id: str) -> bool:
     return connection.scalar(_DATASET_RUN, {"run": run_id}) is not None
 
 
-def variants(database: Database, spec: JobSpec, key: str, name: str, *, labelled: bool, most: int) -> list[Variant]:
+def variants(database: Database, job: Job, key: str, name: str, *, labelled: bool, most: int) -> list[Variant]:
     """List the runs that a user of this job's model could choose among, newest first.
 
-    They have the metric `name` on the samples of `key`, and share with the job a name or a model, in any role. Each
-    model and target has its newest run that was timed, or else its newest.
+    They are in its project, have the metric `name` on the samples of `key`, and share with the job a name or a model,
+    in any role. Each model and target has its newest run that was timed, or else its newest.
     """
-    own = dataset_runs.c
+    own, spec = dataset_runs.c, job.spec
     family = {model_of(side) for side in (spec, spec.base, *spec.originals)} - {None}
     related = or_(
         jobs.c.name == spec.model_name, *(column.in_(family) for column in (own.model, own.original, own.base))
@@ -94,6 +94,7 @@ def variants(database: Database, spec: JobSpec, key: str, name: str, *, labelled
         select(runs.c.number, place.label("place"))
         .select_from(dataset_runs.join(runs).join(jobs).join(metrics))
         .where(own.key == key, related, metrics.c.name == name, metrics.c.labelled == labelled, ~runs.c.suspect)
+        .where(jobs.c.project == job.project)
         .subquery()
     )
     newest = select(ranked.c.number).where(ranked.c.place == 1).order_by(ranked.c.number.desc()).limit(most)

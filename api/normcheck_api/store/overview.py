@@ -49,10 +49,11 @@ def run_names(database: Database, run_ids: Collection[str]) -> dict[str, RunName
         return {row.id: RunName(*row[1:]) for row in connection.execute(query.where(runs.c.id.in_(run_ids)))}
 
 
-def paired_runs(database: Database, limit: int) -> list[PairedRun]:
+def paired_runs(database: Database, project: str, limit: int) -> list[PairedRun]:
     """List the runs that were paired comparisons, newest first."""
     columns = (runs.c.id, jobs.c.name, runs.c.target, runs.c.outcome, runs.c.finished_at, runs.c.result["comparison"])
-    newest = select(runs.c.number).where(runs.c.ratio.is_not(None)).order_by(runs.c.number.desc()).limit(limit)
+    paired = select(runs.c.number).join(jobs).where(runs.c.ratio.is_not(None), jobs.c.project == project)
+    newest = paired.order_by(runs.c.number.desc()).limit(limit)
     with database.read() as connection:
         numbers = connection.scalars(newest).all()
         query = select(*columns).join(jobs).where(runs.c.number.in_(numbers)).order_by(runs.c.number.desc())
@@ -63,9 +64,10 @@ def paired_runs(database: Database, limit: int) -> list[PairedRun]:
         ]
 
 
-def choices(database: Database) -> Choices:
-    """The branches and labels of recent jobs, for a filter to suggest."""
-    recent = select(jobs.c.id, jobs.c.branch).order_by(jobs.c.number.desc()).limit(_RECENT_JOBS).subquery()
+def choices(database: Database, project: str) -> Choices:
+    """The branches and labels of a project's recent jobs, for a filter to suggest."""
+    own = select(jobs.c.id, jobs.c.branch).where(jobs.c.project == project)
+    recent = own.order_by(jobs.c.number.desc()).limit(_RECENT_JOBS).subquery()
     query = select(recent.c.branch, job_labels.c.key, job_labels.c.value).distinct()
     with database.read() as connection:
         rows = connection.execute(query.outerjoin_from(recent, job_labels, job_labels.c.job_id == recent.c.id)).all()

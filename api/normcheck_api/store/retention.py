@@ -4,20 +4,29 @@ A blob's row is also the lock that orders its use and its removal.
 """
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Executable, Text, and_, cast, delete, func, select, update
+from sqlalchemy import ColumnElement, Connection, Executable, Text, and_, cast, delete, false, func, or_, select, update
 
 from normcheck.schema.results import OutputResult, RunResult
-from normcheck_api.store import baselines
+from normcheck_api.store import baselines, projects
 from normcheck_api.store.database import Database, allow_long_pauses, now, upsert
 from normcheck_api.store.schema import NORMS, blobs, comparisons, expectations, has_label, jobs, runs
 
 _JOBS_AT_ONCE = 50
 _LAYERS_KEPT = 10
+
+
+@dataclass(frozen=True)
+class Cutoffs:
+    """The moments before which jobs must have ended to be due."""
+
+    by_project: dict[str, datetime]
+    # For every other project. With none, their jobs stay.
+    others: datetime | None
 
 
 @dataclass(frozen=True)
@@ -56,17 +65,19 @@ def remove_blob(database: Database, sha256: str, unheld_at: datetime, remove_con
         return True
 
 
-def cutoff(database: Database, days: float) -> datetime:
+def cutoffs(database: Database, days_by_project: Mapping[str, float], days: float | None) -> Cutoffs:
     with database.read() as connection:
-        return now(connection) - timedelta(days=days)
+        moment = now(connection)
+    by_project = {project: moment - timedelta(days=own) for project, own in days_by_project.items()}
+    return Cutoffs(by_project, None if days is None else moment - timedelta(days=days))
 
 
-def count_due(database: Database, before: datetime) -> int:
+def count_due(database: Database, before: Cutoffs) -> int:
     with database.read() as connection:
         return connection.execute(select(func.count()).select_from(jobs).where(_due(before))).scalar_one()
 
 
-def prune_jobs(database: Database, before: datetime, after: int) -> Sequence[int]:
+def prune_jobs(database: Database, before: Cutoffs, after: int) -> Sequence[int]:
     """Cut a few old jobs down to summaries, so that no one waits long for a lock.
 
     Gives their numbers, of which the last is `after` next.
@@ -85,7 +96,7 @@ def prune_jobs(database: Database, before: datetime, after: int) -> Sequence[int
     return [job.number for job in found]
 
 
-def survey(database: Database, keeps_branch: Callable[[str], bool], as_if_before: datetime | None = None) -> Survey:
+def survey(database: Database, keeps_branch: Callable[[str], bool], as_if_before: Cutoffs | None = None) -> Survey:
     """Find the blobs that no job names.
 
     A job that commits too late to be seen here still has a hold on its blobs at `moment`.
@@ -117,17 +128,20 @@ def survey(database: Database, keeps_branch: Callable[[str], bool], as_if_before
     )
 
 
-def reproducer(database: Database, run_id: str) -> tuple[str | None, datetime | None]:
-    """The hash of a run's reproducer, and when its job was pruned."""
+def reproducer(database: Database, run_id: str, within: Collection[str] | None) -> tuple[str | None, datetime | None]:
+    """The hash of a run's reproducer, and when its job was pruned. Only runs `within` these projects are found."""
     query = select(runs.c.reproducer_sha256, jobs.c.pruned_at).join(jobs).where(runs.c.id == run_id)
     with database.read() as connection:
-        row = connection.execute(query).first()
+        row = connection.execute(query.where(projects.among(jobs.c.project, within))).first()
     return (row.reproducer_sha256, row.pruned_at) if row else (None, None)
 
 
-def _due(before: datetime) -> ColumnElement[bool]:
+def _due(before: Cutoffs) -> ColumnElement[bool]:
+    old = [and_(jobs.c.project == name, jobs.c.finished_at <= moment) for name, moment in before.by_project.items()]
+    if before.others:
+        old.append(and_(jobs.c.project.not_in(before.by_project), jobs.c.finished_at <= before.others))
     kept = has_label("keep", "true")
-    return and_(jobs.c.pruned_at.is_(None), jobs.c.finished_at.is_not(None), jobs.c.finished_at <= before, ~kept)
+    return and_(jobs.c.pruned_at.is_(None), jobs.c.finished_at.is_not(None), or_(false(), *old), ~kept)
 
 
 def _stream(connection: Connection, query: Executable) -> Iterable[Any]:

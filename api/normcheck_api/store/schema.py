@@ -121,8 +121,24 @@ jobs = Table(
     Column("token_id", Text),
     Column("pruned_at", Moment),
     Column("project", Text, nullable=False, server_default=DEFAULT_PROJECT),
+    Column("repository", Text),
+    Column("dirty", Boolean, nullable=False, server_default=false()),
+    # `store/commits.py` explains it.
+    Column("commit_order", BigInteger, nullable=False, server_default="0"),
     *(Index(None, column, "number") for column in ("state", "verdict", "name", "branch", "commit", "project")),
     Index(None, "name", "branch", "number"),
+    Index(None, "project", "name", "branch", "commit_order"),
+)
+
+projects = Table("projects", metadata, Column("name", Text, primary_key=True), Column("default_branch", Text))
+
+# The models that each token has sent with no repository. `heir` is the repository whose jobs go on with their history.
+unfiled = Table(
+    "unfiled",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("token_id", Text, primary_key=True),
+    Column("heir", Text),
 )
 
 job_labels = Table(
@@ -229,6 +245,7 @@ series = Table(
     _serial(),
     Column("id", Text, nullable=False, unique=True),
     *(Column(name, Text, nullable=False) for name in ("name", "target", "hardware", "inputs")),
+    Column("project", Text, nullable=False, server_default=DEFAULT_PROJECT),
     Index(None, "name"),
 )
 
@@ -240,8 +257,9 @@ points = Table(
     Column("series_id", ForeignKey("series.id"), nullable=False),
     *(Column(name, Text, nullable=False) for name in ("model", "host", "os")),
     *(Column(name, Text) for name in ("branch", "commit", "runtime", "driver", "reference")),
-    Index(None, "series_id", "run_number"),
-    Index(None, "series_id", "branch", "run_number"),
+    Column("commit_order", BigInteger, nullable=False, server_default="0"),
+    Index(None, "series_id", "commit_order", "run_number"),
+    Index(None, "series_id", "branch", "commit_order", "run_number"),
 )
 
 attempts = Table(
@@ -298,6 +316,14 @@ blobs = Table(
     Column("held_until", Moment, nullable=False),
 )
 
+# `holder` is "project NAME" or "token ID".
+blob_grants = Table(
+    "blob_grants",
+    metadata,
+    Column("sha256", ForeignKey("blobs.sha256", ondelete="CASCADE"), primary_key=True),
+    Column("holder", Text, primary_key=True),
+)
+
 workers = Table(
     "workers",
     metadata,
@@ -330,6 +356,9 @@ tokens = Table(
     Column("sha256", Text, nullable=False, unique=True),
     Column("created_at", Moment, nullable=False),
     Column("revoked_at", Moment),
+    # The list of those that it is bound to, or null.
+    Column("projects", JSON(none_as_null=True)),
+    Column("predates_projects", Boolean, nullable=False, server_default=false()),
 )
 
 # Apart from `workers`, because a run may still be held under the id of a worker that has signed off.

@@ -1,21 +1,27 @@
 """Filing each finished run under its series, and reading a series back."""
 
+from collections.abc import Collection
 from functools import cache
 
-from sqlalchemy import Connection, Executable, bindparam, insert, select
+from sqlalchemy import BigInteger, Connection, Executable, bindparam, insert, select, tuple_
 
 from normcheck.schema.results import RunResult
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
 from normcheck_api.history import Facts, History, Point, Series, SeriesPage, series_target
 from normcheck_api.shifts import error_growth, find_shifts
-from normcheck_api.store import metrics
+from normcheck_api.store import metrics, projects
 from normcheck_api.store.database import Database, upsert
 from normcheck_api.store.schema import jobs, points, runs, series
 
 _POINT = [
     (points if name in points.c else runs).c[name] for name in Point.model_fields if name not in ("run_id", "metrics")
 ]
+_LAST = 2**63 - 1
+_ORDER = (points.c.commit_order, points.c.run_number)
+_PLACE = select(points.c.commit_order).where(
+    points.c.series_id == bindparam("series"), points.c.run_number == bindparam("before")
+)
 _BY_ID = select(series).where(series.c.id == bindparam("series"))
 
 
@@ -24,14 +30,16 @@ def record(connection: Connection, run_id: str, result: RunResult) -> None:
     environment = result.environment
     if not (environment and environment.device_name):
         return
-    asked = select(runs.c.number, runs.c.target, jobs.c.spec, jobs.c.reference).join(jobs).where(runs.c.id == run_id)
-    run = connection.execute(asked).one()
+    of_job = (jobs.c.spec, jobs.c.reference, jobs.c.project, jobs.c.dirty, jobs.c.commit_order)
+    run = connection.execute(select(runs.c.number, runs.c.target, *of_job).join(jobs).where(runs.c.id == run_id)).one()
     spec, target = JobSpec.model_validate(run.spec), Target.parse(run.target)
-    own = Series.of(spec, target, environment, result.dataset)
+    own = Series.of(spec, target, environment, result.dataset, run.project)
     facts = Facts.of(spec, target, environment, run.reference)
     connection.execute(upsert(connection, series).on_conflict_do_nothing(), own.model_dump())
-    place = {"run_number": run.number, "series_id": own.id, "branch": spec.branch, "commit": spec.commit}
-    connection.execute(insert(points), place | facts.model_dump())
+    place = {"run_number": run.number, "series_id": own.id, "commit_order": run.commit_order}
+    # With uncommitted changes, a run tells nothing about the branch or the commit that they were made on.
+    code = {} if run.dirty else {"branch": spec.branch, "commit": spec.commit}
+    connection.execute(insert(points), place | code | facts.model_dump())
 
 
 def page(
@@ -42,9 +50,11 @@ def page(
     run: str | None = None,
     after: int | None = None,
     limit: int = 100,
+    within: Collection[str] | None = None,
 ) -> SeriesPage:
-    """List a page of series, in the order in which they began."""
+    """List a page of series, in the order in which they began. `within` are the projects to look in."""
     query = select(series).where(series.c.number > (after or 0)).order_by(series.c.number).limit(limit + 1)
+    query = query.where(projects.among(series.c.project, within))
     if name:
         query = query.where(series.c.name == name)
     if target:
@@ -60,14 +70,20 @@ def page(
 
 
 def history(
-    database: Database, series_id: str, branch: str | None = None, before: int | None = None, limit: int = 200
+    database: Database,
+    series_id: str,
+    branch: str | None = None,
+    before: int | None = None,
+    limit: int = 200,
+    within: Collection[str] | None = None,
 ) -> History | None:
-    """The newest points, in the order of submission, and the shifts among them."""
-    values = {"series": series_id, "branch": branch, "before": 2**63 - 1 if before is None else before}
+    """The newest points, in the order of their commits, and the shifts among them. `before` is a point's run."""
+    values = {"series": series_id, "branch": branch, "before": _LAST if before is None else before}
     with database.read() as connection:
         own = connection.execute(_BY_ID, values).mappings().first()
-        if own is None:
+        if own is None or (within is not None and own["project"] not in within):
             return None
+        values["place"] = _LAST if before is None else connection.scalar(_PLACE, values) or before
         result = connection.execute(_newest_points(of_branch=bool(branch)), values | {"most": limit + 1})
         names, rows = list(map(str, result.keys())), result.all()
         # The runs of a series are all on a data set, or none is.
@@ -90,12 +106,12 @@ def history(
 @cache
 def _newest_points(*, of_branch: bool) -> Executable:
     """Build the query for a series' newest points. It is cached, since building it takes as long as running it."""
-    newest = select(points.c.run_number).where(
-        points.c.series_id == bindparam("series"), points.c.run_number < bindparam("before")
-    )
+    cursor = tuple_(bindparam("place", type_=BigInteger), bindparam("before", type_=BigInteger))
+    newest_first = [column.desc() for column in _ORDER]
+    newest = select(points.c.run_number).where(points.c.series_id == bindparam("series"), tuple_(*_ORDER) < cursor)
     if of_branch:
         newest = newest.where(points.c.branch == bindparam("branch"))
     # Chosen before the join, so that no plan can read more runs than are shown.
-    chosen = newest.order_by(points.c.run_number.desc()).limit(bindparam("most"))
+    chosen = newest.order_by(*newest_first).limit(bindparam("most"))
     query = select(runs.c.number, runs.c.id.label("run_id"), *_POINT).join_from(points, runs)
-    return query.where(points.c.run_number.in_(chosen)).order_by(points.c.run_number.desc())
+    return query.where(points.c.run_number.in_(chosen)).order_by(*newest_first)

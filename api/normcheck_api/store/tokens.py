@@ -21,9 +21,9 @@ _VALID = tokens.c.revoked_at.is_(None)
 _FORGET_AFTER = timedelta(days=2)
 
 
-def create(database: Database, name: str, role: Role, sha256: str) -> Token:
+def create(database: Database, name: str, role: Role, sha256: str, projects: list[str] | None = None) -> Token:
     with database.write() as connection:
-        return _insert(connection, name, role, sha256)
+        return _insert(connection, name, role, sha256, projects)
 
 
 def adopt(database: Database, name: str, role: Role, sha256: str) -> bool:
@@ -102,7 +102,7 @@ def sender_of(database: Database, job_id: str) -> str | None:
     return token_id
 
 
-def _insert(connection: Connection, name: str, role: Role, sha256: str) -> Token:
-    token = Token(id=secrets.token_hex(6), name=name, role=role, created_at=now(connection))
+def _insert(connection: Connection, name: str, role: Role, sha256: str, projects: list[str] | None = None) -> Token:
+    token = Token(id=secrets.token_hex(6), name=name, role=role, projects=projects, created_at=now(connection))
     connection.execute(insert(tokens).values(**token.model_dump(), sha256=sha256))
     return token

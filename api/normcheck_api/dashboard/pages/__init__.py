@@ -1,12 +1,14 @@
 """One file for each page: its routes, and what its template needs worked out."""
 
-from fastapi import FastAPI
+from fastapi import Depends, FastAPI
 
 from normcheck_api.dashboard import assets
 from normcheck_api.dashboard.pages import compare, fleet, history, job, matrix, sign_in, variants
+from normcheck_api.dashboard.switch import choose_project
 
 
 def install(app: FastAPI) -> None:
-    for part in (matrix, job, variants, history, compare, fleet, sign_in, assets):
-        app.include_router(part.router, include_in_schema=False)
-    app.include_router(job.actions, include_in_schema=False)
+    for part in (matrix, job, variants, history, compare, fleet):
+        app.include_router(part.router, include_in_schema=False, dependencies=[Depends(choose_project)])
+    for router in (sign_in.router, assets.router, job.actions):
+        app.include_router(router, include_in_schema=False)

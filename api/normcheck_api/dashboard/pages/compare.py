@@ -10,6 +10,7 @@ from normcheck.reports.metrics import amount, difference
 from normcheck.schema.results import Job, Run, RunResult
 from normcheck_api.dashboard import charts, wording
 from normcheck_api.dashboard.rendering import PageRoute, render, unless_unchanged
+from normcheck_api.dashboard.switch import TheProject, follow
 from normcheck_api.history import by_name
 from normcheck_api.routes import TheService
 from normcheck_api.routes.jobs import load_job
@@ -34,12 +35,16 @@ class Difference(NamedTuple):
 
 
 @router.get("/ui/compare")
-def compare_page(request: Request, service: TheService, base: str = "", candidate: str = "") -> Response:
+def compare_page(
+    request: Request, service: TheService, project: TheProject, base: str = "", candidate: str = ""
+) -> Response:
     tag = unless_unchanged(request, service)
     # A job's address does as well as its id.
     ids = {"base": base, "candidate": candidate}
     ids = {side: text.strip().rstrip("/").rpartition("/")[2] for side, text in ids.items()}
     chosen = {side: load_job(request, service, job_id) for side, job_id in ids.items() if job_id}
+    for job in chosen.values():
+        project = follow(request, job)
     if len(chosen) == 2:
         sides = _runs_by_row(chosen)
         rows = list(dict.fromkeys(row for runs in sides.values() for row in runs))
@@ -54,7 +59,7 @@ def compare_page(request: Request, service: TheService, base: str = "", candidat
             differences=_differences,
             chart=charts.spreads(rows, sides),
         )
-    same_model = jobs.JobFilter(name=next((job.name for job in chosen.values()), None))
+    same_model = jobs.JobFilter(projects=[project], name=next((job.name for job in chosen.values()), None))
     return render(
         request,
         "compare.html",
@@ -62,7 +67,7 @@ def compare_page(request: Request, service: TheService, base: str = "", candidat
         ids=ids,
         chosen=chosen,
         recent=jobs.page(service.database, same_model, None, 20).jobs,
-        paired=[] if chosen else overview.paired_runs(service.database, 6),
+        paired=[] if chosen else overview.paired_runs(service.database, project, 6),
     )
 
 

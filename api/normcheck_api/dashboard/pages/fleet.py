@@ -4,17 +4,18 @@ from collections import Counter
 
 from fastapi import APIRouter, Request, Response
 
+from normcheck_api.access import sight
 from normcheck_api.dashboard.rendering import PageRoute, render
-from normcheck_api.routes import TheService
+from normcheck_api.routes import TheCaller, TheService
 from normcheck_api.store import overview, totals, workers
 
 router = APIRouter(route_class=PageRoute)
 
 
 @router.get("/ui/fleet")
-def fleet_page(request: Request, service: TheService) -> Response:
-    fleet = workers.list_all(service.database)
-    waiting = {each.target: each for each in totals.backlog(service.database)}
+def fleet_page(request: Request, service: TheService, caller: TheCaller) -> Response:
+    fleet = sight.workers_for(service.database, caller, workers.list_all(service.database))
+    waiting = {each.target: each for each in sight.backlog_for(caller, totals.backlog(service.database))}
     serving = Counter(
         target
         for worker in fleet

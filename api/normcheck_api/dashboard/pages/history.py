@@ -15,6 +15,7 @@ from normcheck_api.dashboard import wording
 from normcheck_api.dashboard.accuracy_charts import drawn, metric_axis
 from normcheck_api.dashboard.charts import SERIES_COLOURS, SERIES_SYMBOLS, ErrorScale, Json, figure, text, title
 from normcheck_api.dashboard.rendering import PageRoute, render, unless_unchanged
+from normcheck_api.dashboard.switch import TheProject
 from normcheck_api.history import History, Point, RunStamp, Shift, by_name
 from normcheck_api.routes import TheService
 from normcheck_api.store import matrix, overview, series
@@ -27,6 +28,7 @@ _MOST_TICKS, _MOST_NOTES = 12, 6
 def history_page(
     request: Request,
     service: TheService,
+    project: TheProject,
     name: str = "",
     branch: str = "",
     target: str = "",
@@ -35,15 +37,15 @@ def history_page(
 ) -> Response:
     tag = unless_unchanged(request, service)
     with service.database.snapshot() as database:
-        known = series.page(database, name=name, limit=500).series if name else []
+        known = series.page(database, name=name, limit=500, within=[project]).series if name else []
         waiting = [each for each in known if target in ("", each.target) and series_id in ("", each.id)]
         histories: list[History] = []
         # The series that began last come first: old hardware and old inputs are the first to be left out.
         while waiting and len(histories) < len(SERIES_COLOURS):
             history = series.history(database, waiting.pop().id, branch or None, limit=runs)
             histories += [history] if history and history.points else []
-        choices = overview.choices(database)
-        models = [] if name else sorted({cell.name for cell in matrix.cells(database, None, []).finished})
+        choices = overview.choices(database, project)
+        models = [] if name else sorted({cell.name for cell in matrix.cells(database, None, [], project).finished})
     named = _named(sorted(histories, key=lambda history: history.target))
     shifts = [(label, shift) for label, history in named.items() for shift in history.shifts]
     return render(
@@ -85,7 +87,7 @@ def _named(histories: list[History]) -> dict[str, History]:
 class Timeline:
     """The places of runs along a history chart.
 
-    Runs of one commit share a place, whichever job or target they belong to.
+    Runs of one commit share a place, whichever job or target they belong to. Commits are in the store's order.
     """
 
     def __init__(self, histories: Mapping[str, History]) -> None:
@@ -94,7 +96,7 @@ class Timeline:
         self.generates = any(point.first_token_ms for each in histories.values() for point in each.points)
         self._places: dict[str, int] = {}
         self._ticks: list[str] = []
-        for point in sorted((p for each in histories.values() for p in each.points), key=lambda p: p.finished_at):
+        for point in sorted((p for each in histories.values() for p in each.points), key=attrgetter("commit_order")):
             if (key := point.commit or point.job_id) not in self._places:
                 self._places[key] = len(self._places)
                 self._ticks.append(text(wording.short(point.commit), 14) or f"{point.finished_at:%b %d %H:%M}")

@@ -13,10 +13,11 @@ from normcheck.schema.results import Job, OutputResult, Run, StepError
 from normcheck.schema.spec import FILE_FLAGS, FLAGS
 from normcheck_api.dashboard import wording
 from normcheck_api.dashboard.rendering import PageRoute, render
+from normcheck_api.dashboard.switch import follow
 from normcheck_api.routes import TheCaller, TheService
-from normcheck_api.routes.jobs import load_job
+from normcheck_api.routes.jobs import load_job, with_links
 from normcheck_api.service import Service
-from normcheck_api.store import overview, workers
+from normcheck_api.store import jobs, overview, workers
 from normcheck_api.store.jobs import QueueFullError
 
 router = APIRouter(route_class=PageRoute)
@@ -57,6 +58,7 @@ def submit_page(request: Request, service: TheService) -> Response:
 @router.get("/ui/jobs/{job_id}")
 def job_page(job_id: str, request: Request, service: TheService) -> Response:
     job = load_job(request, service, job_id)
+    follow(request, job)
     return _render(request, job, min(job.runs, key=wording.rank), whole_job=True)
 
 
@@ -67,17 +69,18 @@ def run_page(run_id: str, request: Request, service: TheService) -> Response:
 
 def load_run(request: Request, service: Service, run_id: str) -> tuple[Job, Run]:
     named = overview.run_names(service.database, [run_id]).get(run_id)
-    if named is None:
+    job = named and jobs.get(service.database, named.job_id, request.state.caller.projects)
+    if job is None:
         raise HTTPException(404, f"there is no run {run_id!r}.")
-    job = load_job(request, service, named.job_id)
-    return job, next(run for run in job.runs if run.id == run_id)
+    follow(request, job)
+    return with_links(request, job), next(run for run in job.runs if run.id == run_id)
 
 
 @actions.post("/ui/jobs/{job_id}/rerun", status_code=202)
 def rerun_job(job_id: str, request: Request, service: TheService, caller: TheCaller) -> dict[str, str]:
     """Submit a job again. The browser could post the spec itself, but JavaScript would round a large seed."""
     try:
-        return {"id": service.submit(load_job(request, service, job_id).spec, None, caller).id}
+        return {"id": service.rerun(load_job(request, service, job_id), caller).id}
     except QueueFullError as error:
         raise HTTPException(429, str(error)) from None
 

@@ -15,6 +15,7 @@ from normcheck.schema.codecs import split_label
 from normcheck.schema.results import State, Verdict, verdict_of
 from normcheck_api.dashboard import wording
 from normcheck_api.dashboard.rendering import PageRoute, render, unless_unchanged
+from normcheck_api.dashboard.switch import TheProject
 from normcheck_api.routes import TheService
 from normcheck_api.store import jobs, matrix, overview
 from normcheck_api.store.matrix import Cell
@@ -65,6 +66,7 @@ def _cell(target: str, cell: Cell | None, coming: Cell | None) -> str:
 def matrix_page(
     request: Request,
     service: TheService,
+    project: TheProject,
     label: Labels,
     branch: str = "",
     model: str = "",
@@ -72,9 +74,10 @@ def matrix_page(
 ) -> Response:
     tag = unless_unchanged(request, service)
     label = [text for text in label if text]
-    wanted = jobs.JobFilter(branch=branch or None, labels=[split_label(text) for text in label])
+    wanted = jobs.JobFilter(projects=[project], branch=branch or None, labels=[split_label(text) for text in label])
     with service.database.snapshot() as database:
-        rows, choices = _rows(matrix.cells(database, wanted.branch, wanted.labels), model), overview.choices(database)
+        rows = _rows(matrix.cells(database, wanted.branch, wanted.labels, project), model)
+        choices = overview.choices(database, project)
         running, queued, recent = (
             jobs.page(database, wanted.model_copy(update={"state": state}), None, 10)
             for state in ("running", "queued", None)
@@ -113,6 +116,7 @@ def matrix_page(
 def jobs_page(
     request: Request,
     service: TheService,
+    project: TheProject,
     label: Labels,
     branch: str = "",
     name: str = "",
@@ -121,7 +125,12 @@ def jobs_page(
 ) -> Response:
     tag = unless_unchanged(request, service)
     label = [text for text in label if text]
-    given = {"branch": branch, "name": name, "state" if show in get_args(State) else "verdict": show}
+    given = {
+        "projects": [project],
+        "branch": branch,
+        "name": name,
+        "state" if show in get_args(State) else "verdict": show,
+    }
     wanted = jobs.JobFilter.model_validate(
         {key: value for key, value in given.items() if value} | {"labels": [split_label(text) for text in label]}
     )
@@ -130,7 +139,7 @@ def jobs_page(
         "jobs.html",
         tag=tag,
         filters={"branch": branch, "label": label, "name": name, "show": show},
-        choices=overview.choices(service.database),
+        choices=overview.choices(service.database, project),
         page=jobs.page(service.database, wanted, cursor, 50),
     )
 

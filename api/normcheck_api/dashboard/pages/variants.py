@@ -25,7 +25,7 @@ def variants_page(run_id: str, request: Request, service: TheService, metric: st
     if not (own and run.dataset):
         raise HTTPException(404, f"this run has no metric{metric and f' {metric!r}'}. A job with --dataset has one.")
     found = metrics.variants(
-        service.database, job.spec, run.dataset.key, own.name, labelled=own.labelled, most=_MOST_VARIANTS + 1
+        service.database, job, run.dataset.key, own.name, labelled=own.labelled, most=_MOST_VARIANTS + 1
     )
     shown = found[:_MOST_VARIANTS]
     per_sample = len({variant.timed_batch_size for variant in shown}) > 1

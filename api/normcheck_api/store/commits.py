@@ -1,0 +1,57 @@
+"""The order of a branch's commits, which is the order in which the service first saw them.
+
+Each job has a `commit_order`: the number of the first job of its project that brought its commit on its branch. So a
+rerun of an older commit keeps that commit's place, whenever it is sent and whenever it ends. A job with no commit, or
+with uncommitted changes, has a place of its own. To find the newest state of a branch, sort by `NEWEST_FIRST`.
+"""
+
+import re
+
+from sqlalchemy import ColumnElement, Connection, and_, exists, func, select, update
+
+from normcheck_api.store.schema import jobs, runs
+
+NEWEST_FIRST = (jobs.c.commit_order.desc(), jobs.c.number.desc())
+_SHORTEST_COMMIT = 7
+_its_run = runs.alias("its_run")
+# A canary can fail long after a run has ended, so this is asked each time and not stored with the job.
+IS_TRUSTED = ~exists().where(_its_run.c.job_id == jobs.c.id, _its_run.c.suspect)
+
+
+def is_commit(text: str) -> ColumnElement[bool]:
+    """Give the condition that a job is of this commit. Either side may be abbreviated."""
+    if not re.fullmatch(f"[0-9a-f]{{{_SHORTEST_COMMIT},64}}", commit := text.lower()):
+        return jobs.c.commit == text
+    shorter = [commit[:length] for length in range(_SHORTEST_COMMIT, len(commit))]
+    # An index can find the range, which it cannot do for LIKE in most collations.
+    longer = and_(jobs.c.commit.between(commit, f"{commit}g"), jobs.c.commit.startswith(commit))
+    return jobs.c.commit.in_([text, *shorter]) | longer
+
+
+def is_on_branch(branch: str | None) -> ColumnElement[bool]:
+    """Give the condition that a job stands for a branch. One with uncommitted changes only started from it."""
+    return and_(jobs.c.branch == branch, ~jobs.c.dirty)
+
+
+def first_seen(connection: Connection, project: str, branch: str | None, commit: str) -> int | None:
+    """Give the place of a commit on a branch, or None if it is new there."""
+    earlier = select(func.min(jobs.c.commit_order)).where(jobs.c.project == project, is_on_branch(branch))
+    place: int | None = connection.scalar(earlier.where(is_commit(commit)))
+    return place
+
+
+def put_last(connection: Connection, job_id: str) -> None:
+    """Make a job that was just stored the newest of its branch."""
+    connection.execute(update(jobs).where(jobs.c.id == job_id).values(commit_order=jobs.c.number))
+
+
+def superseded_by(connection: Connection, job_id: str, *, same_token: bool) -> list[str]:
+    """List the queued jobs of a job's model and branch that are of earlier commits, if it brought a new commit."""
+    own = (jobs.c.number, jobs.c.project, jobs.c.name, jobs.c.branch, jobs.c.commit_order, jobs.c.token_id)
+    job = connection.execute(select(*own).where(jobs.c.id == job_id)).one()
+    alike = [jobs.c.project == job.project, jobs.c.name == job.name, is_on_branch(job.branch)]
+    alike += [jobs.c.commit.is_not(None), jobs.c.number < job.number]
+    if connection.scalar(select(exists().where(*alike, jobs.c.commit_order >= job.commit_order))):
+        return []
+    waiting = select(jobs.c.id).where(*alike, jobs.c.state == "queued")
+    return list(connection.scalars(waiting.where(jobs.c.token_id == job.token_id) if same_token else waiting))
