@@ -50,12 +50,12 @@ def claim(
     `active` has each worker that takes runs, and `avoided` the ids of the runs that this one leaves to others.
     """
     with database.write() as connection:
-        moment, possible = now(connection), queue.possible_needs(connection, offer)
-        order = Order.of(connection, offer)
+        moment, lanes = now(connection), queue.possible_lanes(connection, offer)
+        order, possible = Order.of(connection, offer), list({lane.needs for lane in lanes})
         first = _first_for(connection, offer, order, possible, active, moment)
         if first is None:
             return None
-        ready = queue.first_runs(connection, offer, order, possible, avoided)
+        ready = queue.first_runs(connection, offer, order, lanes, avoided)
         if ready and order.key(ready[0]) < order.key(first):
             return None
         its_own = expectations.c.job_id == first.job_id

@@ -64,8 +64,13 @@ _DROP_EXPECTATION = delete(expectations).where(_ITS_EXPECTATION, _UNMADE)
 _SPEND_EXPECTATION = update(expectations).where(_ITS_EXPECTATION, expectations.c.state == "made").values(state="spent")
 _OUTCOMES = select(runs.c.state, runs.c.outcome).where(runs.c.job_id == bindparam("job"))
 _END_ATTEMPT = update(attempts).where(attempts.c.run_id == bindparam("run"), attempts.c.ended_at.is_(None))
-_QUEUED_NEEDS = select(runs.c.needs).where(runs.c.state == "queued").group_by(runs.c.needs)
-_BACKLOG = _QUEUED_NEEDS.add_columns(func.count(), func.count(runs.c.queue_deadline))
+_LANE = (runs.c.project, runs.c.priority, runs.c.needs)
+_LANES = select(*_LANE, func.min(runs.c.number).label("number")).where(runs.c.state == "queued").group_by(*_LANE)
+_BACKLOG = (
+    select(runs.c.needs, func.count(), func.count(runs.c.queue_deadline))
+    .where(runs.c.state == "queued")
+    .group_by(runs.c.needs)
+)
 
 
 class Queued(NamedTuple):
@@ -104,21 +109,26 @@ def open_jobs(database: Database, ids: Sequence[str]) -> set[str]:
         return set(connection.scalars(select(jobs.c.id).where(jobs.c.id.in_(ids), jobs.c.state.in_(OPEN))))
 
 
-def possible_needs(connection: Connection, offer: WorkerOffer) -> list[str]:
-    """Give the needs of the queued runs that a worker can do."""
+def possible_lanes(connection: Connection, offer: WorkerOffer) -> list[Row[Any]]:
+    """Give the lanes that a worker can take runs from: the queued runs of one project, priority and set of needs."""
     capabilities = offer.capabilities()
-    return [needs for needs in connection.scalars(_QUEUED_NEEDS) if decode(needs) <= capabilities]
+    return [lane for lane in connection.execute(_LANES) if decode(lane.needs) <= capabilities]
 
 
 def first_runs(
-    connection: Connection, offer: WorkerOffer, order: Order, possible: Sequence[str], avoided: Collection[str]
+    connection: Connection, offer: WorkerOffer, order: Order, lanes: Sequence[Row[Any]], avoided: Collection[str]
 ) -> Sequence[Row[Any]]:
-    """List the first few queued runs that have one of the `possible` needs, can start, and are not `avoided`."""
-    query: Select[Any] = select(runs.c.id, *PLACING).where(runs.c.state == "queued", runs.c.needs.in_(possible))
+    """List the first few runs of these lanes that can start and are not `avoided`. All are of one project."""
+    query: Select[Any] = select(runs.c.id, *PLACING).where(runs.c.state == "queued")
+    query = query.where(runs.c.needs.in_({lane.needs for lane in lanes})).order_by(runs.c.number).limit(_CANDIDATES)
     # An older worker would wait for an expectation that it cannot use.
     query = query.where(_IS_READY) if offer.expects_for else query
     query = query.where(runs.c.id.not_in(avoided)) if avoided else query
-    return connection.execute(query.order_by(*order.columns()).limit(_CANDIDATES)).all() if possible else []
+    # The lanes are sorted and not their runs, which an index has in order.
+    for project, priority in dict.fromkeys((lane.project, lane.priority) for lane in sorted(lanes, key=order.key)):
+        if found := connection.execute(query.where(runs.c.project == project, runs.c.priority == priority)).all():
+            return found
+    return []
 
 
 def claim(
@@ -129,7 +139,7 @@ def claim(
     while True:
         with database.write() as connection:
             order = Order.of(connection, offer)
-            first = first_runs(connection, offer, order, possible_needs(connection, offer), passed_over)
+            first = first_runs(connection, offer, order, possible_lanes(connection, offer), passed_over)
             if not first:
                 return None
             # Only a run that another claim is taking is passed over. SKIP LOCKED would also pass over one whose

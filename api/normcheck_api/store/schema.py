@@ -184,6 +184,7 @@ runs = Table(
     Index(None, "target", "outcome", "number"),
     Index(None, "outcome", "number"),
     Index(None, "state", "needs", "number"),
+    Index(None, "state", "project", "priority", "number"),
     Index(None, "worker_id", "started_at"),
 )
 

@@ -14,6 +14,7 @@ def upgrade() -> None:
         "UPDATE runs SET project = (SELECT project FROM jobs WHERE jobs.id = runs.job_id) "
         "WHERE job_id IN (SELECT id FROM jobs WHERE project <> 'default')"
     )
+    op.create_index("runs_state_project_priority_number_idx", "runs", ["state", "project", "priority", "number"])
     op.create_table(
         "turns",
         sa.Column("number", serial, nullable=False),
