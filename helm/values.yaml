@@ -15,7 +15,8 @@ postgres:
   urlKey: database-url
 redis:
   existingSecret: normcheck
-  # Holds redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS.
+  # Holds redis://:PASSWORD@HOST:6379/0, or rediss:// for TLS. For a private CA, mount its certificate in the API and
+  # the pools, and name that file in NORMCHECK_BROKER_CA_FILE of their `env`.
   urlKey: broker-url
 tokens:
   existingSecret: normcheck
@@ -40,7 +41,7 @@ api:
   podAnnotations: {}
   nodeSelector: {}
   tolerations: []
-  # Such as the certificate of Postgres's CA.
+  # Such as the certificate of Postgres's or Redis's CA.
   volumes: []
   volumeMounts: []
 
