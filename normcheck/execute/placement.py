@@ -20,7 +20,7 @@ def stage_for(plan: Plan, target: Target) -> Iterator[Model]:
     """Stage the plan's model. Runtimes report nodes by name, so each gets one where it matters which of them left."""
     with stage(plan.model) as model:
         matters = plan.spec.fallback == "shapes" and target.device_type.kind != "cpu" and model.format is onnx.FORMAT
-        if not (matters and has_unnamed_nodes(outline(model.path))):
+        if not matters or target.device_type.minds_names or not has_unnamed_nodes(outline(model.path)):
             yield model
             return
         with stage_unwritten(model) as named:

@@ -30,6 +30,8 @@ class DeviceType:
     winograd: int = 0
     # It computes each tensor in the model's own type. Otherwise a 16-bit precision may apply to all of them.
     keeps_types: bool = False
+    # Its answers can depend on the nodes' names, so a node that has none is not given one to tell where it ran.
+    minds_names: bool = False
 
 
 @dataclass(frozen=True)

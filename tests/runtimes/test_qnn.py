@@ -106,6 +106,17 @@ def test_a_node_that_leaves_the_npu_only_at_a_later_shape_is_fallback(tmp_path):
     assert opened(tmp_path / "m.onnx", {"x": [2, 4]}).observe().placement == {"qnn": ["n0"]}
 
 
+def test_a_model_with_unnamed_nodes_is_run_as_it_is(tmp_path):
+    text = "(float[2,4] x) => (float[2,4] y) { gate = HardSigmoid<alpha=0.16666667>(x) \n y = Mul(x, gate) }"
+    model = onnx.load(models.save(tmp_path / "m.onnx", text))
+    for node in model.graph.node:
+        node.name = ""
+    onnx.save(model, tmp_path / "m.onnx")
+    answer = {"y": models.X * np.clip(models.X / 6 + 0.5, 0, 1)}
+    run = run_one(tmp_path / "m.onnx", QNN, {"x": models.X}, answer, checks=["first_run"])
+    assert run.outcome == "pass", run.message
+
+
 def test_a_workers_canary_is_right_on_it(tmp_path):
     [offer] = make_offers(probe_devices(["qnn"]), NativeCode())
     canary = Canary(DeviceEngine(offer, NativeCode(), LocalTransport()), [built_in_job(tmp_path, QNN)])

@@ -35,7 +35,8 @@ class OnnxRuntime(Adapter):
         "cuda": DeviceType("gpu", "cuda", extra="cuda", winograd=64, keeps_types=True),
         "tensorrt": DeviceType("gpu", "cuda", extra="cuda", winograd=64),
         "webgpu": DeviceType("gpu", "webgpu", extra="webgpu", keeps_types=True),
-        "qnn": DeviceType("npu", "qnn", precision="f16", extra="qnn"),
+        # Version 2.7.0 of the plugin gets a HardSigmoid and its Mul right only while they have no names.
+        "qnn": DeviceType("npu", "qnn", precision="f16", extra="qnn", minds_names=True),
     }
     formats = frozenset({"onnx"})
     switches = frozenset({"threads", "optimize"})
