@@ -39,7 +39,8 @@ def cases(folder: Path) -> Iterator[Case]:
         yield Case(f"{family} stateful against f32", stateful, "openvino:cpu", f32, True)
         yield Case(f"{family} leak", f32, "leaky:cpu", None, False)
         yield Case(f"{family} stateful leak", stateful, "leaky:cpu", f32, False)
-    yield Case("gpt f16", variant(folder / "gpt/model.onnx", "f16"), GPU, None, True)
+    yield Case("gpt f16", variant(f32 := folder / "gpt/model.onnx", "f16"), GPU, None, True)
+    yield Case("gpt f16 against f32", variant(f32, "f16"), GPU, f32, True)
     built, small = folder / "genai/model.onnx", folder / "genai4/model.onnx"
     for target in RUNTIMES:
         yield Case("genai f32 against Optimum's", built, target, folder / "smol/model.onnx", True)

@@ -128,15 +128,16 @@ def measure_floors(
     thorough: bool,
     on_arm: bool | None = None,
 ) -> dict[int, list[Floor]]:
-    """The floor of each step of the plan's own model, for each prompt with the tokens that followed it.
+    """The floor of each step of the reference's model, for each prompt with the tokens that followed it.
 
+    An original is rounded throughout in the target's precision.
     It raises `UnmeasurableError` if there is none. `on_arm` stands in for asking the target about its processor.
     """
+    device, plan = None if plan.original else target, replace(plan, model=plan.reference_model, original=None)
     if plan.model.format is not onnx.FORMAT:
         raise UnmeasurableError(f"{plan.model.format.title} models cannot be rewritten")
-    plan = replace(plan, original=None)
     simulations, _ = allowances(
-        plan, target.precision, target, lambda: is_on_arm(target, supervision) if on_arm is None else on_arm
+        plan, target.precision, device, lambda: is_on_arm(target, supervision) if on_arm is None else on_arm
     )
     simulation = simulations[next(iter(plan.model.outputs))]
     trials, found = [Trial(pattern) for pattern in range(ALL_PATTERNS if thorough else 1)], {}

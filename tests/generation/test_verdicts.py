@@ -174,3 +174,16 @@ def test_another_machine_can_do_all_of_the_references_work(original, supervision
         [run] = run_targets(plan, targets, replace(supervision, progress=steps.append))
     assert run.device_check.outcome == "pass"
     assert set(filter(lambda step: "loading" in step, steps)) == {"onnxruntime:cpu: loading the model"}
+
+
+def test_rounding_on_a_16_bit_device_is_no_damage_to_the_model(generate, tmp_path):
+    # As in GPT-2, all logits share a large offset, so 16 bits hold their differences coarsely.
+    found = weights()
+    found["head"] += found["head"][:, :1] * 32
+    original, same = (decoder(tmp_path / f"{n}.onnx", found=found, position_ids=n) for n in (False, True))
+    run = generate(same, "planted:cpu,precision=bf16", original, checks=["first_run"])
+    assert (run.outcome, run.generation.divergence.kl > run.generation.divergence.kl_limit) == ("pass", True), (
+        run.message
+    )
+    other = decoder(tmp_path / "other.onnx", found=found | {"o1": -found["o1"]})
+    assert generate(other, "planted:cpu,precision=bf16", original, checks=["first_run"]).outcome == "mismatch"
