@@ -25,7 +25,7 @@ _USUAL_AGREEMENT = 0.9
 _QUANTISED_STEP = 4
 # The simple rule is for one small model. A language model has many layers, and a fault of its cache is far larger.
 _SIMPLE_ALLOWED = {"f32": 10, "tf32": 10, "f16": 10, "bf16": 5}
-# A limit, and an error, beyond this share of the logits' standard deviation prove little.
+# An error beyond this share of the logits' standard deviation proves little, also where rounding explains it.
 _LOOSE = 0.2
 
 
@@ -71,7 +71,7 @@ def by_floors(steps: Steps, floors: Floors) -> Finding:
             doubts.append(
                 f"prompt {max(prompt, 0) + 1} is off by {error / rms:.1f} times the noise of the model's quantisers"
             )
-        elif min(error, its[0].allowed * rms) > _LOOSE * spread:
+        elif (error := _rms([one.centred_rms for one in errors])) > _LOOSE * spread:
             doubts.append(
                 f"rounding moves the logits of prompt {max(prompt, 0) + 1} by {error / spread:.0%} of their spread"
             )

@@ -25,8 +25,10 @@ class StepError(NamedTuple):
     # A fault that no limit excuses, such as a NaN.
     problem: str | None
     rms: float
+    # The same without the part that all logits share, which changes no prediction.
+    centred_rms: float
     # Of the expected logits: their standard deviation, their greatest distance from their mean, and the RMS of their
-    # change since the step before. Adding one number to all logits changes no prediction, so their size says little.
+    # change since the step before. Their size says little, since GPT-2's are all near -100.
     spread: float
     reach: float
     change: float
@@ -43,7 +45,7 @@ def compare_logits(
     limits = {**limits, "agreement": 0} if limits.keys() & {"agreement", "top_k"} else limits
     result = judge_output(TensorInfo(name), "", got.astype(np.float32), expected, limits, "f16")
     if got.shape != expected.shape or result.nonfinite_mismatches or result.l1 is None:
-        return StepError(step, result, result.message, 0, 0, 0, 0, _WORST_KL, False, False)
+        return StepError(step, result, result.message, 0, 0, 0, 0, 0, _WORST_KL, False, False)
     masks = masks_in(expected, "f16")
     counted = np.isfinite(expected) & ~masks.cover(expected) if masks else np.isfinite(expected)
     centred = expected[counted].astype(np.float64)
@@ -56,6 +58,7 @@ def compare_logits(
         result,
         None,
         measure(got, expected, masks=masks).rms,
+        float((got[counted] - centred).std()),
         spread,
         float(np.abs(centred).max()),
         0 if before is None else measure(before, expected, masks=masks).rms,
