@@ -71,7 +71,10 @@ class Service:
     def rerun(self, job: Job, caller: Caller) -> Job:
         """Submit a job again, in its project and at its place among the commits."""
         assert job.project
-        filing = jobs.Filing(job.project, Checkout(repository=job.repository, dirty=job.dirty), rerun_of=job.id)
+        checkout, base = Checkout(repository=job.repository, dirty=job.dirty), job.spec.base and job.spec.base.job
+        # Its baseline may have been one that its sender left behind in the default project.
+        left = base and caller.sees(DEFAULT_PROJECT) and projects.jobs_among(self.database, [base], [DEFAULT_PROJECT])
+        filing = jobs.Filing(job.project, checkout, former_sender=job.token_id if left else None, rerun_of=job.id)
         return self._submit(job.spec, None, caller, filing)
 
     def _submit(self, spec: JobSpec, idempotency_key: str | None, caller: Caller, filing: jobs.Filing) -> Job:

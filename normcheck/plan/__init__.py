@@ -180,6 +180,8 @@ def _base(plan: Plan, base: Base, reader: ModelReader) -> tuple[Plan, Pairing | 
 
 
 def _base_model(spec: JobSpec, candidate: Model, base: Base, reader: ModelReader) -> Model:
+    its_own = {file.filename: file for file in base.attachments}
+    spec = spec.model_copy(update={"attachments": [its_own.get(file.filename, file) for file in spec.attachments]})
     if not base.model:
         return reader.read(spec, spec.model, spec.config, spec.external_data)
     # Two sets of weights for one prototxt are the usual case.

@@ -17,7 +17,7 @@ UPLOADED_CODE = "leave to run uploaded native code"
 _REAL_DEVICE = "a device that is not software"
 # A worker ignores the fields of a job that it does not know, and keeps its own defaults. So each change that bears on a
 # verdict has a name here, workers list those that they have, and `needs` asks for them.
-FEATURES = ("placement", "base answers", "chain", "pytorch", "metrics", "generation")
+FEATURES = ("placement", "base answers", "chain", "pytorch", "metrics", "generation", "base attachments")
 # The first member of the zip file that holds a job's expectation.
 EXPECTATION_MANIFEST = "normcheck-expectation.json"
 # A fault of the lab is proven if the worker's machine also fails a check that has nothing to do with the job.
@@ -125,6 +125,8 @@ def needs(
         found.add(_feature("generation"))
     if spec.checks and _has_other_base_model(spec):
         found.add(_feature("base answers"))
+    if spec.base and spec.base.attachments:
+        found.add(_feature("base attachments"))
     base = Target.parse(spec.base.target) if spec.base and spec.base.target else None
     named = map(Target.parse, filter(None, (*spec.targets, spec.reference)))
     if any(one and one.runtime == "torch" for one in (target, reference, base, *named)):

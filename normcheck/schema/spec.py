@@ -128,9 +128,10 @@ class Base(Request):
     )
     job: Text | None = Field(default=None, description="The job that `baseline` led to.")
     feeding: Feeding | None = Field(default=None, description="That job's, if it had a data set.")
+    attachments: list[File] = Field(default=[], description="That job's, where this one's of the same name differ.")
 
     def files(self) -> list[File]:
-        return [*filter(None, (self.model, self.config)), *self.external_data]
+        return [*filter(None, (self.model, self.config)), *self.external_data, *self.attachments]
 
 
 class JobSpec(Options):
@@ -285,6 +286,7 @@ class JobSpec(Options):
         items = (item for value in values for item in (value if isinstance(value, list) else [value]))
         named = [file for item in items if (file := item.file if isinstance(item, CustomOp) else item)]
         others = [*self.reference_between, *filter(None, [self.base and self.base.feeding])]
+        named += self.base.attachments if self.base else []
         return [*named, *(file for one in others for file in one.files())]
 
 

@@ -16,6 +16,7 @@ from fastapi.routing import iter_route_contexts
 from fastapi.testclient import TestClient
 from sqlalchemy import insert, update
 
+from normcheck.plan import make_plan
 from normcheck.schema.fleet import CanaryResult
 from normcheck.schema.results import Comparison, DataSetUse, MetricResult
 from normcheck.schema.spec import FILE_FLAGS, JobSpec
@@ -196,6 +197,7 @@ def test_a_hash_is_no_key_to_a_blob(lab, teams, web):
         fields = [
             {"reference_between": [{"model": file}], "reference_model": own},
             {"base": {"model": own, "feeding": {"image": {}, "classes": file}}},
+            {"base": {"model": own, "attachments": [file]}},
             {"base": {"model": file, "job": teams.foreign["job_id"]}},
         ]
         needs = {"prompts": {"generate": 1}, "tokenizer": {"generate": 1}, "classes": {"dataset": own}}
@@ -260,7 +262,10 @@ def test_a_client_that_starts_to_name_its_repository_keeps_its_history(lab):
     theirs, ours = (lab.passed(http, name="old", branch="main") for http in (second, first))
     assert lab.base(stranger, query={"repository": "h/new"}, name="old") is None
     assert lab.base(first, query={"repository": "h/first"}, name="old") == ours
-    assert lab.base(second, query={"repository": "h/second"}, name="old") == theirs
+    gated = lab.send(second, query={"repository": "h/second"}, name="old", baseline="main")
+    rerun = second.post(f"/ui/jobs/{gated['id']}/rerun").json()
+    again = second.get(f"/jobs/{rerun['id']}").json()
+    assert [(job["project"], job["spec"]["base"]["job"]) for job in (gated, again)] == [("h/second", theirs)] * 2
     newer = lab.passed(first, query={"repository": "h/first"}, name="old", branch="main")
     moved = lab.passed(second, query={"repository": "h/second"}, name="old", branch="main")
     assert lab.base(first, name="old") == lab.base(stranger, query={"repository": "h/first"}, name="old") == newer
@@ -300,6 +305,26 @@ def test_the_rerun_of_a_job_with_no_commit_keeps_its_place(lab):
     old, new = (lab.passed(http, factor, branch="main") for factor in (1, 2))
     lab.finish(http.post(f"/ui/jobs/{old}/rerun").json())
     assert lab.base(http) == new
+
+
+def test_a_baseline_keeps_its_own_schedule(lab):
+    http, target = lab.token("schedules"), "opencv:cpu,backend=halide,schedule=s.yml"
+    old, new = (f"# {word}\nscheduling:\n  y:\n    parallel: c\n".encode() for word in ("old", "new"))
+
+    def send(schedule, **fields):
+        parts = {"model": ("model.onnx", lab.model()), "attachment": ("s.yml", schedule)}
+        return http.post("/jobs", data={"target": target} | fields, files=parts).raise_for_status().json()
+
+    def sides(job):
+        spec = JobSpec.model_validate(job["spec"])
+        with lab.service.blobs.lend(spec) as locate:
+            plan = make_plan(spec, locate)
+            return plan.base.model.attachments["s.yml"].read_bytes(), plan.base.model.hashes == plan.model.hashes
+
+    head = send(old, branch="main")
+    with lab.database.write() as connection:
+        connection.execute(update(schema.jobs).where(schema.jobs.c.id == head["id"]).values(verdict="pass"))
+    assert [sides(send(schedule, baseline="main")) for schedule in (old, new)] == [(old, True), (old, False)]
 
 
 def test_a_pull_requests_new_commit_cancels_only_what_it_replaces(lab):

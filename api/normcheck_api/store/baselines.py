@@ -37,6 +37,10 @@ def resolve(
         readings = (one for home in homes for one in _readings(connection, home, spec.baseline, spec.model_name))
         job = next(filter(None, (connection.execute(newest.where(one)).first() for one in readings)), None)
     base = _as_base(job, asked.target, with_feeding=bool(spec.dataset)) if job else None
+    if job and base:
+        own = {file.filename: file for file in spec.attachments}
+        changed = [file for file in _attachments(job) if own.get(file.filename, file) != file]
+        base = base.model_copy(update={"attachments": changed})
     return spec.model_copy(update={"base": base if base and all(is_stored(f.sha256) for f in _files(base)) else None})
 
 
@@ -48,6 +52,10 @@ def _as_base(job: Row[Any, Any], target: str | None, *, with_feeding: bool) -> B
     return Base(**model, target=target, job=job.id, feeding=feeding)
 
 
+def _attachments(job: Row[Any, Any]) -> list[File]:
+    return [File.model_validate(file) for file in job.spec.get("attachments", [])]
+
+
 def _files(base: Base) -> list[File]:
     return base.files() + (base.feeding.files() if base.feeding else [])
 
@@ -55,7 +63,7 @@ def _files(base: Base) -> list[File]:
 def files_to_keep(job: Row[Any, Any]) -> list[File]:
     """List a baseline's files, and the data set on which it passed, since the next job is likely to be held to that."""
     dataset = [File.model_validate(job.spec["dataset"])] if job.spec.get("dataset") else []
-    return _files(_as_base(job, None, with_feeding=True)) + dataset
+    return _files(_as_base(job, None, with_feeding=True)) + _attachments(job) + dataset
 
 
 def current() -> Select[Any]:
