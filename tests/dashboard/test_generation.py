@@ -45,7 +45,7 @@ def test_generated_text_stays_text_and_a_baseline_gates_both_figures(embedded, b
         return embedded.http.get(f"/jobs/{job['id']}/{name}").text
 
     before, inside, *after = report("summary.md").split("```")
-    assert (MARKUP in inside, "[>>]" in inside, "<b>" in before + "".join(after)) == (True, True, False)
+    assert (MARKUP in inside, "[>>]" in inside, "<b>" in before + "".join(after[::2])) == (True, True, False)
     assert MARKUP in ElementTree.fromstring(report("junit.xml")).find(".//failure").text
     [row] = csv.DictReader(report("runs.csv").splitlines())
     assert float(row["tokens_per_s"]) == generation["tokens_per_s"]
