@@ -381,6 +381,7 @@ latest_runs = Table(
 )
 _paired = runs.c.ratio.is_not(None)
 Index("runs_paired_idx", runs.c.number, postgresql_where=_paired, sqlite_where=_paired)
+Index("runs_suspect_idx", runs.c.job_id, postgresql_where=runs.c.suspect, sqlite_where=runs.c.suspect)
 
 
 def has_label(key: str, value: str) -> ColumnElement[bool]:

@@ -49,6 +49,8 @@ def upgrade() -> None:
         ("points", ["series_id", "branch", "commit_order", "run_number"]),
     ):
         op.create_index(f"{table}_{'_'.join(indexed)}_idx", table, indexed)
+    suspect = sa.text("suspect")
+    op.create_index("runs_suspect_idx", "runs", ["job_id"], postgresql_where=suspect, sqlite_where=suspect)
 
 
 def _create_tables() -> None:
