@@ -1,5 +1,6 @@
 """A real worker with a board behind a real sshd, on Postgres and Redis with tokens."""
 
+import uuid
 from pathlib import Path
 
 from support import models
@@ -35,8 +36,15 @@ def test_a_board_that_comes_late_takes_runs_and_returns_after_a_power_cut(sshd, 
         job = lab.submit(model, PI, time=600)
         # The folder of the model's files is there only once the child has started.
         eventually(lambda: lab.get(job)["state"] == "running" and list(sshd.cache.glob("runs/*/*/*.onnx")))
+        # The test stands in for another machine that has such a board.
+        spare = f"/workers/{uuid.uuid4().hex}"
+        lab.http.put(spare, json=row() | {"name": "spare/board"}).raise_for_status()
         sshd.switch_off()
-        assert (lab.finished(job)["runs"][0]["outcome"], row()["state"]) == ("error", "quarantined")
+        eventually(lambda: lab.http.post(f"{spare}/claim").status_code == 200, 120)
+        lost, _ = lab.get(job)["runs"][0]["attempts"]
+        assert ("lost its board" in lost["fault"], row()["state"]) == (True, "quarantined")
+        lab.http.post(f"/jobs/{job['id']}/cancel")
+        lab.http.delete(spare)
         waiting = lab.submit(model, PI)
         sshd.switch_on()
         assert lab.finished(waiting)["verdict"] == "pass"

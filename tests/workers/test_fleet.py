@@ -2,12 +2,15 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from types import SimpleNamespace
 
 import pytest
 
@@ -185,6 +188,24 @@ def test_a_runtime_may_refuse_the_canary_only_if_it_never_ran_it(tmp_path, monke
     assert canary.check(first, go_on).passed
     device.write_text("elsewhere")
     assert canary.check(first, go_on).passed is False
+
+
+def test_a_canary_outlives_its_folder_and_a_quarantine_lasts_until_it_is_due(tmp_path, monkeypatch):
+    (_, canary), go_on, later = canary_on(tmp_path / "canary", "onnxruntime:cpu"), threading.Event(), [0]
+    monkeypatch.setattr("normcheck_workers.canary.time", SimpleNamespace(monotonic=lambda: time.monotonic() + later[0]))
+    shutil.rmtree(tmp_path / "canary")
+
+    def is_due(seconds, **standing):
+        later[0] += seconds
+        return bool(canary.due(Standing(**standing), 900, work_waits=True))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
+        assert canary.check(["onnxruntime:cpu"], go_on).unfit
+    assert [is_due(seconds, quarantined=True) for seconds in (0, 6)] == [False, True]
+    assert canary.check(["onnxruntime:cpu"], go_on).passed
+    assert not is_due(100)
+    assert [is_due(seconds, quarantined=True) for seconds in (0, 6, 60)] == [False, False, True]
 
 
 def test_an_operator_can_give_a_canary_for_another_format(tmp_path):

@@ -41,7 +41,7 @@ from normcheck_workers.engine_process import EngineProcess
 
 # In quarantine, and between canaries that wrong answers prompt.
 _SOON_SECONDS = 60
-# While the machine fails its checkup, which costs next to nothing.
+# While the machine cannot run a canary. Finding that out costs next to nothing.
 _UNFIT_SECONDS = 5
 # Files up to this size are kept in memory, so that a temporary folder that was emptied takes no canary along.
 _SMALL_BYTES = 2**20
@@ -76,18 +76,22 @@ class Canary:
         self._proven: set[str] = set()
         # A good canary vouches for the runs before it, so it must cover their runtimes.
         self._used: set[str] = set()
-        self._has_run = False
+        self._has_run = self._is_unfit = self._is_quarantined = False
         self._checked_at = self._all_checked_at = self._active_at = time.monotonic()
 
     def due(self, standing: Standing, period: float, *, work_waits: bool) -> list[str] | None:
         """Give the targets to check now, or None if it is not time."""
         moment = time.monotonic()
+        # A quarantine that the service has imposed would otherwise end at once, with the first canary.
+        if standing.quarantined and not self._is_quarantined:
+            self._all_checked_at = moment
+        self._is_quarantined = standing.quarantined
         if standing.drained:
             # Someone may be at work on the device. It is checked when it returns, as at a start.
             self._has_run = False
             return None
         if standing.quarantined:
-            soon = _UNFIT_SECONDS if self.checkup.keeps_failing else _SOON_SECONDS
+            soon = _UNFIT_SECONDS if self._is_unfit else _SOON_SECONDS
             period = min(period, soon) if self._has_run else 0
         quiet = not work_waits and moment - self._active_at > _QUIET_SECONDS
         left_out = not self._has_run or self._jobs.keys() - self._tried
@@ -111,7 +115,7 @@ class Canary:
 
     def check(self, targets: Sequence[str], cancel: threading.Event) -> CanaryResult:
         result = self._judge(targets, cancel)
-        self._has_run, self._checked_at = True, time.monotonic()
+        self._has_run, self._is_unfit, self._checked_at = True, result.unfit, time.monotonic()
         if result.passed is False or result.unfit or len(targets) == len(self._jobs):
             self._all_checked_at = self._checked_at
         self._tried.update(targets)
