@@ -1,5 +1,6 @@
 """Boards, behind a real sshd."""
 
+import hashlib
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ from normcheck.expect import expect
 from normcheck.sandbox import machine
 from normcheck.sandbox.boards.frames import Kind
 from normcheck.sandbox.boards.link import Link
+from normcheck.sandbox.boards.store import Store
 from normcheck.sandbox.boards.transport import BoardProcess, BoardTransport
 from normcheck.sandbox.device import hold_device
 from normcheck.sandbox.host import this_host
@@ -101,6 +103,18 @@ def test_the_cache_stays_within_its_bound(board, calls, tmp_path):
     assert 640_000 < size_after(0, 1) <= 2**20
     assert 640_000 < size_after(1, 1) <= 2**20
     assert size_after(1, 0) == 0
+
+
+def test_the_cache_removes_only_its_own_files(tmp_path):
+    theirs = [tmp_path / "runs/train/best.pt", tmp_path / "files/notes.txt"]
+    for path in theirs:
+        path.parent.mkdir(parents=True)
+        path.write_text("precious")
+    store = Store(tmp_path, 0, lambda: None)
+    assert store.take("me") is None
+    store.add(hashlib.sha256(b"x").hexdigest(), 1, [b"x"], store.scratch / "m.onnx", link=True)
+    os.close(store.lock)
+    assert all(path.exists() for path in theirs)
 
 
 def test_an_emulated_arm_board_is_recorded_as_what_it_is(board, tmp_path, monkeypatch):

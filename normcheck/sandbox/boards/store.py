@@ -7,6 +7,7 @@ owner gets a folder only while no other owner has one.
 import fcntl
 import hashlib
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -15,6 +16,8 @@ from pathlib import Path
 _READ_BYTES = 2**20
 # Each trim looks at every file, so many small ones must not pile up either.
 _MOST_FILES = 2000
+# The operator may name a folder that has `files` or `runs` already. Only what has such a name there is ever removed.
+_FILE_NAME, _RUN_NAME = "[0-9a-f]{64}", "[0-9a-f]{16}"
 
 
 class Store:
@@ -34,7 +37,7 @@ class Store:
         """Make the scratch folder, unless another owner has the board. Then it gives that one."""
         with self._runs.with_suffix(".lock").open("a") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)
-            for folder in list(self._runs.iterdir()):
+            for folder in _named(self._runs, _RUN_NAME):
                 if (holder := _holder(folder)) is None:
                     shutil.rmtree(folder, ignore_errors=True)
                 elif holder != owner:
@@ -98,7 +101,7 @@ class Store:
     def _trim(self, coming: int, free: int = 0) -> None:
         """Evict what was used longest ago, until `coming` bytes fit the bound and the disk has `free` bytes."""
         found = []
-        for path in self._files.iterdir():
+        for path in _named(self._files, _FILE_NAME):
             with suppress(FileNotFoundError):
                 status = path.stat()
                 found.append((status.st_mtime_ns, status.st_size, path))
@@ -108,6 +111,10 @@ class Store:
                 return
             path.unlink(missing_ok=True)
             total, count = total - size, count - 1
+
+
+def _named(folder: Path, pattern: str) -> list[Path]:
+    return [path for path in folder.iterdir() if re.fullmatch(pattern, path.name)]
 
 
 def _holder(folder: Path) -> str | None:
