@@ -16,6 +16,7 @@ from normcheck.execute import devices
 from normcheck.execute.pairs import Side, time_pair
 from normcheck.expect import expect
 from normcheck.sandbox import machine
+from normcheck.sandbox.boards import link
 from normcheck.sandbox.boards.frames import Kind
 from normcheck.sandbox.boards.link import Link
 from normcheck.sandbox.boards.store import Store
@@ -44,9 +45,9 @@ def calls(monkeypatch):
     """Each call to an agent, as its name and arguments."""
     made, send = [], Link.send
 
-    def note(link, kind, content=b""):
+    def note(self, kind, content=b""):
         made.extend([json.loads(content)] if kind == Kind.CALL else [])
-        send(link, kind, content)
+        send(self, kind, content)
 
     monkeypatch.setattr(Link, "send", note)
     return made
@@ -209,6 +210,19 @@ def test_a_board_that_fails_in_mid_run_is_the_labs_error(board, model, pid_dir, 
         finally:
             signal_all(everything, signal.SIGCONT)
     all_end(everything)
+
+
+def test_a_board_whose_disk_hangs_is_given_up(board, monkeypatch):
+    modules = dict(link._modules())
+    modules[Store.__module__] += "\nimport time\nStore.lend = Store.release = lambda *_, **__: time.sleep(20)"
+    modules["normcheck.sandbox.boards.agent"] += "\n_RELEASE_SECONDS = 0"
+    monkeypatch.setattr(link, "_modules", lambda: modules)
+    board.name(pi="?patience=2")
+    began = time.monotonic()
+    with pytest.raises(RunError, match="board 'pi'") as loss, Child(Target.parse(PI), Supervision()):
+        pass
+    assert (loss.value.outcome, time.monotonic() - began < 20) == ("error", True)
+    all_end(board.processes())
 
 
 def test_a_short_silence_does_not_count_against_the_time_limit(board, model, pid_dir, monkeypatch):

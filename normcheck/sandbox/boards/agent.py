@@ -27,6 +27,8 @@ from normcheck.sandbox.boards.store import Store
 
 # A shutdown kills one process after another. In this time it reaches the agent too, and then no crash is reported.
 _SHUTDOWN_SECONDS = 1
+# How long an agent that gives up waits for its disk. The next agent removes what is left.
+_RELEASE_SECONDS = 2
 
 
 class Agent:
@@ -174,19 +176,26 @@ class Agent:
         self._out.send_json(Kind.EXIT, child.returncode)
 
     def _beat(self) -> None:
-        while True:
+        """Send signs of life, but not once this is stuck: the host would wait for as long as they come."""
+        while self._is_moving():
             self._out.send_json(Kind.BEAT, self._family.resident_mb() if self._family else 0)
             time.sleep(BEAT_SECONDS)
 
     def _progress(self) -> None:
         self._alive_at = time.monotonic()
 
+    def _is_moving(self) -> bool:
+        return time.monotonic() - self._alive_at < self._patience
+
     def _watch(self) -> None:
         """End everything if the host is silent or the disk hangs. It writes nothing to the host, as that may block."""
-        while time.monotonic() - self._alive_at < self._patience:
+        while self._is_moving():
             time.sleep(BEAT_SECONDS)
         try:
-            self._clear_up()
+            if self._family:
+                self._family.kill()
+            if self._store:
+                _in_thread(self._store.release).join(_RELEASE_SECONDS)
         finally:
             os._exit(1)
 
@@ -197,12 +206,14 @@ class Agent:
             self._store.release()
 
 
-def _in_thread(work: Callable[[], None]) -> None:
+def _in_thread(work: Callable[[], None]) -> threading.Thread:
     def until_its_pipe_breaks() -> None:
         with suppress(OSError):
             work()
 
-    threading.Thread(target=until_its_pipe_breaks, daemon=True).start()
+    thread = threading.Thread(target=until_its_pipe_breaks, daemon=True)
+    thread.start()
+    return thread
 
 
 def main(patience: float) -> NoReturn:
