@@ -307,6 +307,16 @@ def test_an_adapters_variables_are_set_on_the_board_and_no_others(board, model, 
     assert ("OPENCV_OPENCL_RUNTIME=disabled" in seen, "ONLY_HERE" in seen) == (True, False)
 
 
+def test_a_boards_python_may_be_a_script_that_sets_its_home_and_changes_folder(board, tmp_path):
+    (tmp_path / "json.py").write_text("raise SystemExit('not the real one')")
+    # A Python that finds its library only through the variable, as one from a vendor's SDK does.
+    check = "import os, sys; sys.flags.ignore_environment and sys.exit('no PYTHONHOME')"
+    lines = [f'case $1 in -*) python3 $1 -c "{check}" || exit; esac', f"cd {tmp_path}", 'exec python3 "$@"']
+    board.name(pi=str(script(tmp_path / "python", "\n".join(lines))))
+    run = run_one(product(tmp_path / "m.onnx"), PI, checks=[])
+    assert run.outcome == "measured", run.message
+
+
 def test_an_unknown_host_key_is_refused_whatever_the_configuration_says(board, model, tmp_path):
     lax = tmp_path / "config"
     lax.write_text(f"StrictHostKeyChecking no\nUserKnownHostsFile {tmp_path}/none\n{board.config.read_text()}")

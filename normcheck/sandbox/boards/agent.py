@@ -109,7 +109,7 @@ class Agent:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=self._path(folder),
-            env=os.environ | variables | {"NORMCHECK_PYTHON": python},
+            env=os.environ | variables | {"NORMCHECK_PYTHON": python, "NORMCHECK_FOLDER": str(self._path(folder))},
             start_new_session=True,
             pass_fds=[self._store.lock],
         )

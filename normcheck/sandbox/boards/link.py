@@ -21,6 +21,7 @@ _ON_THE_BOARD = ("frames", "store", "family", "agent")
 # All that the board's shell sees. The agent's text follows on standard input.
 _BOOTSTRAP = (
     "import sys;sys.version_info<(3,11) and sys.exit('normcheck needs Python 3.11 or later on a board');"
+    "sys.path[:]=filter(None,sys.path);"  # a file in the user's home must not stand in for a module
     "exec(sys.stdin.buffer.read({size}))"
 )
 _LOADER = """
@@ -44,8 +45,8 @@ class Link:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
         agent = _LOADER.format(modules=_modules(), patience=board.patience).encode()
         self._ssh = subprocess.Popen(
-            # The agent needs no package, and starts sooner without them.
-            board.command("-I", "-S", "-c", _BOOTSTRAP.format(size=len(agent))),
+            # The agent needs no package, and starts sooner without them. `-I` would ignore a script's PYTHONHOME.
+            board.command("-S", "-c", _BOOTSTRAP.format(size=len(agent))),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._errors,
