@@ -317,6 +317,15 @@ def test_a_boards_python_may_be_a_script_that_sets_its_home_and_changes_folder(b
     assert run.outcome == "measured", run.message
 
 
+def test_a_login_banner_is_not_why_a_board_was_lost(board, tmp_path):
+    board.name(pi=str(script(tmp_path / "python", 'printf Welcome; echo Welcome >&2; exec python3 "$@"')))
+    with Child(Target.parse(PI), Supervision()) as child:
+        signal_all(board.processes(), signal.SIGKILL)
+        with pytest.raises(RunError) as loss:
+            child.ask("installed", "starting", modules=[])
+    assert (loss.value.outcome, "Welcome" in loss.value.message) == ("error", False)
+
+
 def test_an_unknown_host_key_is_refused_whatever_the_configuration_says(board, model, tmp_path):
     lax = tmp_path / "config"
     lax.write_text(f"StrictHostKeyChecking no\nUserKnownHostsFile {tmp_path}/none\n{board.config.read_text()}")

@@ -60,6 +60,8 @@ class Link:
         # Why the board was given up.
         self.fault: str | None = None
         self._was_greeted = False
+        # The bytes that ssh and the login had printed by then. A banner does not say why a board was lost.
+        self._banner_bytes = 0
         self.exit_code: int | None = None
         self.resident_mb = 0.0
         # The time in which signs of life were overdue.
@@ -126,6 +128,7 @@ class Link:
         try:
             with self._ssh.stdout as stream, suppress(ValueError):
                 self._was_greeted = any(line.endswith(GREETING) for line in stream)
+                self._banner_bytes = os.fstat(self._errors.fileno()).st_size if self._was_greeted else 0
                 for kind, content in read_frames(stream):
                     self._silence = 0
                     if kind == Kind.END:
@@ -154,8 +157,10 @@ class Link:
             if why is None:
                 with suppress(subprocess.TimeoutExpired):  # for ssh's own last words
                     self._ssh.wait(1)
-                self._errors.seek(0)
-                said = " ".join(self._errors.read().decode(errors="replace").split())[-_SAID_CHARACTERS:]
+                self._errors.seek(self._banner_bytes)
+                said = " ".join(self._errors.read().decode(errors="replace").split())
+                if len(said) > _SAID_CHARACTERS:
+                    said = f"[...] {said[-_SAID_CHARACTERS:].split(' ', 1)[-1]}"
                 why = said.rstrip(".") or "its connection broke"
             self.fault = self.fault or why or None
             self._ssh.kill()
