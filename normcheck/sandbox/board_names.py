@@ -5,6 +5,8 @@ import os
 import re
 import shlex
 import shutil
+import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -79,7 +81,27 @@ def board_named(name: str) -> Board:
 
 def _ssh_config() -> Path | None:
     value = os.environ.get("NORMCHECK_SSH_CONFIG")
-    return Path(value).expanduser().absolute() if value else None
+    return Path(value).expanduser().absolute() if value else _config_under_home()
+
+
+def _config_under_home() -> Path | None:
+    """The user's own configuration under HOME, if ssh would find none.
+
+    ssh takes the home from the account and ignores HOME, which containers and CI runners often set to another folder.
+    """
+    if sys.platform == "win32" or not (home := os.environ.get("HOME")):
+        return None
+    import pwd
+
+    config = Path(home, ".ssh/config").absolute()
+    with suppress(KeyError, OSError):
+        if Path(pwd.getpwuid(os.getuid()).pw_dir, ".ssh/config").exists():
+            return None
+    with suppress(OSError):
+        # It can name commands, and ssh does not check a file that it is told of.
+        status = config.stat()
+        return config if status.st_uid == os.getuid() and not status.st_mode & 0o022 else None
+    return None
 
 
 def _parse(name: str, url: str) -> Board:
@@ -93,9 +115,9 @@ def _parse(name: str, url: str) -> Board:
     if not place or not 0 < int(place[3] or 22) < 2**16:
         raise ValueError("its host or its port is not valid")
     user, python = unquote(parts.username or ""), unquote(parts.path)
-    if user and not re.fullmatch(r"\w[\w.@-]*", user):
+    if user and not re.fullmatch(r"\w[\w.@+\\-]*\$?", user):
         raise ValueError("its user is not valid")
-    settings = dict(parse_qsl(parts.query, keep_blank_values=True))
+    settings = dict(parse_qsl(parts.query.replace("+", "%2B"), keep_blank_values=True))
     for key in settings.keys() - _KEYS:
         raise ValueError(f"unknown key {key!r}; {suggest(key, _KEYS)}")
     if not (python + settings.get("cache", "")).isprintable():

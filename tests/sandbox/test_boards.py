@@ -3,10 +3,12 @@
 import hashlib
 import json
 import os
+import pwd
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from normcheck.execute import devices
 from normcheck.execute.pairs import Side, time_pair
 from normcheck.expect import expect
 from normcheck.sandbox import machine
+from normcheck.sandbox.board_names import board_named
 from normcheck.sandbox.boards import link
 from normcheck.sandbox.boards.frames import Kind
 from normcheck.sandbox.boards.link import Link
@@ -324,6 +327,27 @@ def test_a_login_banner_is_not_why_a_board_was_lost(board, tmp_path):
         with pytest.raises(RunError) as loss:
             child.ask("installed", "starting", modules=[])
     assert (loss.value.outcome, "Welcome" in loss.value.message) == ("error", False)
+
+
+def test_the_configuration_under_home_counts_if_the_account_has_none(board, tmp_path, monkeypatch):
+    monkeypatch.delenv("NORMCHECK_SSH_CONFIG")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(pwd, "getpwuid", lambda uid: SimpleNamespace(pw_dir=str(tmp_path / "account")))
+
+    def is_used(home, mode):
+        (home / ".ssh").mkdir(parents=True, exist_ok=True)
+        (home / ".ssh/config").touch()
+        (home / ".ssh/config").chmod(mode)
+        return str(tmp_path / ".ssh/config") in board_named("pi").command()
+
+    assert not is_used(tmp_path, 0o666)
+    assert is_used(tmp_path, 0o644)
+    assert not is_used(tmp_path / "account", 0o644)
+
+
+def test_an_address_keeps_a_domains_user_and_a_plus(board, monkeypatch):
+    monkeypatch.setenv("NORMCHECK_BOARD_PI", r"ssh://LAB\ci+pi@pi?cache=/mnt/c++")
+    assert (board_named("pi").user, board_named("pi").cache) == (r"LAB\ci+pi", "/mnt/c++")
 
 
 def test_an_unknown_host_key_is_refused_whatever_the_configuration_says(board, model, tmp_path):
