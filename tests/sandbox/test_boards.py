@@ -115,7 +115,7 @@ def test_the_cache_removes_only_its_own_files(tmp_path):
         path.parent.mkdir(parents=True)
         path.write_text("precious")
     store = Store(tmp_path, 0, lambda: None)
-    assert store.take("me") is None
+    assert store.take("me", print) is None
     store.add(hashlib.sha256(b"x").hexdigest(), 1, [b"x"], store.scratch / "m.onnx", link=True)
     os.close(store.lock)
     assert all(path.exists() for path in theirs)
@@ -226,6 +226,15 @@ def test_a_board_whose_disk_hangs_is_given_up(board, monkeypatch):
         pass
     assert (loss.value.outcome, time.monotonic() - began < 20) == ("error", True)
     all_end(board.processes())
+
+
+def test_what_a_killed_agent_leaves_is_ended_by_the_next(board, tmp_path):
+    board.name(pi=str(script(tmp_path / "python", 'case $1 in -*) exec python3 "$@"; esac; sleep 30')))
+    with Child(Target.parse(PI), Supervision()):
+        sleeper = eventually(lambda: next((one for one in board.processes() if one.name() == "sleep"), None))
+        sleeper.parent().parent().kill()
+    with Child(Target.parse(PI), Supervision(timeout=5)):
+        all_end([sleeper])
 
 
 def test_a_short_silence_does_not_count_against_the_time_limit(board, model, pid_dir, monkeypatch):

@@ -21,7 +21,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import IO, Any, NoReturn
 
-from normcheck.sandbox.boards.family import Family, adopt_orphans, usable_memory
+from normcheck.sandbox.boards.family import Family, adopt_orphans, kill_heirs, usable_memory
 from normcheck.sandbox.boards.frames import BEAT_SECONDS, GREETING, PART_BYTES, Kind, Writer, read_frames
 from normcheck.sandbox.boards.store import Store
 
@@ -62,7 +62,7 @@ class Agent:
     def take(self, owner: str, cache: str | None, cache_mb: int) -> dict[str, Any]:
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "normcheck-board")
         self._store = Store(Path(cache or usual).expanduser().absolute(), cache_mb * 2**20, self._progress)
-        holder = self._store.take(owner)
+        holder = self._store.take(owner, lambda scratch: kill_heirs(f"NORMCHECK_RUN={scratch.name}"))
         return {"holder": holder, "scratch": str(self._store.scratch), "memory": usable_memory()}
 
     def lend(self, name: str, sha256: str, link: bool) -> bool:
@@ -102,6 +102,11 @@ class Agent:
         adopt_orphans()
         # As the operator named it, and not `sys.executable`: a wrapper may set up its libraries, or an emulator.
         python = str(Path(shutil.which(command[0]) or command[0]).expanduser().absolute())
+        variables |= {
+            "NORMCHECK_PYTHON": python,
+            "NORMCHECK_FOLDER": str(self._path(folder)),
+            "NORMCHECK_RUN": self._store.scratch.name,
+        }
         child = subprocess.Popen(
             [python, *command[1:]],
             bufsize=0,
@@ -109,7 +114,7 @@ class Agent:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             cwd=self._path(folder),
-            env=os.environ | variables | {"NORMCHECK_PYTHON": python, "NORMCHECK_FOLDER": str(self._path(folder))},
+            env=os.environ | variables,
             start_new_session=True,
             pass_fds=[self._store.lock],
         )

@@ -26,6 +26,14 @@ def usable_memory() -> int:
     return total
 
 
+def kill_heirs(variable: str) -> None:
+    """End each process that has this `NAME=value`. That finds a family whose agent is no longer there to know it."""
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            if os.fsencode(variable) in (folder / "environ").read_bytes().split(b"\0"):
+                os.kill(int(folder.name), signal.SIGKILL)
+
+
 class Family:
     """A child that leads its own process group, and all other descendants of this process."""
 

@@ -33,19 +33,23 @@ class Store:
         self.scratch = self._runs / os.urandom(8).hex()
         self.lock: int | None = None
 
-    def take(self, owner: str) -> str | None:
-        """Make the scratch folder, unless another owner has the board. Then it gives that one."""
+    def take(self, owner: str, abandoned: Callable[[Path], None]) -> str | None:
+        """Make the scratch folder, unless another owner has the board. Then it gives that one.
+
+        `abandoned` is told each folder whose agent was killed, and so could not end its child.
+        """
         with self._runs.with_suffix(".lock").open("a") as turn:
             fcntl.flock(turn, fcntl.LOCK_EX)
             for folder in _named(self._runs, _RUN_NAME):
-                if (holder := _holder(folder)) is None:
+                if _holder(folder / "agent") is None:
+                    abandoned(folder)
+                if (holder := _holder(folder / "owner")) is None:
                     shutil.rmtree(folder, ignore_errors=True)
                 elif holder != owner:
                     return holder
             self.scratch.mkdir()
-            self.lock = os.open(self.scratch / "owner", os.O_WRONLY | os.O_CREAT, 0o600)
-            fcntl.flock(self.lock, fcntl.LOCK_EX)
-            os.write(self.lock, owner.encode())
+            _hold(self.scratch / "agent", "")  # the child does not inherit this one
+            self.lock = _hold(self.scratch / "owner", owner)
         return None
 
     def release(self) -> None:
@@ -117,9 +121,17 @@ def _named(folder: Path, pattern: str) -> list[Path]:
     return [path for path in folder.iterdir() if re.fullmatch(pattern, path.name)]
 
 
-def _holder(folder: Path) -> str | None:
-    """The owner of a scratch folder, or None if all its processes have ended."""
-    with suppress(FileNotFoundError, NotADirectoryError), (folder / "owner").open() as file:
+def _hold(lock: Path, holder: str) -> int:
+    """Lock a file for as long as any process has the descriptor that this gives."""
+    descriptor = os.open(lock, os.O_WRONLY | os.O_CREAT, 0o600)
+    fcntl.flock(descriptor, fcntl.LOCK_EX)
+    os.write(descriptor, holder.encode())
+    return descriptor
+
+
+def _holder(lock: Path) -> str | None:
+    """The holder of a lock, or None if all its processes have ended."""
+    with suppress(FileNotFoundError, NotADirectoryError), lock.open() as file:
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
