@@ -178,7 +178,7 @@ def main(role: str, parent: int, address: str) -> None:
         serve(_tie_to, lambda: _answer(address))
     if role == "board":
         _restart_with_variables(address)
-    if folder := os.environ.get("NORMCHECK_FOLDER"):  # a board's Python may be a script that goes elsewhere
+    if folder := os.environ.get("NORMCHECK_FOLDER"):  # a target's own Python may be a script that goes elsewhere
         os.chdir(folder)
     _tie_to(parent or os.getppid())
     _answer(address)

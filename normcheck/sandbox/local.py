@@ -35,7 +35,7 @@ class LocalTransport:
                 stdout=subprocess.PIPE,
                 stderr=how.log,
                 cwd=folder,
-                env=launch.variables(),
+                env=launch.variables() | {"NORMCHECK_FOLDER": scratch},
                 start_new_session=True,
                 pass_fds=how.inherit,
             )

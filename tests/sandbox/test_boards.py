@@ -5,6 +5,7 @@ import json
 import os
 import pwd
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -319,14 +320,16 @@ def test_an_adapters_variables_are_set_on_the_board_and_no_others(board, model, 
     assert ("OPENCV_OPENCL_RUNTIME=disabled" in seen, "ONLY_HERE" in seen) == (True, False)
 
 
-def test_a_boards_python_may_be_a_script_that_sets_its_home_and_changes_folder(board, tmp_path):
+def test_a_boards_python_may_be_a_script_that_sets_its_home_and_changes_folder(board, tmp_path, monkeypatch):
     (tmp_path / "json.py").write_text("raise SystemExit('not the real one')")
     # A Python that finds its library only through the variable, as one from a vendor's SDK does.
     check = "import os, sys; sys.flags.ignore_environment and sys.exit('no PYTHONHOME')"
     lines = [f'case $1 in -*) python3 $1 -c "{check}" || exit; esac', f"cd {tmp_path}", 'exec python3 "$@"']
     board.name(pi=str(script(tmp_path / "python", "\n".join(lines))))
-    run = run_one(product(tmp_path / "m.onnx"), PI, checks=[])
-    assert run.outcome == "measured", run.message
+    monkeypatch.setenv("NORMCHECK_ENV_SDK", str(script(tmp_path / "sdk", f'cd /; exec {sys.executable} "$@"')))
+    for target in (PI, "onnxruntime:cpu,env=sdk"):
+        run = run_one(product(tmp_path / "m.onnx"), target, checks=[], time=0.01)
+        assert run.outcome == "measured", run.message
 
 
 def test_a_login_banner_is_not_why_a_board_was_lost(board, tmp_path):
