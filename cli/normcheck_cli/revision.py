@@ -125,9 +125,12 @@ def _git_repository() -> str:
     # By custom, `upstream` is the repository that `origin` is a fork of.
     remote = next((name for name in ("upstream", "origin", *remotes) if name in remotes), None)
     address = _ask_git("remote", "get-url", "--", remote) if remote else ""
+    # A remote helper's name may stand before the address, as in gcrypt::https://HOST/PATH.
+    address = re.sub(r"^[\w+.-]+::", "", address)
     # The host goes, and any login with it: https://LOGIN@HOST/PATH, or LOGIN@HOST:PATH.
-    if hosted := re.fullmatch(r"(?:(?!file:)\w[\w+]*://(?:.*@)?[^/]+/|[^/:]+:(?!//))([^?#]+).*", address):
-        return hosted[1].strip("/").removesuffix(".git")
+    if hosted := re.fullmatch(r"(?!file:)(?:[\w+.-]+://|(?=[^/]+:))(?:.*@)?(\[.*?]|[^/:]*)(.*)", address):
+        path = re.sub(r"^:\d+(?=/|$)" if "://" in address else "^:", "", re.split("[?#]", hosted[2])[0])
+        return path.strip("/").removesuffix(".git") or hosted[1]
     # All worktrees of one repository have this folder in common.
     address = address or _ask_git("rev-parse", "--git-common-dir")
     return Path(address.removesuffix(".git")).resolve().name if address else ""

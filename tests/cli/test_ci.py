@@ -67,9 +67,14 @@ def test_the_repository_and_uncommitted_changes_from_git(monkeypatch):
         "https://me:se/cr@t@git.example.invalid:8443/acme/ml/net.git/",
         "ssh://git@git.example.invalid:22/acme/ml/net",
         "git@git.example.invalid:acme/ml/net.git",
+        "me:secret@git.example.invalid:acme/ml/net.git",
+        "git@[2001:db8::1]:acme/ml/net.git",
+        "gcrypt::https://me:secret@git.example.invalid/acme/ml/net.git?token=secret",
     ):
         git("remote", "set-url", "origin", address)
         assert find_checkout().repository == "acme/ml/net", address
+    git("remote", "set-url", "origin", "https://me:secret@net.example.invalid/")
+    assert find_checkout().repository == "net.example.invalid"
     Path("tracked").write_text("1")
     git("add", "tracked")
     git("commit", "-m", "first")
