@@ -94,7 +94,7 @@ class Point(Facts, Norms, RunStamp):
     first_token_ms: float | None = None
     tokens_per_s: float | None = None
     metrics: list[MetricSummary] = Field(default=[], description="Of a run on a data set.")
-    commit_order: int = Field(default=0, description="Lower for a commit that the service saw earlier on its branch.")
+    commit_order: int = Field(default=0, description="Lower for an earlier commit of its branch.")
 
 
 class Change(Document):

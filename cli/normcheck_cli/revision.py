@@ -6,6 +6,7 @@ import re
 import subprocess
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,9 +32,32 @@ def with_revision(jobs: list[JobRequest]) -> list[JobRequest]:
 def with_checkout(jobs: list[JobRequest]) -> list[JobRequest]:
     """Do as `with_revision` does, and add what the service needs to know to file each job."""
     checkout = find_checkout()
-    # Whoever names a commit vouches that the files are that commit's.
-    vouched = checkout.model_copy(update={"dirty": False})
-    return with_revision([replace(job, checkout=vouched if job.spec.commit else checkout) for job in jobs])
+    stamped = with_revision(jobs)
+    times = {commit: find_commit_time(commit) for commit in {job.spec.commit for job in stamped} if commit}
+    filed = []
+    for asked, job in zip(jobs, stamped, strict=True):
+        # Whoever names a commit vouches that the files are that commit's.
+        own = {"dirty": checkout.dirty and not asked.spec.commit, "committed_at": times.get(job.spec.commit or "")}
+        filed.append(replace(job, checkout=checkout.model_copy(update=own)))
+    return filed
+
+
+def find_commit_time(commit: str) -> float | None:
+    """Tell when a commit was made, so that the service can place one that reaches it after a later one.
+
+    Git's times are whole seconds by anyone's clock. So a commit counts as no older than its recent ancestors, and as a
+    millisecond newer than each that shares its second.
+    """
+    if not re.fullmatch("[0-9a-f]{7,64}", commit):
+        return None
+    history = _ask_git("rev-list", "--timestamp", "--max-count=500", commit, "--").splitlines()
+    if times := [int(line.split()[0]) for line in history]:
+        return max(times) + (times.count(max(times)) - 1) / 1000
+    # GitHub checks out only a pull request's merge. Its event was sent when the head was pushed, or later.
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        if (request := _github_event()["pull_request"])["head"]["sha"] == commit:
+            return datetime.fromisoformat(request["updated_at"]).timestamp()
+    return None
 
 
 def find_checkout() -> Checkout:

@@ -20,6 +20,9 @@ class Checkout(BaseModel):
     default_branch: Text | None = Field(default=None, description="The repository's.")
     dirty: bool = Field(default=False, description="It has uncommitted changes, so the job is no baseline.")
     pull_request: bool | None = Field(default=None, description="Whether the branch is one's. Default: by its name.")
+    committed_at: float | None = Field(
+        default=None, allow_inf_nan=False, description="The commit's Unix time, which places one that is sent late."
+    )
 
 
 class Project(Document):

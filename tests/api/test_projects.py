@@ -300,6 +300,26 @@ def test_baselines_and_history_follow_the_order_of_commits(lab):
     assert list(dict.fromkeys(tick[0] for tick in json.loads(ticks))) == ["c", "b", "a"]
 
 
+def test_a_commit_that_is_sent_late_goes_before_the_later_ones(lab):
+    http = lab.token("late")
+
+    def send(made, branch="main"):
+        return lab.send(http, query={"committed_at": made}, branch=branch, commit=f"c{made}")
+
+    sent = {made: send(made) for made in (2, 6, 5, 3, 4, 1)}
+    for made, newest in ((1, 1), (3, 3), (2, 3), (5, 5), (4, 5), (6, 6)):
+        lab.finish(sent[made])
+        lab.finish(send(min(made, 2)))
+        assert lab.base(http) == lab.base(http, f"c{newest}") is not None
+    lab.finish(send(2**40))
+    assert lab.finish(send(7)) == lab.base(http)
+
+    newer, older = send(9, "topic"), send(8, "topic")
+    assert lab.state(newer) == "queued"
+    send(10, "topic")
+    assert lab.state(newer) == lab.state(older) == "cancelled"
+
+
 def test_the_rerun_of_a_job_with_no_commit_keeps_its_place(lab):
     http = lab.token("no commits")
     old, new = (lab.passed(http, factor, branch="main") for factor in (1, 2))

@@ -14,7 +14,7 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-from normcheck_cli.revision import find_checkout, find_revision
+from normcheck_cli.revision import find_checkout, find_commit_time, find_revision
 from support import models
 from support.running import cli
 from support.servers import program
@@ -86,6 +86,20 @@ def test_the_repository_and_uncommitted_changes_from_git(monkeypatch):
     for name, value in {"GITHUB_SHA": "c", "GITHUB_REPOSITORY": "us/net", "GITHUB_HEAD_REF": "topic"}.items():
         monkeypatch.setenv(name, value)
     assert find_checkout().model_dump(exclude_defaults=True) == {"repository": "us/net", "pull_request": True}
+
+
+def test_a_commit_is_dated_after_its_ancestors_whatever_the_clock_said(monkeypatch):
+    git("init")
+    times = []
+    for second in (5, 5, 1, 9):
+        monkeypatch.setenv("GIT_COMMITTER_DATE", f"{10**9 + second} +0000")
+        git("commit", "--allow-empty", "-m", "next")
+        times.append(find_commit_time(find_revision().commit))
+    assert times[0] < times[1] <= times[2] < times[3] == 10**9 + 9
+    pushed = {"head": {"sha": "a" * 40}, "updated_at": "1970-01-01T00:01:00Z"}
+    Path("event.json").write_text(json.dumps({"pull_request": pushed}))
+    monkeypatch.setenv("GITHUB_EVENT_PATH", "event.json")
+    assert [find_commit_time(commit) for commit in ("a" * 40, "b" * 40, "--all")] == [60, None, None]
 
 
 def test_a_checkouts_jobs_go_to_its_project_and_are_cancelled_there(embedded):

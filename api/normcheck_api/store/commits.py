@@ -1,21 +1,36 @@
-"""The order of a branch's commits, which is the order in which the service first saw them.
+"""The order of a branch's commits: that in which the service first saw them, but for those that came late.
 
 Each job has a `commit_order`: the number of the first job of its project that brought its commit on its branch. So a
 rerun of an older commit keeps that commit's place, whenever it is sent and whenever it ends. A job with no commit, or
 with uncommitted changes, has a place of its own. To find the newest state of a branch, sort by `NEWEST_FIRST`.
+
+A client may say when its commit was made. A new commit that is older than one already seen goes just before that one.
+It may then share its `commit_order` with a neighbour, and `committed_at`, which is 0 if unknown, tells the two apart.
 """
 
 import re
+import time
+from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, and_, exists, func, select, update
 
+from normcheck.schema.service import Checkout
 from normcheck_api.store.schema import jobs, runs
 
-NEWEST_FIRST = (jobs.c.commit_order.desc(), jobs.c.number.desc())
+PLACE = (jobs.c.commit_order, jobs.c.committed_at)
+NEWEST_FIRST = tuple(column.desc() for column in (*PLACE, jobs.c.number))
 _SHORTEST_COMMIT = 7
+_CLOCK_SKEW_SECONDS = 60
 _its_run = runs.alias("its_run")
 # A canary can fail long after a run has ended, so this is asked each time and not stored with the job.
 IS_TRUSTED = ~exists().where(_its_run.c.job_id == jobs.c.id, _its_run.c.suspect)
+
+
+class Place(NamedTuple):
+    """Where a job stands among its branch's commits. With no `commit_order`, it goes last."""
+
+    commit_order: int | None = None
+    committed_at: float = 0
 
 
 def is_commit(text: str) -> ColumnElement[bool]:
@@ -33,11 +48,26 @@ def is_on_branch(branch: str | None) -> ColumnElement[bool]:
     return and_(jobs.c.branch == branch, ~jobs.c.dirty)
 
 
-def first_seen(connection: Connection, project: str, branch: str | None, commit: str) -> int | None:
-    """Give the place of a commit on a branch, or None if it is new there."""
-    earlier = select(func.min(jobs.c.commit_order)).where(jobs.c.project == project, is_on_branch(branch))
-    place: int | None = connection.scalar(earlier.where(is_commit(commit)))
-    return place
+def place_of_job(connection: Connection, job_id: str) -> Place:
+    return Place(*connection.execute(select(*PLACE).where(jobs.c.id == job_id)).one())
+
+
+def place_of_commit(connection: Connection, project: str, branch: str | None, commit: str, checkout: Checkout) -> Place:
+    on_branch = and_(jobs.c.project == project, is_on_branch(branch))
+    known = connection.execute(select(*PLACE).where(on_branch, is_commit(commit)).distinct()).all()
+    if known:
+        return min(Place(*row) for row in known)
+    made = checkout.committed_at or 0
+    # A date in the future would keep its commit the newest until then.
+    if not 0 < made < time.time() + _CLOCK_SKEW_SECONDS:
+        return Place()
+    # Several repositories can share a project, and one's commits say nothing of another's.
+    on_branch &= func.lower(func.coalesce(jobs.c.repository, "")) == func.lower(checkout.repository or "")
+    later = connection.scalar(select(func.min(jobs.c.commit_order)).where(on_branch, jobs.c.committed_at > made))
+    if later is None:
+        return Place(None, made)
+    is_shared = exists().where(on_branch, jobs.c.commit_order == later, jobs.c.committed_at <= made)
+    return Place(later if connection.scalar(select(is_shared)) else later - 1, made)
 
 
 def put_last(connection: Connection, job_id: str) -> None:

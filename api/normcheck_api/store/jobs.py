@@ -160,10 +160,10 @@ def create(
     try:
         with database.write() as connection:
             admit(connection)
-            place = _known_place(connection, spec, filing)
-            stored = job | {"commit_order": place or 0}
+            place = _place(connection, spec, filing)
+            stored = job | {"commit_order": place.commit_order or 0, "committed_at": place.committed_at}
             moment = connection.execute(_insert_job(connection.dialect.name), stored).scalar_one()
-            if place is None:
+            if place.commit_order is None:
                 commits.put_last(connection, str(job["id"]))
             _file(connection, spec, filing, token_id)
             if labels:
@@ -187,14 +187,12 @@ def create(
     return Job.model_validate({**job, "spec": spec, "labels": spec.labels, "created_at": moment, "runs": rows})
 
 
-def _known_place(connection: Connection, spec: JobSpec, filing: Filing) -> int | None:
-    """Give the job's place among its branch's commits, unless it brings something new."""
+def _place(connection: Connection, spec: JobSpec, filing: Filing) -> commits.Place:
     if filing.rerun_of:
-        place: int | None = connection.scalar(select(jobs.c.commit_order).where(jobs.c.id == filing.rerun_of))
-        return place
+        return commits.place_of_job(connection, filing.rerun_of)
     if spec.commit and not filing.checkout.dirty:
-        return commits.first_seen(connection, filing.project, spec.branch, spec.commit)
-    return None
+        return commits.place_of_commit(connection, filing.project, spec.branch, spec.commit, filing.checkout)
+    return commits.Place()
 
 
 def _file(connection: Connection, spec: JobSpec, filing: Filing, token_id: str | None) -> None:

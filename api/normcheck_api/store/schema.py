@@ -123,11 +123,13 @@ jobs = Table(
     Column("project", Text, nullable=False, server_default=DEFAULT_PROJECT),
     Column("repository", Text),
     Column("dirty", Boolean, nullable=False, server_default=false()),
-    # `store/commits.py` explains it.
+    # `store/commits.py` explains these two.
     Column("commit_order", BigInteger, nullable=False, server_default="0"),
+    Column("committed_at", Double, nullable=False, server_default="0"),
     *(Index(None, column, "number") for column in ("state", "verdict", "name", "branch", "commit", "project")),
     Index(None, "name", "branch", "number"),
     Index(None, "project", "name", "branch", "commit_order"),
+    Index(None, "project", "branch", "committed_at"),
 )
 
 projects = Table("projects", metadata, Column("name", Text, primary_key=True), Column("default_branch", Text))

@@ -83,7 +83,8 @@ def history(
         own = connection.execute(_BY_ID, values).mappings().first()
         if own is None or (within is not None and own["project"] not in within):
             return None
-        values["place"] = _LAST if before is None else connection.scalar(_PLACE, values) or before
+        place = None if before is None else connection.scalar(_PLACE, values)
+        values["place"] = values["before"] if place is None else place
         result = connection.execute(_newest_points(of_branch=bool(branch)), values | {"most": limit + 1})
         names, rows = list(map(str, result.keys())), result.all()
         # The runs of a series are all on a data set, or none is.

@@ -26,6 +26,7 @@ def upgrade() -> None:
         op.add_column(table, sa.Column("project", sa.Text, nullable=False, server_default="default"))
     for table in ("jobs", "points"):
         op.add_column(table, sa.Column("commit_order", sa.BigInteger, nullable=False, server_default="0"))
+    op.add_column("jobs", sa.Column("committed_at", sa.Double, nullable=False, server_default="0"))
     op.add_column("jobs", sa.Column("repository", sa.Text))
     op.add_column("jobs", sa.Column("dirty", sa.Boolean, nullable=False, server_default=sa.false()))
     op.add_column("tokens", sa.Column("projects", sa.JSON))
@@ -45,6 +46,7 @@ def upgrade() -> None:
     for table, indexed in (
         ("jobs", ["project", "number"]),
         ("jobs", ["project", "name", "branch", "commit_order"]),
+        ("jobs", ["project", "branch", "committed_at"]),
         ("points", ["series_id", "commit_order", "run_number"]),
         ("points", ["series_id", "branch", "commit_order", "run_number"]),
     ):
