@@ -23,7 +23,7 @@ from normcheck.schema.spec import FILE_FLAGS, JobSpec
 from normcheck_api.app import create_app
 from normcheck_api.service import Service
 from normcheck_api.settings import Settings
-from normcheck_api.store import baselines, jobs, queue, schema, workers
+from normcheck_api.store import baselines, jobs, matrix, queue, schema, workers
 from normcheck_api.store.database import Database
 from support import models
 from support.servers import bearer
@@ -318,6 +318,24 @@ def test_a_commit_that_is_sent_late_goes_before_the_later_ones(lab):
     assert lab.state(newer) == "queued"
     send(10, "topic")
     assert lab.state(newer) == lab.state(older) == "cancelled"
+
+
+def test_a_branchs_matrix_shows_its_newest_commit(lab):
+    http, labels = lab.token("matrix"), [("a", "1"), ("b", "2")]
+
+    def send(made):
+        return lab.send(http, query={"committed_at": made}, branch="main", commit=f"c{made}", label=["a=1", "b=2"])
+
+    def shown(branch):
+        found = (matrix.cells(lab.database, branch, labels[:count], "matrix") for count in range(3))
+        return {cell.run_id for cells in found for cell in cells.finished}
+
+    head, late, again = send(2), send(1), send(1)
+    for job in (late, head, again):
+        lab.finish(job)
+    assert (shown("main"), shown(None)) == ({head["runs"][0]["id"]}, {again["runs"][0]["id"]})
+    lab.finish(repeated := send(2))
+    assert shown("main") == {repeated["runs"][0]["id"]}
 
 
 def test_the_rerun_of_a_job_with_no_commit_keeps_its_place(lab):

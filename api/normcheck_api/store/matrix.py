@@ -2,15 +2,31 @@
 
 A search through the runs would read all of them whenever a cell is empty. So each run that ends is noted once for every
 filter that can find it in its project: no filter, its branch, each of its labels, and its branch with each label.
+Under a branch, the latest run is that of the newest commit, so a rerun of an older one changes no cell.
 """
 
 import hashlib
 import json
 from collections.abc import Sequence
+from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Select, case, func, select
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    ColumnElement,
+    Connection,
+    Executable,
+    Select,
+    bindparam,
+    case,
+    func,
+    literal_column,
+    select,
+    true,
+    tuple_,
+)
 
 from normcheck.schema.options import DEFAULT_PROJECT
 from normcheck.schema.results import Outcome, State
@@ -51,38 +67,56 @@ _RUNS = select(runs.c.job_id, runs.c.target, runs.c.id, *(runs.c[field] for fiel
 
 def record(connection: Connection, which: ColumnElement[bool]) -> None:
     """Note runs that have ended. A cancelled one says nothing about its model, and hides no earlier outcome."""
-    of_job = (jobs.c.project, jobs.c.name, jobs.c.branch, jobs.c.dirty)
+    of_job = (jobs.c.project, jobs.c.name, jobs.c.branch, jobs.c.dirty, *commits.PLACE)
     query = (
         select(runs.c.number, runs.c.target, *of_job, job_labels.c.key, job_labels.c.value)
         .select_from(runs.join(jobs).outerjoin(job_labels))
         .where(which, runs.c.state == "finished")
-        .order_by(runs.c.number)
     )
-    newest = {
-        (_scope(run.project, branch, label), _key(run.name, run.target)): run.number
-        for run in connection.execute(query)
-        for branch, label in product(
-            {None, None if run.dirty else run.branch}, {None, run.key and (run.key, run.value)}
-        )
-    }
+    newest: dict[tuple[str, str, bool], tuple[float, ...]] = {}
+    for run in connection.execute(query):
+        branches, labels = {None, None if run.dirty else run.branch}, {None, run.key and (run.key, run.value)}
+        for branch, label in product(branches, labels):
+            key = (_scope(run.project, branch, label), _key(run.name, run.target), branch is not None)
+            rank = (run.number,) if branch is None else (run.commit_order, run.committed_at, run.number)
+            newest[key] = max(rank, newest.get(key, rank))
     # In one order, so that two runs that end at once cannot deadlock.
-    rows = [{"scope": scope, "cell": cell, "run_number": number} for (scope, cell), number in sorted(newest.items())]
+    rows = [
+        {"scope": scope, "cell": cell, "run_number": rank[-1], "of_branch": of_branch}
+        for (scope, cell, of_branch), rank in sorted(newest.items())
+    ]
     if rows:
-        add = upsert(connection, latest_runs)
-        if_newer = add.on_conflict_do_update(
-            index_elements=["scope", "cell"],
-            set_={"run_number": add.excluded.run_number},
-            where=latest_runs.c.run_number < add.excluded.run_number,
-        )
-        connection.execute(if_newer, rows)
+        connection.execute(_note_if_newer(connection), rows)
+
+
+def _note_if_newer(connection: Connection) -> Executable:
+    add = upsert(connection, latest_runs)
+    return add.on_conflict_do_update(
+        index_elements=["scope", "cell"], set_={"run_number": add.excluded.run_number}, where=_is_newer()
+    )
+
+
+@cache
+def _is_newer() -> ColumnElement[bool]:
+    """Give the condition that a run replaces the one that is noted."""
+    # As text, since SQLAlchemy does not correlate a subquery with the rows of an upsert.
+    old, new = (literal_column(f"{table}.run_number", BigInteger) for table in (latest_runs.name, "excluded"))
+    old_rank, new_rank = (
+        select(*commits.PLACE, runs.c.number).join_from(runs, jobs).where(runs.c.number == number).subquery()
+        for number in (old, new)
+    )
+    by_commit = select(tuple_(*old_rank.c) < tuple_(*new_rank.c)).select_from(old_rank.join(new_rank, true()))
+    return case((bindparam("of_branch", type_=Boolean), by_commit.scalar_subquery()), else_=old < new)
 
 
 def cells(database: Database, branch: str | None, labels: Sequence[Label], project: str = DEFAULT_PROJECT) -> Cells:
     wanted = [jobs.c.project == project, *([commits.is_on_branch(branch)] if branch else [])]
     wanted += [has_label(*label) for label in labels]
     if len(labels) > 1:  # every set of labels would be too many to note
-        search = select(func.max(runs.c.number)).join(jobs).where(runs.c.state == "finished", *wanted)
-        newest = search.group_by(jobs.c.name, runs.c.target).correlate(None)
+        order = commits.NEWEST_FIRST if branch else runs.c.number.desc()
+        rank = func.row_number().over(partition_by=(jobs.c.name, runs.c.target), order_by=order).label("rank")
+        search = select(runs.c.number, rank).join(jobs).where(runs.c.state == "finished", *wanted).subquery()
+        newest = select(search.c.number).where(search.c.rank == 1)
     else:
         scope = _scope(project, branch, next(iter(labels), None))
         newest = select(latest_runs.c.run_number).where(latest_runs.c.scope == scope)
