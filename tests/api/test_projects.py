@@ -273,6 +273,14 @@ def test_a_client_that_starts_to_name_its_repository_keeps_its_history(lab):
     assert first.get(f"/series?job={ours}").json() == first.get(f"/series?job={newer}").json()
 
 
+def test_the_team_that_keeps_a_shared_history_is_not_held_to_the_others_model(lab):
+    stays, leaves = lab.token(), lab.token()
+    ours, theirs = (lab.passed(http, name="shared", branch="main") for http in (stays, leaves))
+    lab.send(stays, query={"repository": "s/stays"}, name="shared")
+    assert lab.base(leaves, query={"repository": "s/leaves"}, name="shared") == theirs
+    assert lab.base(stays, query={"repository": "s/stays"}, name="shared") == ours
+
+
 def test_baselines_and_history_follow_the_order_of_commits(lab):
     http, (c1, c2, c3) = lab.token("order"), (digit * 40 for digit in "abc")
     early = lab.passed(http, 5, branch="experiment", commit=c2)

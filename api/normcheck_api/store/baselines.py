@@ -31,6 +31,8 @@ def resolve(
     good = jobs.c.verdict.in_(["pass"] if spec.checks else ["pass", "measured"])
     newest = select(jobs.c.id, jobs.c.spec).where(good, commits.IS_TRUSTED).order_by(*commits.NEWEST_FIRST).limit(1)
     homes = [jobs.c.project == filing.project]
+    if filing.project == DEFAULT_PROJECT and filing.checkout.repository and not spec.project:
+        homes[0] &= ~_is_of_a_team_that_left(spec.model_name, filing.checkout.repository)
     if filing.former_sender:
         homes.append(and_(jobs.c.project == DEFAULT_PROJECT, jobs.c.token_id == filing.former_sender))
     with database.read() as connection:
@@ -42,6 +44,18 @@ def resolve(
         changed = [file for file in _attachments(job) if own.get(file.filename, file) != file]
         base = base.model_copy(update={"attachments": changed})
     return spec.model_copy(update={"base": base if base and all(is_stored(f.sha256) for f in _files(base)) else None})
+
+
+def _is_of_a_team_that_left(name: str, repository: str) -> ColumnElement[bool]:
+    """Give the condition that a job's token has since sent its model from other repositories, and never from this one.
+
+    Two teams may have shared a name in the default project. The one that stays is not held to what the other left.
+    """
+    later = jobs.alias("later")
+    sent = select(later.c.token_id).where(later.c.name == name, later.c.token_id.is_not(None))
+    is_from_here = func.lower(later.c.repository) == func.lower(repository)
+    left = sent.where(~is_from_here).except_(sent.where(is_from_here))
+    return and_(jobs.c.token_id.is_not(None), jobs.c.token_id.in_(left))
 
 
 def _as_base(job: Row[Any, Any], target: str | None, *, with_feeding: bool) -> Base:
