@@ -16,7 +16,7 @@ from normcheck.schema.flags import Typed
 from normcheck_cli.devices import default_targets
 from normcheck_cli.flags import REPORTS, JsonFile, job_flags
 from normcheck_cli.outputs import CsvFile, JunitFile, MarkdownFile, Outputs
-from normcheck_cli.revision import with_checkout, with_revision
+from normcheck_cli.revision import find_repository, with_checkout, with_revision
 from normcheck_cli.terminal import progress
 
 JobFile = Annotated[
@@ -110,6 +110,9 @@ def _run_here(
         # All are checked before the first one runs.
         plans = [plan_here(job) for job in with_revision(_requests(typed, file, only, choose_targets))]
         results = run_jobs(plans, report, reproducers)
+    repository = find_repository()
+    for job in results:
+        job.repository, job.project = repository, job.project or repository
     outputs.conclude(results, typed, file)
 
 

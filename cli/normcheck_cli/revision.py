@@ -65,9 +65,7 @@ def find_checkout() -> Checkout:
 
     A CI job's checkout is never dirty: whatever its steps have changed follows from the commit.
     """
-    variable = os.environ.get
-    repository = variable("GITHUB_REPOSITORY") or variable("CI_MERGE_REQUEST_PROJECT_PATH")
-    repository = repository or variable("CI_PROJECT_PATH") or _git_repository()
+    variable, repository = os.environ.get, find_repository()
     default_branch, dirty, pull_request = variable("CI_DEFAULT_BRANCH"), False, None
     if any(_github()):
         pull_request = bool(variable("GITHUB_HEAD_REF"))
@@ -80,11 +78,16 @@ def find_checkout() -> Checkout:
         # As for `git describe --dirty`, files that git does not track are no change: reports and exports are such.
         dirty = bool(_ask_git("status", "--porcelain", "--untracked-files=no"))
     return Checkout(
-        repository=_fitting(repository, 100),
+        repository=repository,
         default_branch=_fitting(default_branch, 255),
         dirty=dirty,
         pull_request=pull_request,
     )
+
+
+def find_repository() -> str | None:
+    from_ci = map(os.environ.get, ("GITHUB_REPOSITORY", "CI_MERGE_REQUEST_PROJECT_PATH", "CI_PROJECT_PATH"))
+    return _fitting(next(filter(None, from_ci), None) or _git_repository(), 100)
 
 
 def _fitting(name: str | None, length: int) -> str | None:

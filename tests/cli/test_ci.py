@@ -112,6 +112,7 @@ def test_a_checkouts_jobs_go_to_its_project_and_are_cancelled_there(embedded):
     flags = ["--target", "openvino:npu", "--queue-timeout", 0, "--json", "-"]
     job = json.loads(cli("submit", model, *flags, NORMCHECK_URL=embedded.url).stdout)
     assert (job["project"], job["branch"], job["dirty"]) == ("acme/vision", "main", True)
+    assert json.loads(cli("run", model, *flags).stdout)["project"] == "acme/vision"
 
     def states(*words, code=0):
         done = cli("cancel", *words, NORMCHECK_URL=embedded.url)
