@@ -24,7 +24,7 @@ def chosen(tmp_path, monkeypatch):
     monkeypatch.setattr(choice, "_real_targets", devices.real_targets)
 
     def choose(machine, **flags):
-        def probe(targets):
+        def probe(targets, supervision):
             return [
                 Device(**{"target": str(target), "kind": "gpu", "available": True, "runtime_version": "1"} | fields)
                 for target in targets
