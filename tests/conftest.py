@@ -26,6 +26,7 @@ pytest_plugins = ["support.servers", "support.postgres", "support.s3", "support.
 
 
 def pytest_configure(config):
+    gc.disable()  # until the tests are collected, and have imported their libraries
     scratch = Path(tempfile.mkdtemp(prefix="normcheck-tests-"))
     config.add_cleanup(lambda: shutil.rmtree(scratch, ignore_errors=True))
     (scratch / "pids").mkdir()
@@ -42,6 +43,7 @@ def pytest_collection_modifyitems(items):
     """The folders with the longest files go first, so that no process is left with one at the end."""
     items.sort(key=lambda item: item.path.parent.name not in _SLOW_FOLDERS)
     gc.freeze()  # or each full collection walks every library that was imported
+    gc.enable()
 
 
 @pytest.hookimpl(wrapper=True)

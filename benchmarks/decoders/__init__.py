@@ -1,5 +1,6 @@
 """Verdicts on real language models. FOLDER has what `export.sh` writes."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -37,8 +38,8 @@ def cases(folder: Path) -> Iterator[Case]:
                 yield Case(f"{family} {fault}", variant(f32, fault), target, None, False, delay)
         yield Case(f"{family} bf16", f32, "openvino:cpu,precision=bf16", None, True)
         yield Case(f"{family} stateful against f32", stateful, "openvino:cpu", f32, True)
-        yield Case(f"{family} leak", f32, "leaky:cpu", None, False)
-        yield Case(f"{family} stateful leak", stateful, "leaky:cpu", f32, False)
+        yield Case(f"{family} leak", f32, "planted:cpu", None, False)
+        yield Case(f"{family} stateful leak", stateful, "planted:cpu", f32, False)
     yield Case("gpt f16", variant(f32 := folder / "gpt/model.onnx", "f16"), GPU, None, True)
     yield Case("gpt f16 against f32", variant(f32, "f16"), GPU, f32, True)
     built, small = folder / "genai/model.onnx", folder / "genai4/model.onnx"
@@ -56,6 +57,7 @@ def table(folder: Path, only: Sequence[str]) -> bool:
         options = Options(
             generate=STEPS, time=0, diagnose=case.delay is not None, allow_software=True, allow_fallback=True
         )
+        os.environ["PLANTED_LEAK"] = "1" * ("leak" in case.name)
         started = time.monotonic()
         [run] = verify(case.model, case.target, reference_model=case.original, options=options).runs
         right.append(_is_right(case, run))

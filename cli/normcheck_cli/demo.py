@@ -16,6 +16,7 @@ from normcheck.errors import InputError, ServiceError
 from normcheck.plan.request import JobRequest, make_request
 from normcheck.schema.options import Options
 from normcheck.signature import Tensors
+from normcheck.startup import importing
 from normcheck_cli.logs import log_to_stderr
 from normcheck_cli.outputs import show_job
 from normcheck_cli.remote import send_and_wait
@@ -33,7 +34,8 @@ def demo(
     data_dir: DataDir = None,
 ) -> None:
     """Start the embedded service and fill its dashboard with real runs: a history, a fault and a comparison."""
-    from normcheck_cli.server import listen, serving
+    with importing():
+        from normcheck_cli.server import listen, serving
 
     log_to_stderr(logging.WARNING)
     try:

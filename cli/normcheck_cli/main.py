@@ -14,6 +14,7 @@ import typer
 
 import normcheck
 from normcheck.errors import InputError, ServiceError
+from normcheck.startup import importing
 from normcheck_cli.flags import Command, CommandGroup
 from normcheck_cli.terminal import note
 
@@ -84,7 +85,9 @@ def main() -> None:
         signal.signal(signal.SIGHUP, _hang_up)
     try:
         named = [word for word in sys.argv[1:2] if word in _COMMANDS]
-        make_app(named or _COMMANDS)(prog_name="normcheck")
+        with importing():
+            app = make_app(named or _COMMANDS)
+        app(prog_name="normcheck")
     except KeyboardInterrupt:
         sys.exit(130)
     except InputError as error:

@@ -8,6 +8,7 @@ import typer
 from pydantic import ValidationError
 
 from normcheck.errors import InputError
+from normcheck.startup import importing
 from normcheck_cli.logs import log_to_stderr
 from normcheck_cli.policy import AllowUploadedCode, InstalledOps, native_code
 from normcheck_cli.terminal import say
@@ -29,7 +30,8 @@ def serve(
     allow_uploaded_code: AllowUploadedCode = False,
 ) -> None:
     """Run the service: on SQLite with local workers, or on NORMCHECK_DATABASE_URL and NORMCHECK_BROKER_URL."""
-    from normcheck_cli.server import listen, serving
+    with importing():
+        from normcheck_cli.server import listen, serving
 
     log_to_stderr()
     settings = read_settings(**({"data_dir": data_dir} if data_dir else {}))

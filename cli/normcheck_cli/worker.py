@@ -15,6 +15,7 @@ from normcheck.client import OutageError
 from normcheck.errors import InputError, ServiceError
 from normcheck.execute.devices import probe_devices
 from normcheck.schema.broker import IN_MEMORY, celery_settings
+from normcheck.startup import importing
 from normcheck_cli.logs import log_to_stderr
 from normcheck_cli.policy import AllowUploadedCode, InstalledOps, native_code
 from normcheck_cli.remote import connect
@@ -52,8 +53,9 @@ def worker(
     allow_uploaded_code: AllowUploadedCode = False,
 ) -> None:
     """Take runs from the service at NORMCHECK_URL, woken through NORMCHECK_BROKER_URL."""
-    from normcheck_workers.worker import BlobCache
-    from normcheck_workers.worker_group import WorkerGroup
+    with importing():
+        from normcheck_workers.worker import BlobCache
+        from normcheck_workers.worker_group import WorkerGroup
 
     broker_url = os.environ.get("NORMCHECK_BROKER_URL", IN_MEMORY)
     if broker_url == IN_MEMORY or not os.environ.get("NORMCHECK_URL"):

@@ -27,6 +27,7 @@ from normcheck.sandbox.generating import Generating
 from normcheck.sandbox.sampling import block, sample
 from normcheck.sandbox.wire import Packed, ScratchError, framed, pack, pack_many, unpack, unpack_many
 from normcheck.signature import Tensors
+from normcheck.startup import importing
 
 _PR_SET_PDEATHSIG = 1
 
@@ -173,7 +174,7 @@ class Handler:
 def main(role: str, parent: int, address: str) -> None:
     if role == "fork":
         _preload(address)
-        with suppress(Exception):
+        with suppress(Exception), importing():
             load_adapter(address).preload()
         serve(_tie_to, lambda: _answer(address))
     if role == "board":
@@ -193,7 +194,7 @@ def _restart_with_variables(address: str) -> None:
 
 def _preload(address: str) -> None:
     """Import the runtime before anyone asks. If that fails, it fails again in `start`, which says why."""
-    with suppress(Exception):
+    with suppress(Exception), importing():
         load_adapter(address).version()
 
 

@@ -193,7 +193,7 @@ def test_a_large_data_set_is_hashed_for_a_verdict_or_after_a_change_and_not_for_
     service, content, hashed = open_service(), b"x" * 2**20, []
     dataset = {"filename": "val.npz", "sha256": service.blobs.add([content])}
     spec = JobSpec(model=file(service, "model"), targets=["onnx:cpu"], dataset=dataset)
-    monkeypatch.setattr("normcheck.cache.sha256_of", lambda path: hashed.append(path) or sha256_of(path))
+    monkeypatch.setattr("normcheck.cache.blobs.sha256_of", lambda path: hashed.append(path) or sha256_of(path))
 
     def is_hashed(**how):
         hashed.clear()

@@ -73,11 +73,12 @@ def test_a_cache_that_does_not_grow_is_a_mismatch_though_the_reference_raises_on
 
 
 @pytest.mark.parametrize("is_stateful", [False, True])
-def test_what_stays_from_one_prompt_is_found_in_the_next(is_stateful, original, generate, tmp_path):
+def test_what_stays_from_one_prompt_is_found_in_the_next(is_stateful, original, generate, tmp_path, monkeypatch):
+    monkeypatch.setenv("PLANTED_LEAK", "1")
     model = decoders.stateful(original, tmp_path / "m.xml") if is_stateful else original
-    run = generate(model, "leaky:cpu", diagnose=not is_stateful)
+    run = generate(model, "planted:cpu", diagnose=not is_stateful)
     assert where(run) == ("mismatch", ("repeat", 2, 1))
-    assert is_stateful or (run.diagnosis.step == "leaky:cpu" and reproduces(run.diagnosis))
+    assert is_stateful or (run.diagnosis.step == "planted:cpu" and reproduces(run.diagnosis))
 
 
 @pytest.mark.parametrize(("fault", "check"), [(None, None), ("update", "cache"), ("unused slots", "repeat")])

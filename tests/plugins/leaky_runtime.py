@@ -1,19 +1,12 @@
 """Runtimes that leave one entry of a language model's cache in place for the next text."""
 
-from typing import ClassVar
 
-from normcheck.runtimes.base import DeviceType
 from normcheck.runtimes.onnxruntime import OnnxRuntime
 from normcheck.runtimes.openvino import OpenVino
 
 
 class Leaky(OnnxRuntime):
-    devices: ClassVar = {"cpu": DeviceType("cpu", "cpu")}
-    formats = frozenset({"onnx", "openvino"})
     left = None
-
-    def __new__(cls, setup):
-        return LeakyIr(setup) if setup.format == "openvino" else super().__new__(cls)
 
     def run(self, inputs):
         outputs = super().run(inputs)

@@ -3,6 +3,7 @@
 PLANTED holds JSON, `{"node name": [scale, offset]}`: that node's output becomes x * scale + offset.
 `planted:cpu,precision=bf16` simulates a bfloat16 device: it rounds inputs, weights and every computed tensor.
 OpenVINO runs an IR in the same way. LiteRT runs a TFLite file, in which PLANTED names the weights to change.
+With PLANTED_LEAK set, it is one of `leaky_runtime.py` instead.
 """
 
 import json
@@ -25,6 +26,10 @@ class Planted(OnnxRuntime):
     formats = frozenset({"onnx", "openvino", "tflite"})
 
     def __new__(cls, setup):
+        if os.environ.get("PLANTED_LEAK"):
+            import leaky_runtime
+
+            return (leaky_runtime.LeakyIr if setup.format == "openvino" else leaky_runtime.Leaky)(setup)
         other = {"openvino": PlantedIr, "tflite": PlantedLite}.get(setup.format)
         return other(setup) if other else super().__new__(cls)
 

@@ -21,6 +21,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import onnx
@@ -36,8 +37,10 @@ from normcheck.schema.results import Outcome, RunResult
 from normcheck.schema.spec import JobSpec, Locate
 from normcheck.schema.targets import Target
 from normcheck_workers.checkup import Checkup
-from normcheck_workers.device_engine import DeviceEngine
 from normcheck_workers.engine_process import EngineProcess
+
+if TYPE_CHECKING:  # the engine runs in its own process
+    from normcheck_workers.device_engine import DeviceEngine
 
 # In quarantine, and between canaries that wrong answers prompt.
 _SOON_SECONDS = 60
@@ -62,7 +65,7 @@ class Canary:
     Only the known answer judges a device. A user's model can prompt a canary, but never fail one.
     """
 
-    def __init__(self, engine: DeviceEngine | EngineProcess, jobs: Sequence[JobRequest]) -> None:
+    def __init__(self, engine: "DeviceEngine | EngineProcess", jobs: Sequence[JobRequest]) -> None:
         self.checkup, self._engine = Checkup(), engine
         paths = {sha256: path for job in jobs for sha256, path in job.paths.items()}
         self._kept = {key: path.read_bytes() for key, path in paths.items() if path.stat().st_size <= _SMALL_BYTES}

@@ -15,7 +15,7 @@ from typing import IO
 
 from normcheck.client import OutageError
 from normcheck.schema.spec import JobSpec, Locate
-from normcheck_workers.device_engine import DeviceEngine
+from normcheck.startup import importing
 from normcheck_workers.engine_process import Message, receive_all, send
 
 # The worker hears of steps no more often, so that it stays asleep between the blocks of a timing.
@@ -76,6 +76,9 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(sys.stderr.fileno(), 1)
     logging.getLogger().addHandler(QueueHandler(worker))  # type: ignore[arg-type]
+    with importing():
+        from normcheck_workers.device_engine import DeviceEngine
+
     engine = replace(DeviceEngine(*worker.messages.get()[1:]), progress=worker.note_step)
     while True:
         _, method, spec, arguments, tempfile.tempdir = worker.messages.get()

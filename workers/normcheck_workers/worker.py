@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, retry_if_not_exception_type, wait_fixed
 
@@ -24,8 +24,10 @@ from normcheck.schema.fleet import CanaryResult, Claim, Finish, Heartbeat, LabFa
 from normcheck.schema.results import RunResult
 from normcheck.schema.spec import File, JobSpec, Locate
 from normcheck_workers.canary import Canary
-from normcheck_workers.device_engine import DeviceEngine
 from normcheck_workers.engine_process import EngineProcess
+
+if TYPE_CHECKING:  # the engine runs in its own process
+    from normcheck_workers.device_engine import DeviceEngine
 
 logger = logging.getLogger(__name__)
 _Log: TypeAlias = "logging.LoggerAdapter[logging.Logger]"
@@ -70,7 +72,7 @@ class DeviceWorker:
     One thread does the runs and the canaries, one after another. Another sends the heartbeats.
     """
 
-    def __init__(self, engine: DeviceEngine | EngineProcess, canary: Canary, client: Client, lend: Lend) -> None:
+    def __init__(self, engine: "DeviceEngine | EngineProcess", canary: Canary, client: Client, lend: Lend) -> None:
         self.offer = engine.offer
         # Why the service will not have this worker. Asking again would not help.
         self.refusal: InputError | None = None

@@ -8,11 +8,9 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from normcheck.diagnosis.recorded_steps import StepCall, record_steps
 from normcheck.engine.comparison import add_comparison
 from normcheck.engine.evaluation import rivals_of
-from normcheck.engine.generation.blame import Blame, RunCall, as_one_call, plain_runtime
-from normcheck.engine.generation.checks import check_steps
+from normcheck.engine.generation.checks import RunCall, check_steps, plain_runtime
 from normcheck.engine.generation.findings import Findings
 from normcheck.engine.generation.perplexity import add_perplexity, losses_of
 from normcheck.engine.generation.walk import Walk
@@ -46,13 +44,11 @@ def run_generation(
             add_perplexity(result, plan, target, supervision, decides_alone=is_sound)
         if checked is not plan and not result.generation.first_wrong:  # they would be taken for the original's
             result.generation.divergence, result.generation.texts = None, []
-        wrong = result.generation.first_wrong
-        if spec.diagnose and wrong:
-            result.diagnosis = Blame(checked, target, wrong, tokens, run_call, supervision).find(reproducers)
-        elif spec.diagnose and plan.original and any(metric.passed is False for metric in result.metrics[-1:]):
-            # Perplexity has no wrong step, so the first stands for all.
-            first = WrongStep(check="first_run", prompt=1, step=0, position=result.generation.prompt_tokens - 1)
-            result.diagnosis = Blame(plan, target, first, tokens, run_call, supervision).in_one_call(plan.original)
+        if spec.diagnose and result.outcome == "mismatch":
+            from normcheck.engine.generation.blame import diagnose  # with onnx-ir and SymPy
+
+            blamed = checked if result.generation.first_wrong else plan
+            result.diagnosis = diagnose(result, blamed, target, tokens, run_call, supervision, reproducers)
         if spec.profile and result.outcome in _NOT_FAILED:
             _add_profile(result, plan, target, tokens[0], supervision)
         if (plan.base or spec.baseline) and result.outcome in _NOT_FAILED:
@@ -101,11 +97,14 @@ def _for_checks(plan: Plan) -> Plan:
 
 def _add_profile(result: RunResult, plan: Plan, target: Target, tokens: list[int], supervision: Supervision) -> None:
     """Profile the last step of the first prompt. A stateful model's cache would grow with each call."""
+    from normcheck.diagnosis.recorded_steps import record_steps
+    from normcheck.engine.generation.blame import as_one_call
+
     assert plan.language
     if any(part.wiring and part.wiring.stateful for part in plan.model.parts):
         result.warnings.append("No profile, as one step of a stateful model cannot be repeated.")
         return
     last, within = len(tokens) - 1, supervision.within(plan.spec)
-    call: StepCall = record_steps(plan.model, target, plan.language.prompts[0].tokens, tokens, [last], within)[last]
+    call = record_steps(plan.model, target, plan.language.prompts[0].tokens, tokens, [last], within)[last]
     result.profile, warnings = profile(as_one_call(plan, call, "the last step"), target, supervision)
     result.warnings += warnings

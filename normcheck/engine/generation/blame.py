@@ -1,16 +1,15 @@
 """Finding what is at fault in a failed generation. The first wrong step becomes an ordinary run, where it can."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from time import monotonic
-from typing import TypeAlias
 
 from normcheck.diagnosis.cache import LONGEST_TEXT, explain_cache
 from normcheck.diagnosis.recorded_steps import StepCall, record_steps
 from normcheck.diagnosis.replay import write_replay
-from normcheck.engine.generation.checks import check_steps
+from normcheck.engine.generation.checks import RunCall, check_steps, plain_runtime
 from normcheck.errors import InputError
 from normcheck.formats import onnx
 from normcheck.judge.generation import OPENING, place
@@ -18,18 +17,10 @@ from normcheck.plan import Plan
 from normcheck.plan.model import Model
 from normcheck.plan.pairing import with_original
 from normcheck.plan.samples import Sample
-from normcheck.sandbox.host import is_installed
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.options import CheckName, Declared, Rule
 from normcheck.schema.results import Diagnosis, RunResult, WrongStep
 from normcheck.schema.targets import Target
-
-# Judges and diagnoses an ordinary plan on the run's target.
-RunCall: TypeAlias = Callable[[Plan], RunResult]
-
-
-def plain_runtime(model: Model) -> Target | None:
-    return next(filter(is_installed, map(Target.parse, model.format.references)), None)
 
 
 def as_one_call(plan: Plan, call: StepCall, label: str) -> Plan:
@@ -38,6 +29,26 @@ def as_one_call(plan: Plan, call: StepCall, label: str) -> Plan:
     shapes = {name: array.shape for name, array in call.inputs.items()}
     spec, samples = plan.spec.model_copy(update=changes), [Sample(label, call.inputs)]
     return Plan(spec, plan.locate, call.model, reference=plain_runtime(call.model), samples=samples, shapes=shapes)
+
+
+def diagnose(
+    result: RunResult,
+    plan: Plan,
+    target: Target,
+    tokens: Mapping[int, list[int]],
+    run: RunCall,
+    supervision: Supervision,
+    reproducers: Path | None,
+) -> Diagnosis | None:
+    """The diagnosis of a wrong step, or of a perplexity that rose against the original's."""
+    assert result.generation
+    if wrong := result.generation.first_wrong:
+        return Blame(plan, target, wrong, tokens, run, supervision).find(reproducers)
+    if plan.original and any(metric.passed is False for metric in result.metrics[-1:]):
+        # Perplexity has no wrong step, so the first stands for all.
+        first = WrongStep(check="first_run", prompt=1, step=0, position=result.generation.prompt_tokens - 1)
+        return Blame(plan, target, first, tokens, run, supervision).in_one_call(plan.original)
+    return None
 
 
 class Blame:

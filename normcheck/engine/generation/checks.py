@@ -1,8 +1,8 @@
 """The verdict on a language model's steps: a walk, its findings, and the doubts that withhold a pass."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from normcheck.engine.generation.findings import Findings
 from normcheck.engine.generation.walk import MOST_TEXTS, Walk, call_width, walk
@@ -14,13 +14,17 @@ from normcheck.judge.outcome import placement_warnings
 from normcheck.judge.signature import signature_problems
 from normcheck.plan import Plan
 from normcheck.plan.language import Language, shared_length
+from normcheck.plan.model import Model
 from normcheck.records.placement import TargetFacts
 from normcheck.records.trace import Trace
+from normcheck.sandbox.host import is_installed
 from normcheck.sandbox.supervision import Supervision
 from normcheck.schema.options import CheckName
 from normcheck.schema.results import Check, GeneratedText, Outcome, RunResult, WrongStep
 from normcheck.schema.targets import Target
 
+# Judges and diagnoses an ordinary plan on the run's target.
+RunCall: TypeAlias = Callable[[Plan], RunResult]
 _PROMPT_CHARACTERS = 400
 _ONE_TOKEN = "the model takes one token at a time, so it has no pass over a whole text"
 _AGAINST_ITSELF = {
@@ -33,6 +37,10 @@ class Checked(NamedTuple):
     result: RunResult
     # The tokens that each prompt's steps were fed.
     tokens: Mapping[int, list[int]]
+
+
+def plain_runtime(model: Model) -> Target | None:
+    return next(filter(is_installed, map(Target.parse, model.format.references)), None)
 
 
 def check_steps(plan: Plan, target: Target, supervision: Supervision, *, confirm: bool = True) -> Checked:

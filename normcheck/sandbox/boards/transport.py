@@ -27,7 +27,7 @@ from normcheck.sandbox.launch import ALWAYS
 from normcheck.sandbox.transport import Process, RunError, Start
 
 # The parts of normcheck that a child imports.
-_CHILDS_CODE = ("__init__.py", "errors.py", "signature.py", "runtimes/**/*", "sandbox/*.py")
+_CHILDS_CODE = ("__init__.py", "errors.py", "signature.py", "startup.py", "runtimes/**/*", "sandbox/*.py")
 _CODE, _WORK = "code", "work"
 _POLL_SECONDS = 0.25
 _FAILED = "The run says nothing of the model, as the lab lost its board"
