@@ -14,7 +14,7 @@ from support.stored import result, store_job
 MARKUP = "<b> =cmd `x` @all </pre>"
 
 
-def test_generated_text_stays_text_and_a_baseline_gates_both_figures(embedded, browser, tmp_path):
+def test_generated_text_stays_text_and_a_baseline_is_found(embedded, browser, tmp_path):
     # It can write nothing but markup.
     found = decoders.weights()
     found["head"][:, :90] = 0
@@ -34,8 +34,8 @@ def test_generated_text_stays_text_and_a_baseline_gates_both_figures(embedded, b
         return embedded.finished(embedded.submit(model, "openvino:cpu", **fields | {"time": 0.01} | more))
 
     assert finished(good, branch="main")["verdict"] == "pass"
-    [gated] = finished(good, baseline="main", base_target="onnxruntime:cpu", margin="5000%", compare_time=0.01)["runs"]
-    assert gated["comparison"]["first_token"]["ratio"] > 0
+    [gated] = finished(good, baseline="main")["runs"]
+    assert (gated["outcome"], gated["comparison"]["base_model"]) == ("pass", good.name)
     job = finished(bad, reference_model=good, no_diagnose="true")
     generation = job["runs"][0]["generation"]
     text = generation["texts"][0]

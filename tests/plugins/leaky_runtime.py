@@ -1,6 +1,5 @@
 """Runtimes that leave one entry of a language model's cache in place for the next text."""
 
-
 from normcheck.runtimes.onnxruntime import OnnxRuntime
 from normcheck.runtimes.openvino import OpenVino
 

@@ -19,7 +19,7 @@ from normcheck.execute.profile import profile
 from normcheck.expect.generation import expected_steps
 from normcheck.plan import Plan
 from normcheck.sandbox.supervision import RunError, Supervision
-from normcheck.schema.results import RunResult, WrongStep
+from normcheck.schema.results import RunResult
 from normcheck.schema.targets import Target
 
 _NOT_FAILED = ("pass", "measured", "inconclusive")
