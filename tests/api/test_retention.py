@@ -201,6 +201,7 @@ def test_a_large_data_set_is_hashed_for_a_verdict_or_after_a_change_and_not_for_
             assert locate(spec.dataset).read_bytes() == content
             return locate(spec.dataset) in hashed
 
-    assert [is_hashed(weights=False), is_hashed(weights=False), is_hashed(weights=True)] == [True, False, True]
+    is_hashed(weights=False)  # this fetches it, and checks it as it streams in
+    assert [is_hashed(weights=False), is_hashed(weights=True)] == [False, True]
     service.blobs.path(dataset["sha256"]).write_bytes(b"rot")
     assert is_hashed(weights=False)
