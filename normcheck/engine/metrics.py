@@ -13,12 +13,16 @@ from normcheck.plan.model import Model
 from normcheck.plan.pairs import Pairing
 from normcheck.sandbox.host import is_installed
 from normcheck.sandbox.supervision import Supervision
-from normcheck.schema.results import DeviceCheck, Diagnosis, MetricResult, Outcome, RunResult, verdict_of
+from normcheck.schema.results import DataSetUse, DeviceCheck, Diagnosis, MetricResult, Outcome, RunResult, verdict_of
 from normcheck.schema.targets import Target
 
 # The samples and the calls on which layers are ranked.
 _RANKED_SAMPLES, _RANKED_BATCH = 64, 8
 _WORST_FIRST = ("fail", "inconclusive", "pass", "measured")
+
+
+def plain_runtime(model: Model) -> Target | None:
+    return next(filter(is_installed, map(Target.parse, model.format.references)), None)
 
 
 def as_written(plan: Plan) -> Plan:
@@ -27,7 +31,7 @@ def as_written(plan: Plan) -> Plan:
         return plan
     reference, spec = plan.reference, plan.spec
     if plan.original and not (spec.reference and reference and plan.model.format.name in reference.adapter.formats):
-        reference = next(filter(is_installed, map(Target.parse, plan.model.format.references)), None)
+        reference = plain_runtime(plan.model)
     checks = spec.checks if reference else [name for name in spec.checks if name == "signature"]
     return replace(
         plan,
@@ -57,9 +61,7 @@ def add_metrics(
     rivals = rivals_of(plan, target, supervision)
     result.metrics, result.dataset = evaluation.run(target, rivals), evaluation.use()
     findings = [(outcome_of(metric), metric.message) for metric in result.metrics]
-    if count := result.dataset.unreadable_count:
-        lacking = f"{count:,} of {result.dataset.samples:,} samples could not be read, and are not in the metric."
-        findings.append(("inconclusive", f"{lacking} Mend or remove them. The first is {result.dataset.unreadable[0]}"))
+    findings += unreadable_findings(result.dataset)
     if plan.original and all(outcome in ("pass", "measured") for outcome, _ in findings):
         if plan.pairing.lost:
             findings.append(lost_finding(plan.pairing.lost, evaluation.scored))
@@ -80,6 +82,13 @@ def add_metrics(
         found = _explain(result.metrics, plan, target, rivals, supervision)
         if found and (device.outcome != "mismatch" or (found.probes and found.layers)):
             result.diagnosis = found
+
+
+def unreadable_findings(use: DataSetUse) -> list[tuple[Outcome, str]]:
+    if not use.unreadable_count:
+        return []
+    lacking = f"{use.unreadable_count:,} of {use.samples:,} samples could not be read, and are not in the metric."
+    return [("inconclusive", f"{lacking} Mend or remove them. The first is {use.unreadable[0]}")]
 
 
 def conclude_by(result: RunResult, findings: list[tuple[Outcome, str]]) -> None:

@@ -23,6 +23,7 @@ from normcheck.formats import onnx
 from normcheck.judge import judge
 from normcheck.judge.checks import hints_for, unreached
 from normcheck.judge.detections import with_boxes_matched
+from normcheck.judge.outcome import NOT_FAILED
 from normcheck.judging import judge_closely
 from normcheck.plan import Plan
 from normcheck.records.trace import Trace
@@ -30,8 +31,6 @@ from normcheck.sandbox.host import host_before_start
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.results import Environment, RunResult
 from normcheck.schema.targets import Target
-
-_NOT_FAILED = ("pass", "measured", "inconclusive")
 
 
 def run_targets(
@@ -93,12 +92,12 @@ def _run(
             add_metrics(
                 result, measured, target, supervision, lambda one: verdict(settle(one, supervision), confirm=False)
             )
-        if plan.spec.profile and result.outcome in _NOT_FAILED:
+        if plan.spec.profile and result.outcome in NOT_FAILED:
             result.profile, warnings = profile(plan, target, supervision)
             result.warnings += warnings
-        if plan.sweep and result.outcome in _NOT_FAILED:
+        if plan.sweep and result.outcome in NOT_FAILED:
             add_sweep(result, plan, target, lambda point: verdict(settle(point, supervision)))
-        if (plan.base or plan.spec.baseline) and result.outcome in _NOT_FAILED:
+        if (plan.base or plan.spec.baseline) and result.outcome in NOT_FAILED:
             # That two models agree on one runtime needs no other witness.
             add_comparison(result, plan, target, supervision, partial(verdict, confirm=False))
     except RunError as error:

@@ -40,8 +40,6 @@ class Finding:
     step: int = 0
     # For each prompt, its first wrong step or else its worst.
     outputs: list[OutputResult] = field(default_factory=list)
-    # The prompts that have a wrong step.
-    wrong: frozenset[int] = frozenset()
 
 
 def place(prompt: int, step: int) -> str:
@@ -179,7 +177,7 @@ def _wrong_where(
     judged = {prompt: list(map(marked, errors, judged[prompt])) for prompt, errors in steps.items()}
     found = _first_wrong(steps, judged, lambda error, result: error.kl)
     message = f"{breach}. The first wrong step is {place(found.prompt, found.step)}"
-    return Finding(False, message, found.prompt, found.step, found.outputs, found.wrong)
+    return Finding(False, message, found.prompt, found.step, found.outputs)
 
 
 def _first_wrong(
@@ -197,8 +195,7 @@ def _first_wrong(
             message = f"{result.input_set} {result.message}"
             # What is not finite on both sides is the reference's fault too.
             passed = None if result.l1 is None and not result.nonfinite_mismatches and result.rule else False
-            wrong_prompts = frozenset(number for number, (_, one) in shown.items() if not one.passed)
-            return Finding(passed, message, prompt, step, outputs, wrong_prompts)
+            return Finding(passed, message, prompt, step, outputs)
     return Finding(True, outputs=outputs)
 
 

@@ -11,6 +11,9 @@ from normcheck.records.trace import Trace
 from normcheck.schema.results import Check, Outcome, OutputResult, RunResult, verdict_of
 from normcheck.schema.targets import coarsest
 
+# The outcomes after which a run goes on to its later parts.
+NOT_FAILED = ("pass", "measured", "inconclusive")
+
 
 def conclude(expectation: Expectation, trace: Trace, checks: Sequence[Check]) -> tuple[Outcome, str, list[str]]:
     """The outcome that the checks give, with its message and its warnings."""

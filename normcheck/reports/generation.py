@@ -1,30 +1,11 @@
 """What is said about a generation, as plain text."""
 
-from statistics import median
-
 from normcheck.schema.results import GeneratedText, Generation, Job
 
 # It stands in both texts where they part.
 MARK = "[>>]"
 _MOST_TEXTS = 3
 _BEFORE, _AFTER = 240, 280
-
-
-def generation_figures(generation: Generation) -> dict[str, str]:
-    """A generation's row, by heading."""
-    divergence, times = generation.divergence, generation.token_ms
-    # The first and the last eighth of the steps, since a single step's time is noisy.
-    part = -(-len(times) // 8)
-    return {
-        "first token ms": _figure(generation.first_token_ms),
-        "tokens/s": _figure(generation.tokens_per_s),
-        "ms/token, start to end": f"{_figure(median(times[:part]))} to {_figure(median(times[-part:]))}"
-        if times
-        else "-",
-        "KL": f"{divergence.kl:.2g}" if divergence else "-",
-        "largest KL": f"{divergence.max_kl:.2g}" if divergence else "-",
-        "same top token": f"{divergence.agreement:.1%}" if divergence else "-",
-    }
 
 
 def generation_notes(job: Job) -> list[str]:
@@ -59,7 +40,3 @@ def _start_cut(text: str) -> str:
 
 def _end_cut(text: str) -> str:
     return text if len(text) <= _AFTER else f"{text[:_AFTER]}..."
-
-
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"

@@ -8,9 +8,18 @@ from collections.abc import Iterable, Sequence
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
 from normcheck.reports.command import reproduce
-from normcheck.reports.generation import generation_figures
 from normcheck.reports.metrics import layer_lines, metric_details, metric_line, metric_standing
-from normcheck.reports.wording import details, figures, input_notes, is_good, job_notes, printable, reason, standing
+from normcheck.reports.wording import (
+    details,
+    figures,
+    generation_figures,
+    input_notes,
+    is_good,
+    job_notes,
+    printable,
+    reason,
+    standing,
+)
 from normcheck.schema.flags import Typed
 from normcheck.schema.results import Job, MetricResult, Run
 

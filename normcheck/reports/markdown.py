@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from urllib.parse import quote
 
 from normcheck.reports.command import reproduce
-from normcheck.reports.generation import generation_figures
 from normcheck.reports.metrics import BEFORE_EXCLUSION, amount, difference, exclusion, interval, worst_metric
 from normcheck.reports.wording import (
     details,
     figures,
+    generation_figures,
     generation_table,
     input_notes,
     is_good,

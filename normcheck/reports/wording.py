@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from statistics import median
 from typing import NamedTuple
 
-from normcheck.reports.generation import generation_figures, generation_notes, text_lines
+from normcheck.reports.generation import generation_notes, text_lines
 from normcheck.reports.metrics import dataset_notes, layer_lines, metric_details, metric_figures, most_telling
 from normcheck.schema.results import (
     Comparison,
     Diagnosis,
     Element,
+    Generation,
     Job,
     Latency,
     OutputResult,
@@ -101,6 +103,23 @@ def metric_table(runs: Iterable[Run]) -> Table:
     """A row for each metric of each run."""
     rows = [{"target": run.target} | metric_figures(metric) for run in runs for metric in run.metrics]
     return Table("metrics", list(rows[0]) if rows else [], [list(row.values()) for row in rows])
+
+
+def generation_figures(generation: Generation) -> dict[str, str]:
+    """A generation's row, by heading."""
+    divergence, times = generation.divergence, generation.token_ms
+    # The first and the last eighth of the steps, since a single step's time is noisy.
+    part = -(-len(times) // 8)
+    return {
+        "first token ms": figure(generation.first_token_ms),
+        "tokens/s": figure(generation.tokens_per_s),
+        "ms/token, start to end": f"{figure(median(times[:part]))} to {figure(median(times[-part:]))}"
+        if times
+        else "-",
+        "KL": f"{divergence.kl:.2g}" if divergence else "-",
+        "largest KL": f"{divergence.max_kl:.2g}" if divergence else "-",
+        "same top token": f"{divergence.agreement:.1%}" if divergence else "-",
+    }
 
 
 def generation_table(runs: Iterable[Run]) -> Table:

@@ -1,8 +1,5 @@
 """The child's side of a generation: the requests to a language model, and the loops that time it."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from time import perf_counter
@@ -11,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from normcheck.runtimes.decoder import Decoder, Part, in_pieces
-from normcheck.sandbox.sampling import block
+from normcheck.sandbox.sampling import block, without_collections
 from normcheck.sandbox.wire import Packed, pack, unpack
 from normcheck.signature import Array
 
@@ -62,7 +59,7 @@ class Generating:
         """Generate freely, again and again: the ms of each step of each generation."""
         generations: list[list[float]] = []
         started = perf_counter()
-        with _without_collections():
+        with without_collections():
             while len(generations) * steps < _MOST_TOKENS:
                 generations.append([self._timed(prompt), *(self._timed() for _ in range(steps - 1))])
                 elapsed = perf_counter() - started
@@ -76,7 +73,7 @@ class Generating:
 
     def next_tokens(self, steps: int) -> dict[str, Any]:
         """The time of so many more steps."""
-        with _without_collections():
+        with without_collections():
             return {"ms": sum(self._timed() for _ in range(steps))}
 
     def _fed(self, tokens: list[int], rows: int, restarts: bool, clears: bool = True) -> Array:
@@ -89,12 +86,3 @@ class Generating:
         before = perf_counter()
         self._token = int(np.argmax(self._fed(prompt or [self._token], 1, bool(prompt), clears=False)))
         return round((perf_counter() - before) * 1000, 6)
-
-
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()

@@ -1,7 +1,8 @@
 """The timing loops, which run in the child process, and the percentiles that their samples support."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from time import perf_counter
 
 import numpy as np
@@ -20,6 +21,15 @@ def percentile(samples: Sequence[float], rank: int) -> float | None:
     return float(np.percentile(samples, rank)) if len(samples) >= _SAMPLES_NEEDED[rank] else None
 
 
+@contextmanager
+def without_collections() -> Iterator[None]:
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 def sample(
     call: Callable[[], object], seconds: float, own_ms: Callable[[], float | None] = lambda: None
 ) -> tuple[int, list[float]]:
@@ -27,8 +37,7 @@ def sample(
 
     Where `own_ms` gives the last call's duration, that is the sample.
     """
-    gc.disable()
-    try:
+    with without_collections():
         started = perf_counter()
         warmup_calls = 0
         while not warmup_calls or perf_counter() - started < seconds * _WARMUP_SHARE:
@@ -42,15 +51,12 @@ def sample(
             samples.append(own_ms() or (after - before) * 1000)
             if after - started >= seconds and len(samples) >= _LEAST_SAMPLES:
                 break
-    finally:
-        gc.enable()
     return warmup_calls, [round(elapsed, 6) for elapsed in samples]
 
 
 def block(call: Callable[[], object], seconds: float, own_ms: Callable[[], float | None]) -> float:
     """The median call of one short turn, in ms."""
-    gc.disable()
-    try:
+    with without_collections():
         samples: list[float] = []
         started = perf_counter()
         while True:
@@ -61,5 +67,3 @@ def block(call: Callable[[], object], seconds: float, own_ms: Callable[[], float
             # The first call meets the other side's caches and sleeping threads. To a long call, that is nothing.
             if after - started >= (seconds if len(samples) > 1 else _LONG_CALL_SECONDS):
                 return float(np.median(samples[1:] or samples))
-    finally:
-        gc.enable()

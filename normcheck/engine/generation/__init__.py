@@ -10,19 +10,19 @@ from pathlib import Path
 
 from normcheck.engine.comparison import add_comparison
 from normcheck.engine.evaluation import rivals_of
-from normcheck.engine.generation.checks import RunCall, check_steps, plain_runtime
+from normcheck.engine.generation.checks import RunCall, check_steps
 from normcheck.engine.generation.findings import Findings
 from normcheck.engine.generation.perplexity import add_perplexity, losses_of
 from normcheck.engine.generation.walk import Walk
 from normcheck.engine.generation.witness import second_opinion
+from normcheck.engine.metrics import plain_runtime
 from normcheck.execute.profile import profile
 from normcheck.expect.generation import expected_steps
+from normcheck.judge.outcome import NOT_FAILED
 from normcheck.plan import Plan
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.results import RunResult
 from normcheck.schema.targets import Target
-
-_NOT_FAILED = ("pass", "measured", "inconclusive")
 
 
 def run_generation(
@@ -49,9 +49,9 @@ def run_generation(
 
             blamed = checked if result.generation.first_wrong else plan
             result.diagnosis = diagnose(result, blamed, target, tokens, run_call, supervision, reproducers)
-        if spec.profile and result.outcome in _NOT_FAILED:
+        if spec.profile and result.outcome in NOT_FAILED:
             _add_profile(result, plan, target, tokens[0], supervision)
-        if (plan.base or spec.baseline) and result.outcome in _NOT_FAILED:
+        if (plan.base or spec.baseline) and result.outcome in NOT_FAILED:
             add_comparison(
                 result,
                 plan,

@@ -9,7 +9,8 @@ from time import monotonic
 from normcheck.diagnosis.cache import LONGEST_TEXT, explain_cache
 from normcheck.diagnosis.recorded_steps import StepCall, record_steps
 from normcheck.diagnosis.replay import write_replay
-from normcheck.engine.generation.checks import RunCall, check_steps, plain_runtime
+from normcheck.engine.generation.checks import RunCall, check_steps
+from normcheck.engine.metrics import plain_runtime
 from normcheck.errors import InputError
 from normcheck.formats import onnx
 from normcheck.judge.generation import OPENING, place

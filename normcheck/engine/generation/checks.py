@@ -14,10 +14,8 @@ from normcheck.judge.outcome import placement_warnings
 from normcheck.judge.signature import signature_problems
 from normcheck.plan import Plan
 from normcheck.plan.language import Language, shared_length
-from normcheck.plan.model import Model
 from normcheck.records.placement import TargetFacts
 from normcheck.records.trace import Trace
-from normcheck.sandbox.host import is_installed
 from normcheck.sandbox.supervision import Supervision
 from normcheck.schema.options import CheckName
 from normcheck.schema.results import Check, GeneratedText, Outcome, RunResult, WrongStep
@@ -37,10 +35,6 @@ class Checked(NamedTuple):
     result: RunResult
     # The tokens that each prompt's steps were fed.
     tokens: Mapping[int, list[int]]
-
-
-def plain_runtime(model: Model) -> Target | None:
-    return next(filter(is_installed, map(Target.parse, model.format.references)), None)
 
 
 def check_steps(plan: Plan, target: Target, supervision: Supervision, *, confirm: bool = True) -> Checked:

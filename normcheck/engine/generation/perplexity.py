@@ -12,7 +12,7 @@ import numpy as np
 from normcheck.datasets.base import Item
 from normcheck.datasets.files import printable
 from normcheck.engine.evaluation import Rival, rivals_of
-from normcheck.engine.metrics import conclude_by
+from normcheck.engine.metrics import conclude_by, unreadable_findings
 from normcheck.execute.generation import open_generator
 from normcheck.expect.generation import kept_answers
 from normcheck.expect.predictions import Predicted
@@ -41,7 +41,7 @@ def add_perplexity(
     assert language
     assert language.texts
     assert result.outcome
-    texts, sizes = language.texts, [(index, len(tokens) - 1) for index, tokens in language.windows()]
+    sizes = [(index, len(tokens) - 1) for index, tokens in language.windows()]
     result.dataset = use = _use(plan, language, sum(size for _, size in sizes))
     result.device_check = device = DeviceCheck(outcome=result.outcome, message=result.message or "")
     if device.outcome not in ("pass", "measured", "inconclusive", "mismatch"):
@@ -65,9 +65,7 @@ def add_perplexity(
         generator.confirm_placement()
     result.metrics = [_result(tally, plan, language) for tally in tallies]
     findings = [(outcome_of(metric), metric.message) for metric in result.metrics]
-    if texts.unreadable:
-        lacking = f"{use.unreadable_count:,} of {use.samples:,} samples could not be read, and are not in the metric."
-        findings.append(("inconclusive", f"{lacking} Mend or remove them. The first is {use.unreadable[0]}"))
+    findings += unreadable_findings(use)
     against = [str(one) for one in rivals if one.model is not plan.model and decides_alone]
     if device.outcome == "inconclusive" and any(one.passed and one.against in against for one in result.metrics):
         device.outcome = "measured"
