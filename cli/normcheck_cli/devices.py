@@ -2,13 +2,11 @@
 
 from functools import cache
 
-from normcheck.engine.pickled_tensors import unpickled
+from normcheck.engine.planning import plan_within_limits
 from normcheck.errors import InputError
 from normcheck.execute.devices import probe_devices, real_targets
-from normcheck.plan import make_plan
 from normcheck.plan.request import JobRequest
 from normcheck.sandbox.host import is_installed
-from normcheck.sandbox.supervision import Supervision
 from normcheck.schema.fleet import DeviceList
 from normcheck_cli.flags import JsonFile
 from normcheck_cli.terminal import check_writable, note, progress, say, table, write_json
@@ -45,7 +43,7 @@ _real_targets = cache(real_targets)
 
 def default_targets(job: JobRequest) -> list[str]:
     """Choose the targets of a job that names none, and say which: the real devices here that can run its model."""
-    plan = make_plan(job.spec, unpickled(job.spec, job.locate, Supervision()), own_files=True)
+    plan = plan_within_limits(job.spec, job.locate)
     base = plan.base if job.spec.base and not job.spec.base.target else None
     targets = _real_targets(frozenset(one.model.format.name for one in (plan, base) if one))
     if plan.language:  # OpenCV has no empty tensor, as a cache is at first

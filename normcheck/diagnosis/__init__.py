@@ -19,6 +19,7 @@ from normcheck.formats import onnx
 from normcheck.plan import Plan
 from normcheck.records.expectation import Expectation
 from normcheck.records.trace import Trace
+from normcheck.sandbox.meter import diagnosing
 from normcheck.sandbox.supervision import ReusedChildren, RunError, Supervision
 from normcheck.schema.results import Diagnosis, RunResult
 from normcheck.schema.targets import Target
@@ -46,7 +47,8 @@ def add_diagnosis(
         budget = Budget(plan, target, replace(supervision, reuse=reuse))
         inquiry = Inquiry(diagnosis, budget, stack, reproducers)
         try:
-            _find(diagnosis, incident, budget, inquiry)
+            with diagnosing(plan.spec.diagnose_time):
+                _find(diagnosis, incident, budget, inquiry)
         except Exception as error:  # an odd graph must not cost the run its verdict
             if not (diagnosis.nodes or inquiry.reference_at_fault):
                 finding = _as_finding(error, result.message or "")

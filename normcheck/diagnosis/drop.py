@@ -23,6 +23,7 @@ from normcheck.formats.origins import module_of
 from normcheck.plan import Plan
 from normcheck.plan.model import Model
 from normcheck.plan.samples import Sample
+from normcheck.sandbox.meter import diagnosing
 from normcheck.sandbox.supervision import ReusedChildren, RunError, Supervision
 from normcheck.schema.results import Diagnosis, LayerError, MetricResult, Remedy
 from normcheck.schema.targets import Target
@@ -71,10 +72,11 @@ def explain_drop(
     with ReusedChildren() as reuse:
         budget = Budget(plan, target, replace(supervision, reuse=reuse))
         try:
-            subject = Subject.of(plan, target)
-            case = _Case(diagnosis, subject, budget, _ByMetric(plan.model, metric, score))
-            if not case.explain_by_trials(inputs, _in_pieces(plan.model, inputs)):
-                case.explain_by_growth(inputs[0])
+            with diagnosing(plan.spec.diagnose_time):
+                subject = Subject.of(plan, target)
+                case = _Case(diagnosis, subject, budget, _ByMetric(plan.model, metric, score))
+                if not case.explain_by_trials(inputs, _in_pieces(plan.model, inputs)):
+                    case.explain_by_growth(inputs[0])
         except Exception as error:  # an odd graph must not cost the run its verdict
             diagnosis.message = diagnosis.message or _as_message(error)
         diagnosis.seconds = round(budget.elapsed, 2)

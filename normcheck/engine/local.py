@@ -2,7 +2,8 @@
 
 import tempfile
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
@@ -10,20 +11,22 @@ from pathlib import Path
 from typing import TypeAlias
 
 from normcheck.engine.objects import request_with
-from normcheck.engine.pickled_tensors import unpickled
+from normcheck.engine.planning import plan_within_limits
 from normcheck.engine.run import run_targets
 from normcheck.errors import InputError
+from normcheck.judge.checks import unreached
 from normcheck.metrics import choose_metrics
-from normcheck.plan import Plan, make_plan
+from normcheck.plan import Plan
 from normcheck.plan.request import JobRequest, Source, make_request
-from normcheck.plan.size import refuse_oversized
+from normcheck.runtimes import IN_PROCESS
 from normcheck.sandbox.forks import ForkServers
-from normcheck.sandbox.host import is_installed, memory_limit_mb, require_installed
+from normcheck.sandbox.host import is_installed, require_installed
 from normcheck.sandbox.local import LocalTransport
+from normcheck.sandbox.meter import Meter, OverLimitError
 from normcheck.sandbox.supervision import Supervision
 from normcheck.sandbox.thread import ThreadTransport
 from normcheck.schema.options import Options
-from normcheck.schema.results import Job, Run, verdict_of
+from normcheck.schema.results import Job, Run, RunResult, verdict_of
 from normcheck.schema.targets import Target
 
 # A model's file or, as the last original, a PyTorch module or function, or an ExportedProgram.
@@ -95,8 +98,7 @@ def plan_here(request: JobRequest) -> Plan:
             raise InputError(f"only workers have installed libraries. Here, write --custom-op {op.name}=FILE.")
     if spec.baseline:
         raise InputError("only the service knows baselines. Use `submit`, or name the base's file: --base-model.")
-    plan = make_plan(spec, unpickled(spec, request.locate, Supervision()), own_files=True)
-    refuse_oversized(plan, memory_limit_mb(spec.memory_mb))
+    plan = plan_within_limits(spec, request.locate)
     if plan.dataset:  # only where they run is it known which plug-ins are installed
         choose_metrics(spec.metrics, plan.dataset.label_kind, plan.model.outputs.values())
     reference = plan.choose_reference(is_installed)
@@ -114,10 +116,25 @@ def run_jobs(
         return [_run_job(plan, supervision, reproducers) for plan in plans]
 
 
+def _results(plan: Plan, supervision: Supervision, reproducers: Path | None) -> Iterator[RunResult]:
+    """Give each target's result. Each run has the job's limits to itself, as on a worker."""
+    targets = [Target.parse(text) for text in plan.spec.targets]
+    # A live module's memory is this process's too.
+    holds_memory = not (plan.reference and plan.reference.runtime in IN_PROCESS)
+    while targets:
+        with closing(run_targets(plan, targets, supervision, reproducers)) as results:
+            try:
+                while targets:
+                    targets = targets[1:]
+                    yield Meter(plan.spec, holds_memory=holds_memory).call(partial(next, results))
+            except OverLimitError as error:  # what the runs share has ended too, so the others begin anew
+                yield RunResult(outcome=error.outcome, message=error.message, checks=unreached(plan.spec.checks))
+
+
 def _run_job(plan: Plan, supervision: Supervision, reproducers: Path | None) -> Job:
     spec, runs = plan.spec, []
     created_at = started_at = datetime.now(UTC)
-    results = run_targets(plan, [Target.parse(text) for text in spec.targets], supervision, reproducers)
+    results = _results(plan, supervision, reproducers)
     for result, target in zip(results, spec.targets, strict=True):
         times = {"started_at": started_at, "finished_at": (started_at := datetime.now(UTC))}
         runs.append(Run(**dict(result), **times, id=uuid.uuid4().hex, target=target, state="finished"))

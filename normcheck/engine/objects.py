@@ -11,12 +11,10 @@ import numpy as np
 from onnx import numpy_helper
 
 from normcheck.engine.arguments import by_name, is_path, split, takes
-from normcheck.engine.pickled_tensors import unpickled
+from normcheck.engine.planning import plan_within_limits
 from normcheck.errors import InputError
-from normcheck.plan import make_plan
 from normcheck.plan.model import ModelReader
 from normcheck.plan.request import JobRequest, Source
-from normcheck.sandbox.supervision import Supervision
 from normcheck.signature import Signature
 
 
@@ -48,7 +46,7 @@ def request_with(
         request = partial(request, inputs=_as_paths(original.take(sets), folder / "inputs"))
         alone = request(expected=())
         spec = alone.spec.model_copy(update={"reference": None, "base": None, "sweep": []})
-        plan = make_plan(spec, unpickled(spec, alone.locate, Supervision()), own_files=True)
+        plan = plan_within_limits(spec, alone.locate)
         yield request(reference_model=[*files, stack.enter_context(original.file(plan, folder))])
 
 

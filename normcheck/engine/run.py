@@ -5,7 +5,7 @@ Request --plan--> Plan --expect--> Expectation --+
                    +----execute--> Trace --------+
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -35,7 +35,7 @@ from normcheck.schema.targets import Target
 
 def run_targets(
     plan: Plan, targets: Sequence[Target], supervision: Supervision, reproducers: Path | None = None
-) -> Iterator[RunResult]:
+) -> Generator[RunResult]:
     """One run for each target, one after another. They share the staged model and the expected outputs."""
     outputs = ExpectedOutputs()
     with plan.staged() as unsettled:

@@ -13,6 +13,7 @@ from normcheck.runtimes.base import Hardware, Observation, Setup
 from normcheck.runtimes.layers import Layer
 from normcheck.runtimes.torch.route import Route
 from normcheck.runtimes.wiring import Wiring
+from normcheck.sandbox import meter
 from normcheck.sandbox.host import host_before_start, this_host
 from normcheck.sandbox.sampling import percentile
 from normcheck.sandbox.supervision import Child, RunError, RuntimeRaisedError, Supervision
@@ -232,6 +233,7 @@ class Session:
     def log_tail(self) -> str:
         return self._child.log_tail()
 
+    @meter.waiting()
     def _as_the_child_sees(self, setup: Setup) -> Setup:
         """Send the model's files, and give the setup with the paths that they have at the child."""
         send = self._child.process.send

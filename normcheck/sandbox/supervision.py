@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from queue import Empty, SimpleQueue
 from typing import IO, Any, Self
 
+from normcheck.sandbox import meter
 from normcheck.sandbox.boards.transport import BoardTransport
 from normcheck.sandbox.host import memory_limit_mb
 from normcheck.sandbox.launch import Launch
@@ -96,13 +97,14 @@ class Child:
     def begin(self, target: Target, supervision: Supervision) -> None:
         """Start the limits and the log afresh."""
         self._label, self._supervision = str(target), supervision
-        self.renew_time_limit()
+        self._seconds_left = supervision.timeout
         self.peak_mb = 0.0
         if self._log:
             self._log.truncate(0)
 
     def renew_time_limit(self) -> None:
         self._seconds_left = self._supervision.timeout
+        meter.begin_round()
 
     def pause(self) -> None:
         self._paused = True
@@ -119,7 +121,7 @@ class Child:
 
     def __enter__(self) -> Self:
         supervision = self._supervision
-        with ExitStack() as stack:
+        with meter.waiting(), ExitStack() as stack:
             self._log = stack.enter_context(tempfile.TemporaryFile("a+b", buffering=0))
             if sys.platform != "win32":
                 import fcntl
@@ -144,7 +146,8 @@ class Child:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stack.close()
+        with meter.waiting():
+            self._stack.close()
 
     def ask(self, do: str, step: str, *, timed_for: float = 0, **arguments: object) -> dict[str, Any]:
         """Send one request and wait for its reply. `step` ends the sentence "it crashed while ...".
@@ -154,6 +157,7 @@ class Child:
         self._supervision.progress(f"{self._label}: {step}")
         self._supervision.turns.give_way()
         self._stop_if_cancelled()
+        meter.stop_if_over()
         self._resume()
         if timed_for:
             self.process.leave_alone(timed_for)
@@ -164,7 +168,7 @@ class Child:
             self.process.requests.flush()
         deadline = time.monotonic() + self._seconds_left + timed_for
         self._asked = True
-        with self._supervision.turns.aside() if self._target.board else nullcontext():
+        with meter.waiting(), self._supervision.turns.aside() if self._target.board else nullcontext():
             line, stood_still, silent = self._await_reply(step, deadline)
             self._seconds_left = min(self._seconds_left, deadline + stood_still + silent - time.monotonic())
         self._asked = False

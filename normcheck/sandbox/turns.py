@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from normcheck.sandbox import meter
+
 _POLL_SECONDS = 0.01
 _TOUCH_SECONDS = 0.5
 _STALE_SECONDS = 10.0
@@ -34,6 +36,7 @@ class Lock:
         self._released = threading.Event()
         self._toucher: threading.Thread | None = None
 
+    @meter.waiting()
     def acquire(self, cancel: threading.Event) -> None:
         """Wait for the lock. If cancelled, return without it."""
         stale_polls = 0
@@ -115,6 +118,7 @@ class HostTurns(Turns):
         self._folder, self._cancel = folder, cancel
         self._busy, self._timing = Lock(folder / f"{uuid.uuid4().hex}.busy"), Lock(folder / "timing")
 
+    @meter.waiting()
     def give_way(self) -> float:
         started, waited = time.monotonic(), False
         while self._timing.descriptor is None and not self._cancel.is_set():
@@ -146,8 +150,9 @@ class HostTurns(Turns):
         self.close()
         self._timing.acquire(self._cancel)
         try:
-            while any(map(_is_held, self._folder.glob("*.busy"))) and not self._cancel.wait(_POLL_SECONDS):
-                pass
+            with meter.waiting():
+                while any(map(_is_held, self._folder.glob("*.busy"))) and not self._cancel.wait(_POLL_SECONDS):
+                    pass
             for left_by_the_dead in self._folder.glob("*.busy"):
                 left_by_the_dead.unlink(missing_ok=True)
             yield

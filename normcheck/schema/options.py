@@ -285,9 +285,17 @@ class Options(Request):
     )
     allow_change: bool = option(False, LATENCY, "", "The answers are meant to differ from the base's.")
     compare_time: Seconds = option(45, LATENCY, "SECONDS", "Seconds for each comparison.")
-    timeout: Seconds = option(600, LIMITS, "SECONDS", "Seconds for each runtime, beside timing.")
+    timeout: Seconds = option(
+        600, LIMITS, "SECONDS", "Seconds for each runtime, beside timing, and for normcheck's own work."
+    )
     memory_mb: int | None = option(
-        None, LIMITS, "MIB", "For each runtime. Default and most: 80% of the machine's.", key="memory", ge=1, le=2**31
+        None,
+        LIMITS,
+        "MIB",
+        "For each runtime, and for normcheck's own work. Default and most: 80% of the machine's.",
+        key="memory",
+        ge=1,
+        le=2**31,
     )
     allow_fallback: bool = option(
         True, JOB, "", "Fail if any node runs on another device.", codecs.NEGATED, "no_fallback"

@@ -66,12 +66,13 @@ def test_an_outage_passes_through_and_a_full_disk_is_the_labs(engine, tmp_path):
 
 @pytest.mark.parametrize(("limit", "flag"), [({"memory_mb": 250}, "--memory"), ({"timeout": 0.05}, "--timeout")])
 def test_the_engine_is_stopped_at_a_limit_and_the_next_run_is_done(engine, tmp_path, monkeypatch, limit, flag):
-    monkeypatch.setattr(engine_process, "_GRACE_SECONDS", 0)
+    if flag == "--timeout":  # the worker is then quicker than the engine's own meter
+        monkeypatch.setattr(engine_process, "_SPARE_SECONDS", -2)
     monkeypatch.setattr("tempfile.tempdir", str(scratch := tmp_path / "scratch"))
     scratch.mkdir()
     # Two sets of its inputs fit in that memory, but not all that drawing them takes.
-    result, blamed = run(engine, summing(tmp_path, 30_000_000), **limit)
-    assert (result.outcome, "prepares" in result.message, flag in result.message) == ("error", True, True), result
+    result, blamed = run(engine, summing(tmp_path, 32_000_000), **limit)
+    assert (result.outcome, "own work" in result.message, flag in result.message) == ("error", True, True), result
     assert (blamed, list(scratch.iterdir())) == (False, [])
     assert not [one for one in psutil.Process().children() if "normcheck_workers.engine_server" in one.cmdline()]
     if flag == "--timeout":

@@ -43,8 +43,6 @@ class DeviceEngine:
     code: NativeCode
     # Its fork servers last as long as this process.
     transport: Transport = field(default_factory=lambda: LocalTransport(ForkServers()))
-    # Told each step as it begins.
-    progress: Callable[[str], None] = lambda step: None
 
     def run(
         self,
@@ -122,8 +120,7 @@ class DeviceEngine:
         own_reference = self._on_own_device(reference) if reference else None
         self._refuse_code(needs(spec, target, own_reference))
         # Fetching and hashing the files would disturb another worker's timing too.
-        with hold_device(device, cancel, self.transport) as held, lend(spec) as locate:
-            supervision = replace(held, progress=self.progress)
+        with hold_device(device, cancel, self.transport) as supervision, lend(spec) as locate:
             plan = make_plan(self._with_base_here(spec), locate, self.code.installed)
             # Planning starts nothing, and tells what the files really are.
             self._refuse_code(plan.needs_of_files)

@@ -1,8 +1,8 @@
 """A device's engine in a process of its own, so that a job's limits hold for the engine's work too.
 
-The engine reads models, draws inputs and compares outputs. In a thread of the worker, that could be neither measured
-nor stopped. The process lasts from run to run, and `engine_server.py` is its program. The two exchange pickled tuples,
-whose first item says what they are.
+The engine reads models, draws inputs and compares outputs. In a thread of the worker, that could be neither told from
+other devices' work nor killed. The process lasts from run to run, and `engine_server.py` is its program. The two
+exchange pickled tuples, whose first item says what they are.
 """
 
 import logging
@@ -24,7 +24,8 @@ import psutil
 
 from normcheck.cache.blobs import Lend
 from normcheck.errors import InputError, ServiceError
-from normcheck.sandbox.host import memory_limit_mb
+from normcheck.sandbox.host import usable_memory
+from normcheck.sandbox.meter import Allowance, OverLimitError, own_megabytes
 from normcheck.schema.fleet import WorkerOffer
 from normcheck.schema.results import RunResult
 from normcheck.schema.spec import JobSpec
@@ -33,8 +34,8 @@ from normcheck_workers.offers import NativeCode
 logger = logging.getLogger(__name__)
 Message = tuple[Any, ...]
 _POLL_SECONDS = 0.1
-# A step may begin by importing a library, which is not the job's doing.
-_GRACE_SECONDS = 2
+# The engine's own meter gets this long to act, since it can save a verdict that is being diagnosed.
+_SPARE_SECONDS = 2
 _CANCEL_SECONDS = 2
 
 
@@ -78,6 +79,8 @@ class EngineProcess:
         except OSError as error:
             on_lab_failure()
             return RunResult(outcome="error", message=f"{self.offer.name} could not set the run up: {error}")
+        except OverLimitError as error:
+            return RunResult(outcome=error.outcome, message=error.message)
         except _StoppedError as error:
             if cancel.is_set():
                 return RunResult(outcome="cancelled", message="The run was cancelled.")
@@ -90,9 +93,10 @@ class EngineProcess:
     ) -> None:
         try:
             self._call("make_expectation", {"reference": reference, "file": file}, spec, lend, cancel, lambda: None)
-        except _StoppedError as error:
+        except (OverLimitError, _StoppedError) as error:
             file.unlink(missing_ok=True)
-            logger.warning("no expectation: its process %s", error, extra={"worker": self.offer.name})
+            why = error.message if isinstance(error, OverLimitError) else f"its process {error}"
+            logger.warning("no expectation: %s", why, extra={"worker": self.offer.name})
 
     def close(self) -> None:
         server, self._server = self._server, None
@@ -142,19 +146,23 @@ class _Server:
     ) -> Any:
         """Make a call, serve it and watch it. Gives what it returned, or the outage that it raised."""
         self._send("call", *call)
-        meter, cancelled_at = None, math.inf
+        backstop, cancelled_at = None, math.inf
         with ExitStack() as loan:
             while True:
                 if cancel.is_set() and cancelled_at == math.inf:
                     cancelled_at = time.monotonic()
                     self._send("cancel")
                 match self._next():
-                    case "answer", answer:
+                    case "answer", answer, was_interrupted:
+                        if was_interrupted:  # it may have been left in any state
+                            self.kill()
                         return answer
+                    case "over limit", limit:
+                        raise OverLimitError(limit)
                     case ("begun",):
-                        meter = _Meter(self._process, spec)
-                    case ("step",) if meter:
-                        meter.begin_step()
+                        backstop = _Backstop(self._process, spec)
+                    case ("within limits",) if backstop:
+                        backstop.renew()
                     case ("lend",):
                         self._send("lent", _borrowed(loan, lend, spec))
                     case "failed with files", error:
@@ -168,13 +176,13 @@ class _Server:
                     case ("gone",):
                         code = self._popen.wait()
                         # These two come from outside, as when the machine runs out of memory.
-                        if meter is None or -code in (signal.SIGTERM, getattr(signal, "SIGKILL", None)):
+                        if backstop is None or -code in (signal.SIGTERM, getattr(signal, "SIGKILL", None)):
                             on_lab_failure()
                         raise _StoppedError(f"was killed by signal {-code}" if code < 0 else f"exited with code {code}")
                 if time.monotonic() > cancelled_at + _CANCEL_SECONDS:
                     raise _StoppedError("was cancelled")
-                if meter:
-                    meter.check()
+                if backstop:
+                    backstop.check()
 
     def kill(self) -> None:
         family = []
@@ -220,33 +228,31 @@ def _borrowed(loan: ExitStack, lend: Lend, spec: JobSpec) -> dict[str, Path] | E
         return RuntimeError(repr(error))
 
 
-class _Meter:
-    """Holds the engine's process to a job's limits.
-
-    Memory is what the process has gained since the call began. Time is what it has computed since it last turned to a
-    runtime, so neither waiting for a device nor the length of a data set counts.
-    """
+class _Backstop:
+    """Ends an engine's process that its own meter cannot stop in time, as in one long native call."""
 
     def __init__(self, process: psutil.Process, spec: JobSpec) -> None:
-        self._process, self._seconds, self._most_mb = process, spec.timeout, memory_limit_mb(spec.memory_mb)
-        self._mb_before = self._read()[0]
-        self.begin_step()
+        self._process, self._allowance = process, Allowance.of(spec)
+        room_mb = self._allowance.megabytes + min(self._allowance.megabytes, usable_memory() / 2**20 / 10)
+        self._most_mb, self._seconds = self._read()[0] + room_mb, self._allowance.seconds + _SPARE_SECONDS
+        self.renew()
 
-    def begin_step(self) -> None:
-        self._began, self._computed_before = time.monotonic(), self._read()[1]
+    def renew(self) -> None:
+        """Call this when the process says that it is within its limits."""
+        self._renewed_at, self._computed_before = time.monotonic(), self._read()[1]
 
     def check(self) -> None:
         megabytes, computed = self._read()
-        if megabytes - self._mb_before > self._most_mb:
-            raise _StoppedError(f"went over the job's memory limit of {self._most_mb} MiB (--memory)")
+        if megabytes > self._most_mb:
+            raise OverLimitError(self._allowance.memory_limit)
         # With several threads, it computes for more seconds than pass.
-        if min(computed - self._computed_before, time.monotonic() - self._began) > self._seconds + _GRACE_SECONDS:
-            raise _StoppedError(f"went over the job's time limit of {self._seconds:g} s (--timeout)")
+        if min(computed - self._computed_before, time.monotonic() - self._renewed_at) > self._seconds:
+            raise OverLimitError(self._allowance.time_limit)
 
     def _read(self) -> tuple[float, float]:
-        """Give the MiB that it uses, without mapped files, and its seconds of computing. Zeros once it has ended."""
+        """Give its MiB and its seconds of computing. Zeros once it has ended."""
         try:
-            memory, times = self._process.memory_info(), self._process.cpu_times()
+            megabytes, times = own_megabytes(self._process), self._process.cpu_times()
         except psutil.Error:
             return 0, 0
-        return (memory.rss - getattr(memory, "shared", 0)) / 2**20, times.user + times.system
+        return megabytes, times.user + times.system

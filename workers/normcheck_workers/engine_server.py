@@ -8,18 +8,19 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from functools import partial
 from logging.handlers import QueueHandler
 from queue import SimpleQueue
 from typing import IO
 
 from normcheck.client import OutageError
+from normcheck.sandbox.meter import Meter, OverLimitError
 from normcheck.schema.spec import JobSpec, Locate
 from normcheck.startup import importing
 from normcheck_workers.engine_process import Message, receive_all, send
 
-# The worker hears of steps no more often, so that it stays asleep between the blocks of a timing.
-_STEP_SECONDS = 0.25
+# The worker hears no more often that all is well, so that it stays asleep between the blocks of a timing.
+_ASSURING_SECONDS = 1
 
 
 class _Worker:
@@ -27,7 +28,7 @@ class _Worker:
 
     def __init__(self, requests: IO[bytes], replies: IO[bytes]) -> None:
         self.cancel, self.messages = threading.Event(), SimpleQueue[Message]()
-        self._replies, self._sending, self._step_at = replies, threading.Lock(), 0.0
+        self._replies, self._sending, self._assured_at = replies, threading.Lock(), 0.0
         threading.Thread(target=self._listen, args=(requests,), daemon=True).start()
 
     def tell(self, *message: object) -> None:
@@ -38,10 +39,10 @@ class _Worker:
         """Send a line of the log. `QueueHandler` calls this."""
         self.tell("log", record)
 
-    def note_step(self, step: str) -> None:
-        if time.monotonic() - self._step_at > _STEP_SECONDS:
-            self._step_at = time.monotonic()
-            self.tell("step")
+    def assure(self) -> None:
+        if time.monotonic() - self._assured_at > _ASSURING_SECONDS:
+            self._assured_at = time.monotonic()
+            self.tell("within limits")
 
     @contextmanager
     def lend(self, spec: JobSpec) -> Iterator[Locate]:
@@ -79,17 +80,21 @@ def main() -> None:
     with importing():
         from normcheck_workers.device_engine import DeviceEngine
 
-    engine = replace(DeviceEngine(*worker.messages.get()[1:]), progress=worker.note_step)
+    engine = DeviceEngine(*worker.messages.get()[1:])
     while True:
         _, method, spec, arguments, tempfile.tempdir = worker.messages.get()
         worker.tell("begun")
         if method == "run":
             arguments["on_lab_failure"] = lambda: worker.tell("lab failure")
+        meter = Meter(spec, while_within=worker.assure)
         try:
-            answer = getattr(engine, method)(spec, worker.lend, cancel=worker.cancel, **arguments)
+            answer = meter.call(partial(getattr(engine, method), spec, worker.lend, cancel=worker.cancel, **arguments))
         except OutageError as error:
             answer = error
-        worker.tell("answer", answer)
+        except OverLimitError as error:
+            worker.tell("over limit", error.limit)
+            continue
+        worker.tell("answer", answer, meter.has_interrupted)
 
 
 if __name__ == "__main__":

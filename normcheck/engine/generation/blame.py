@@ -18,6 +18,7 @@ from normcheck.plan import Plan
 from normcheck.plan.model import Model
 from normcheck.plan.pairing import with_original
 from normcheck.plan.samples import Sample
+from normcheck.sandbox.meter import diagnosing
 from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.schema.options import CheckName, Declared, Rule
 from normcheck.schema.results import Diagnosis, RunResult, WrongStep
@@ -82,7 +83,8 @@ class Blame:
         diagnosis = Diagnosis(cause="unknown", message=f"Nothing more was found about {self._where}.")
         replay = self._narrowed(check)
         try:
-            diagnosis = self._against_reference() if check == "first_run" else self._against_itself(replay)
+            with diagnosing(self._plan.spec.diagnose_time):
+                diagnosis = self._against_reference() if check == "first_run" else self._against_itself(replay)
         except RunError as error:
             if error.outcome == "cancelled":
                 raise
