@@ -9,7 +9,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from normcheck.schema.options import ProjectName
-from normcheck.schema.service import Role
+from normcheck.schema.service import LASTING_BRANCHES, Role
 
 _Days: TypeAlias = Annotated[float, Field(gt=0, le=36500)]
 
@@ -32,7 +32,7 @@ class Settings(BaseSettings):
     # For the projects that have another period, as in `acme/vision=30,speech=365`.
     project_retention_days: Annotated[dict[ProjectName, _Days], NoDecode] = {}
     # Comma-separated patterns of the branches that are no pull request's, beside each project's default branch.
-    lasting_branches: str = "main,master,trunk,dev,develop,release*,stable*,nightly*"
+    lasting_branches: str = LASTING_BRANCHES
     # Comma-separated patterns of the branches whose baselines outlive retention.
     keep_branches: str = "*"
     blob_grace_seconds: float = Field(default=3600, ge=1, le=604800)

@@ -13,7 +13,7 @@ from normcheck.schema.options import DEFAULT_PROJECT
 from normcheck.schema.results import JobHeader
 from normcheck.schema.service import JobPage, ProjectList
 from normcheck_cli.remote import connect
-from normcheck_cli.revision import find_checkout
+from normcheck_cli.revision import find_repository
 from normcheck_cli.terminal import note, say
 
 _FILTERS = "Filters"
@@ -72,7 +72,7 @@ def _in_one_project(client: Client, filters: list[tuple[str, str]]) -> list[JobH
     if "project" in dict(filters) or not found:
         return found
     projects = sorted({job.project or DEFAULT_PROJECT for job in found})
-    repository = find_checkout().repository
+    repository = find_repository()
     if repository and len(client.ask(ProjectList, "GET", "/projects").projects) > 1:
         own = [
             job for job in found if repository.lower() in {str(one).lower() for one in (job.project, job.repository)}

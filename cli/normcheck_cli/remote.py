@@ -41,7 +41,7 @@ def send_and_wait(
             sent.append(_submit(client, job, key, report))
             note(f"job {client.url}/ui/jobs/{sent[-1].id}")
         if any(job.dirty for job in sent):
-            note("The checkout has uncommitted changes, so nothing that is sent from it becomes a baseline.")
+            note("This is no baseline: the checkout has changes, or git neither tracks nor ignores the model.")
         return [_wait(client, job, report) for job in sent]
     except (KeyboardInterrupt, InputError):
         client.patience = 0

@@ -9,6 +9,8 @@ from normcheck.schema.options import ProjectName, Request, Text
 from normcheck.schema.results import Document, JobHeader, Norms, Outcome, State
 
 Role: TypeAlias = Literal["read", "submit", "worker", "admin"]
+# Patterns of the usual branches that outlast a pull request.
+LASTING_BRANCHES = "main,master,trunk,dev,develop,release*,stable*,nightly*"
 
 
 class Checkout(BaseModel):

@@ -14,7 +14,9 @@ from xml.etree import ElementTree
 import pytest
 import yaml
 
-from normcheck_cli.revision import find_checkout, find_commit_time, find_revision
+from normcheck import Options
+from normcheck.plan.request import make_request
+from normcheck_cli.revision import find_checkout, find_commit_time, find_revision, with_checkout
 from support import models
 from support.running import cli
 from support.servers import program
@@ -32,8 +34,9 @@ WRONG = "faulty:cpu,fault=wrong_last"
 @pytest.fixture(autouse=True)
 def outside_ci(monkeypatch, tmp_path):
     for name in list(os.environ):
-        if name.startswith(("GITHUB_", "CI_", "GIT_")):
+        if name.startswith(("GITHUB_", "CI_", "GIT_", "JENKINS_", "TF_BUILD", "TEAMCITY_")):
             monkeypatch.delenv(name)
+    monkeypatch.setenv("CI", "false")
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.chdir(tmp_path)
@@ -56,7 +59,7 @@ def test_the_revision_from_git():
     assert find_revision() == (None, commit)
 
 
-def test_the_repository_and_uncommitted_changes_from_git(monkeypatch):
+def test_the_repository_from_git(monkeypatch):
     assert find_checkout().repository is None
     git("init", "--initial-branch", "trunk", "net")
     Path("net/deep").mkdir()
@@ -75,17 +78,42 @@ def test_the_repository_and_uncommitted_changes_from_git(monkeypatch):
         assert find_checkout().repository == "acme/ml/net", address
     git("remote", "set-url", "origin", "https://me:secret@net.example.invalid/")
     assert find_checkout().repository == "net.example.invalid"
-    Path("tracked").write_text("1")
-    git("add", "tracked")
-    git("commit", "-m", "first")
     git("symbolic-ref", "refs/remotes/origin/HEAD", "refs/remotes/origin/trunk")
-    Path("report.json").write_text("{}")
-    assert (find_checkout().dirty, find_checkout().default_branch) == (False, "trunk")
-    Path("tracked").write_text("2")
-    assert find_checkout().dirty
+    assert find_checkout().default_branch == "trunk"
     for name, value in {"GITHUB_SHA": "c", "GITHUB_REPOSITORY": "us/net", "GITHUB_HEAD_REF": "topic"}.items():
         monkeypatch.setenv(name, value)
     assert find_checkout().model_dump(exclude_defaults=True) == {"repository": "us/net", "pull_request": True}
+
+
+def test_what_is_dirty(monkeypatch, tmp_path):
+    def dirty(model, commit=None):
+        return with_checkout([make_request(model, ["onnx:cpu"], Options(commit=commit))])[0].checkout.dirty
+
+    def commit_with(operator):
+        models.save(Path("net.onnx"), f"(float[2] x) => (float[2] y) {{ y = {operator}(x) }}")
+        git("add", "net.onnx", "../.gitignore")
+        git("commit", "-m", operator)
+        return git("rev-parse", "--short", "HEAD")
+
+    outside = models.two_outputs(tmp_path / "outside.onnx")
+    assert not dirty(outside)
+    git("init", "repository")
+    for name in ("new[1].onnx", "build/net.onnx"):
+        models.two_outputs(Path("repository/deep", name))
+    Path("repository/.gitignore").write_text("build/")
+    monkeypatch.chdir("repository/deep")
+    old, head = commit_with("Neg"), commit_with("Relu")
+    every = ("net.onnx", "build/net.onnx", outside, "new[1].onnx")
+    assert [dirty(model) for model in every] == [False, False, False, True]
+    assert [dirty(model, head) for model in every] == [False] * 4
+    assert [dirty(model, old) for model in every] == [True, False, False, False]
+    git("checkout", old, "--", "net.onnx")
+    assert [dirty("net.onnx", commit) for commit in (None, head, old, "unknown")] == [True, True, False, False]
+    assert dirty("build/net.onnx")
+    for name in ("CI", "JENKINS_URL", "GITHUB_SHA", "CI_COMMIT_SHA"):
+        with monkeypatch.context() as patch:
+            patch.setenv(name, "true")
+            assert not dirty("new[1].onnx"), name
 
 
 def test_a_commit_is_dated_after_its_ancestors_whatever_the_clock_said(monkeypatch):
@@ -100,6 +128,9 @@ def test_a_commit_is_dated_after_its_ancestors_whatever_the_clock_said(monkeypat
     Path("event.json").write_text(json.dumps({"pull_request": pushed}))
     monkeypatch.setenv("GITHUB_EVENT_PATH", "event.json")
     assert [find_commit_time(commit) for commit in ("a" * 40, "b" * 40, "--all")] == [60, None, None]
+    monkeypatch.setenv("CI_COMMIT_SHA", "b" * 40)
+    monkeypatch.setenv("CI_COMMIT_TIMESTAMP", "1970-01-01T01:02:00+01:00")
+    assert [find_commit_time(commit) for commit in ("b" * 40, "c" * 40)] == [120, None]
 
 
 def test_a_checkouts_jobs_go_to_its_project_and_are_cancelled_there(embedded):
@@ -128,9 +159,6 @@ def test_a_checkouts_jobs_go_to_its_project_and_are_cancelled_there(embedded):
     assert states(waiting[1]["id"], f"{embedded.url}/ui/jobs/{waiting[2]['id']}") == ["cancelled"] * 3
 
 
-MERGE_REQUEST = "CI_COMMIT_SHA=c CI_MERGE_REQUEST_SOURCE_BRANCH_NAME=main CI_MERGE_REQUEST_PROJECT_PATH=us/net"
-
-
 @pytest.mark.parametrize(
     ("variables", "revision"),
     [
@@ -139,22 +167,59 @@ MERGE_REQUEST = "CI_COMMIT_SHA=c CI_MERGE_REQUEST_SOURCE_BRANCH_NAME=main CI_MER
         ("GITHUB_SHA=c GITHUB_REF=refs/pull/1/merge GITHUB_HEAD_REF=topic", ("topic", "c")),
         ("GITHUB_SHA=c GITHUB_HEAD_REF=topic GITHUB_EVENT_PATH=us.json", ("topic", "head")),
         ("GITHUB_SHA=c GITHUB_HEAD_REF=main GITHUB_EVENT_PATH=them.json", ("them/net:main", "head")),
-        ("CI_COMMIT_SHA=c CI_COMMIT_BRANCH=main", ("main", "c")),
-        ("CI_COMMIT_SHA=c CI_COMMIT_TAG=v1 CI_COMMIT_REF_NAME=v1", (None, "c")),
-        (f"{MERGE_REQUEST} CI_MERGE_REQUEST_SOURCE_BRANCH_SHA=head", ("main", "head")),
-        (f"{MERGE_REQUEST} CI_MERGE_REQUEST_SOURCE_PROJECT_PATH=them/net", ("them/net:main", "c")),
+        ("GITHUB_SHA=c GITHUB_HEAD_REF=live GITHUB_EVENT_PATH=us.json", ("us/net:live", "head")),
+        ("GITHUB_SHA=c GITHUB_HEAD_REF=develop GITHUB_EVENT_PATH=us.json", ("us/net:develop", "head")),
+        ("GITHUB_SHA=c GITHUB_HEAD_REF=main GITHUB_REPOSITORY=us/net", ("us/net:main", "c")),
     ],
 )
-def test_the_revision_from_ci(variables, revision, monkeypatch):
+def test_the_revision_from_github(variables, revision, monkeypatch):
     for owner in ("us", "them"):
         sides = {
             "head": {"sha": "head", "repo": {"full_name": f"{owner}/net"}},
             "base": {"repo": {"full_name": "us/net"}},
         }
-        Path(f"{owner}.json").write_text(json.dumps({"pull_request": sides}))
+        Path(f"{owner}.json").write_text(json.dumps({"pull_request": sides, "repository": {"default_branch": "live"}}))
     for pair in variables.split():
         monkeypatch.setenv(*pair.split("="))
     assert find_revision() == revision
+
+
+def merge_request(branch, source="us/net", **more):
+    """What GitLab's reference of predefined variables gives such a pipeline. A fork's runs in the fork."""
+    own = {
+        "SOURCE_BRANCH_NAME": branch,
+        "SOURCE_PROJECT_PATH": source,
+        "PROJECT_PATH": "us/net",
+        "SOURCE_BRANCH_SHA": "",
+    }
+    variables = {"PIPELINE_SOURCE": "merge_request_event", "COMMIT_REF_NAME": branch, "PROJECT_PATH": source}
+    return variables | {f"MERGE_REQUEST_{name}": value for name, value in (own | more).items()}
+
+
+EXTERNAL = {"SOURCE_BRANCH_NAME": "topic", "SOURCE_REPOSITORY": "hub/net", "TARGET_REPOSITORY": "hub/net"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "revision", "is_request"),
+    [
+        ({"COMMIT_BRANCH": "live", "COMMIT_REF_NAME": "live"}, ("live", "c"), False),
+        ({"COMMIT_BRANCH": "topic", "OPEN_MERGE_REQUESTS": "us/net!3"}, ("topic", "c"), True),
+        ({"COMMIT_TAG": "main", "COMMIT_REF_NAME": "main"}, (None, "c"), False),
+        (merge_request("topic"), ("topic", "c"), True),
+        (merge_request("topic", SOURCE_BRANCH_SHA="head"), ("topic", "head"), True),
+        (merge_request("topic", "them/net"), ("them/net:topic", "c"), True),
+        (merge_request("live"), ("us/net:live", "c"), True),
+        (merge_request("v2", SOURCE_BRANCH_PROTECTED="true"), ("us/net:v2", "c"), True),
+        ({"PIPELINE_SOURCE": "merge_request_event", "COMMIT_REF_NAME": "live"}, (None, "c"), False),
+        ({f"EXTERNAL_PULL_REQUEST_{name}": value for name, value in EXTERNAL.items()}, ("topic", "c"), True),
+    ],
+)
+def test_the_revision_and_the_checkout_from_gitlab(variables, revision, is_request, monkeypatch):
+    for name, value in ({"COMMIT_SHA": "c", "PROJECT_PATH": "us/net", "DEFAULT_BRANCH": "live"} | variables).items():
+        monkeypatch.setenv(f"CI_{name}", value)
+    found = find_checkout()
+    assert find_revision() == revision
+    assert (found.repository, found.default_branch, found.pull_request) == ("us/net", "live", is_request)
 
 
 @pytest.mark.parametrize(
