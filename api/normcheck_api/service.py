@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 
@@ -62,6 +62,9 @@ class Service:
     ) -> Job:
         """Accept a job: check it, commit it, and only then wake the workers."""
         filing = file_job(self.database, spec, checkout or Checkout(), caller)
+        # The command that repeats a run names its project, and its baseline by an id that may be of the default one.
+        if spec.baseline and self._is_left_behind(spec.baseline, caller):
+            filing = replace(filing, former_sender=tokens.sender_of(self.database, spec.baseline))
         job = self._submit(spec, idempotency_key, caller, filing)
         if self._is_pull_request(job, filing):
             for earlier in jobs.superseded_by(self.database, job):
@@ -72,10 +75,13 @@ class Service:
         """Submit a job again, in its project and at its place among the commits."""
         assert job.project
         checkout, base = Checkout(repository=job.repository, dirty=job.dirty), job.spec.base and job.spec.base.job
-        # Its baseline may have been one that its sender left behind in the default project.
-        left = base and caller.sees(DEFAULT_PROJECT) and projects.jobs_among(self.database, [base], [DEFAULT_PROJECT])
+        left = base and self._is_left_behind(base, caller)
         filing = jobs.Filing(job.project, checkout, former_sender=job.token_id if left else None, rerun_of=job.id)
         return self._submit(job.spec, None, caller, filing)
+
+    def _is_left_behind(self, job_id: str, caller: Caller) -> bool:
+        """Tell whether a baseline is a job of the default project, as a new project's are at first."""
+        return caller.sees(DEFAULT_PROJECT) and bool(projects.jobs_among(self.database, [job_id], [DEFAULT_PROJECT]))
 
     def _submit(self, spec: JobSpec, idempotency_key: str | None, caller: Caller, filing: jobs.Filing) -> Job:
         spec = limits.bound_options(spec, self.settings, caller)

@@ -266,6 +266,9 @@ def test_a_client_that_starts_to_name_its_repository_keeps_its_history(lab):
     rerun = second.post(f"/ui/jobs/{gated['id']}/rerun").json()
     again = second.get(f"/jobs/{rerun['id']}").json()
     assert [(job["project"], job["spec"]["base"]["job"]) for job in (gated, again)] == [("h/second", theirs)] * 2
+    # As the printed command that repeats a run asks for it.
+    repeats = [lab.send(http, project="h/second", baseline=theirs) for http in (stranger, lab.token("h/second"))]
+    assert [(job["spec"]["base"] or {}).get("job") for job in repeats] == [theirs, None]
     newer = lab.passed(first, query={"repository": "h/first"}, name="old", branch="main")
     moved = lab.passed(second, query={"repository": "h/second"}, name="old", branch="main")
     assert lab.base(first, name="old") == lab.base(stranger, query={"repository": "h/first"}, name="old") == newer
