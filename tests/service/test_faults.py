@@ -21,10 +21,12 @@ import redis
 from normcheck import Options, Rule
 from normcheck.client import Client
 from normcheck.plan.request import make_request
+from normcheck.schema.fleet import Finish, Lease
 from support import models
 from support.postgres import Postgres
 from support.running import NORMCHECK, eventually, pids_in
 from support.servers import Lab, Process
+from support.stored import offer, result
 
 JOBS, SEED = int(os.environ.get("NORMCHECK_FAULT_JOBS", 16)), int(os.environ.get("NORMCHECK_FAULT_SEED", 0))
 LEASE_SECONDS = 4
@@ -192,46 +194,103 @@ def test_the_embedded_service_resumes_after_a_kill(tmp_path, pid_dir):
         assert len(names) == len(set(names))
 
 
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory, postgres):
+    """An API process and a worker that nothing harms."""
+    with Lab(tmp_path_factory.mktemp("lab"), database_url=postgres()) as lab:
+        lab.start_redis()
+        lab.start_api()
+        lab.start_worker("--device", "cpu", "--host-name", "well")
+        yield lab
+
+
+def test_an_api_process_that_is_paused_while_it_finishes_a_run_stops_no_other(lab, tmp_path):
+    model, url, holder = models.two_outputs(tmp_path / "m.onnx"), lab.settings["NORMCHECK_DATABASE_URL"], "0" * 32
+    shared = {"database_url": url, "broker_url": lab.settings["NORMCHECK_BROKER_URL"]}
+
+    def well():
+        return next(one for one in client.workers().workers if one.name == "well/cpu")
+
+    def sessions(condition):
+        return database.execute(f"SELECT pid FROM pg_stat_activity WHERE {condition}").fetchall()
+
+    with (
+        ThreadPoolExecutor(1) as pool,
+        Lab(tmp_path, **shared, lease_seconds=600) as other,
+        Client(lab.url, patience=120) as client,
+        Client(other.url, patience=120) as through_other,
+        psycopg.connect(url, autocommit=True) as database,
+        psycopg.connect(url) as blocker,
+    ):
+        # The test is the worker of one run, and deals with the process that is to be paused.
+        other.start_api()
+        through_other.register(holder, offer("onnxruntime:cpu").model_copy(update={"pool": "held"}))
+        held = lab.submit(model, "onnxruntime:cpu,pool=held", checks="none")
+        claim = through_other.claim(holder)
+        finish = Finish(lease=Lease(run_id=claim.run_id, attempt=claim.attempt), result=result("measured"))
+        # The job's row is the last that the transaction locks. By then it has stored and counted the result.
+        blocker.execute("SELECT 1 FROM jobs WHERE id = %s FOR NO KEY UPDATE", [held["id"]])
+        first = pool.submit(through_other.finish, holder, finish)
+
+        def pause_while_it_waits():
+            other.api.signal(signal.SIGSTOP)
+            eventually(lambda: psutil.Process(other.api.popen.pid).status() == psutil.STATUS_STOPPED)
+            if not (waiting := sessions(f"{blocker.info.backend_pid} = ANY(pg_blocking_pids(pid))")):
+                other.api.signal(signal.SIGCONT)
+            return waiting
+
+        [(paused,)] = eventually(pause_while_it_waits)
+        blocker.rollback()
+        eventually(lambda: sessions(f"pid = {paused} AND state = 'idle in transaction'"))
+        heard = well().last_heartbeat
+        jobs = [lab.submit(model, "onnxruntime:cpu", checks="none") for _ in range(2)]
+        assert [lab.finished(job)["verdict"] for job in jobs] == ["measured"] * 2
+        eventually(lambda: well().last_heartbeat > heard and well().state == "idle")
+        # Postgres ends the paused transaction, and the run's result is taken once, by the process that lives.
+        assert (lab.get(held)["state"], client.finish(holder, finish)) == ("running", True)
+        other.api.signal(signal.SIGCONT)
+        assert first.result() is False
+        assert [attempt["ending"] for attempt in lab.finished(held)["runs"][0]["attempts"]] == ["finished"]
+        client.leave(holder)
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can limit another process")
-def test_a_sick_worker_hands_its_runs_on_says_why_and_comes_back(tmp_path, postgres):
+def test_a_sick_worker_hands_its_runs_on_says_why_and_comes_back(lab, tmp_path):
     model, scratch = models.two_outputs(tmp_path / "m.onnx"), tmp_path / "scratch"
     text = "(float[1] x) => (float[1000000] y) { y = Expand(x, shape) }"
     wide = models.save(tmp_path / "wide.onnx", text, {"shape": [1_000_000]})
     scratch.mkdir()
-    with Lab(tmp_path, database_url=postgres()) as lab:
-        lab.start_redis()
-        lab.start_api()
-        sick = lab.start_worker("--device", "cpu", "--host-name", "sick", TMPDIR=str(scratch))
-        lab.start_worker("--device", "cpu", "--host-name", "well")
+    sick = lab.start_worker("--device", "cpu", "--host-name", "sick", TMPDIR=str(scratch))
 
-        def row(name):
-            return next(one for one in lab.http.get("/workers").json()["workers"] if one["name"] == f"{name}/cpu")
+    def row(name):
+        return next(one for one in lab.http.get("/workers").json()["workers"] if one["name"] == f"{name}/cpu")
 
-        def limit_files(size):
-            worker = psutil.Process(sick.popen.pid)
-            for one in (worker, *worker.children(recursive=True)):
-                with suppress(psutil.NoSuchProcess):
-                    one.rlimit(psutil.RLIMIT_FSIZE, (size, psutil.RLIM_INFINITY))
+    def limit_files(size):
+        worker = psutil.Process(sick.popen.pid)
+        for one in (worker, *worker.children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                one.rlimit(psutil.RLIMIT_FSIZE, (size, psutil.RLIM_INFINITY))
 
-        ailments = (
-            (lambda: shutil.rmtree(scratch), scratch.mkdir, model, "unusable"),
-            (lambda: limit_files(2_000_000), lambda: limit_files(psutil.RLIM_INFINITY), wide, "large file"),
-        )
-        eventually(lambda: row("sick")["last_good_canary"], 120)
-        for fall_ill, recover, its_model, words in ailments:
-            fall_ill()
-            runs = []
-            while row("sick")["state"] != "quarantined":
-                assert len(runs) < 12
-                jobs = [lab.submit(its_model, "onnxruntime:cpu", checks="none") for _ in range(3)]
-                runs += [lab.finished(job)["runs"][0] for job in jobs]
-            assert {(run["outcome"], run["attempts"][-1]["worker"]) for run in runs} == {("measured", "well/cpu")}
-            assert sum(len(run["attempts"]) - 1 for run in runs) <= 2
-            assert words in row("sick")["canary"]["message"]
-            recover()
-            if its_model is wide:
-                lab.http.post(f"/workers/{row('sick')['id']}/resume")
-            eventually(lambda: row("sick")["state"] == "idle", 120)
+    ailments = (
+        (lambda: shutil.rmtree(scratch), scratch.mkdir, model, "unusable"),
+        (lambda: limit_files(2_000_000), lambda: limit_files(psutil.RLIM_INFINITY), wide, "large file"),
+    )
+    eventually(lambda: row("sick")["last_good_canary"], 120)
+    for fall_ill, recover, its_model, words in ailments:
+        fall_ill()
+        runs = []
+        while row("sick")["state"] != "quarantined":
+            assert len(runs) < 12
+            jobs = [lab.submit(its_model, "onnxruntime:cpu", checks="none") for _ in range(3)]
+            runs += [lab.finished(job)["runs"][0] for job in jobs]
+        assert {(run["outcome"], run["attempts"][-1]["worker"]) for run in runs} == {("measured", "well/cpu")}
+        assert sum(len(run["attempts"]) - 1 for run in runs) <= 2
+        assert words in row("sick")["canary"]["message"]
+        recover()
+        if its_model is wide:
+            lab.http.post(f"/workers/{row('sick')['id']}/resume")
+        eventually(lambda: row("sick")["state"] == "idle", 120)
+    sick.stop()
 
 
 @pytest.mark.parametrize("command", ["run", "submit"])
