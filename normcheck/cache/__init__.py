@@ -1,7 +1,6 @@
 """The user's cache, which all normcheck processes of a machine share. It is bounded, and spares the blobs in use."""
 
 import os
-import shutil
 import stat
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +13,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
-from normcheck.cache.blobs import BlobFolder, is_disk_full
+from normcheck.cache.blobs import BlobFolder, is_disk_full, remove_entry
 from normcheck.errors import InputError
 from normcheck.schema.spec import File, Locate
 
@@ -105,7 +104,7 @@ class Cache(BlobFolder):
         """Trim the cache, but only if these additions have filled it, since a trim of a full one takes longer than a
         small run.
         """
-        with suppress(FileNotFoundError, ValueError), self._lock("trimming"), self._tally.open("r+") as tally:
+        with suppress(OSError, ValueError), self._lock("trimming"), self._tally.open("r+") as tally:
             count, total = map(int, tally.read().split())
             count, total = count + len(added), total + sum(_use_and_size(path)[1] for path in added)
             if self._fits(count, total):
@@ -131,9 +130,10 @@ class Cache(BlobFolder):
             for _, size, path in sorted(entries):
                 is_huge = size > self._most_bytes
                 if (is_huge or not self._fits(count, total - huge, share)) and path.name not in in_use:
-                    shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+                    remove_entry(path)
                     count, total, huge = count - 1, total - size, huge - size * is_huge
-            self._overfull.unlink(missing_ok=True) if self._fits(count, total) else self._overfull.touch()
+            remove_entry(self._overfull) if self._fits(count, total) else self._overfull.touch()
+            remove_entry(self._tally)
             self._tally.write_text(f"{count} {total}\n")
 
     def _fits(self, count: int, total: int, share: float = 1) -> bool:
@@ -172,7 +172,7 @@ class Cache(BlobFolder):
 
 
 def _remove_pin(pin: Path) -> None:
-    pin.unlink(missing_ok=True)
+    remove_entry(pin)
     pin.with_suffix(".lock").unlink(missing_ok=True)
 
 

@@ -33,6 +33,21 @@ def is_disk_full(error: BaseException | None) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
+def remove_entry(path: Path) -> None:
+    """Remove whatever lies in the place of an entry: a file, a folder, a link or nothing."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def replace_entry(path: Path, new: Path) -> None:
+    """Move a file into an entry's place. A file that is there stays readable until then."""
+    if path.is_dir():
+        remove_entry(path)
+    new.replace(path)
+
+
 class BlobFolder:
     # Whether a blob must be whole after a power cut.
     durable = True
@@ -56,7 +71,7 @@ class BlobFolder:
                 with suppress(OSError):
                     os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
                 return True
-        shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+        remove_entry(path)
         return False
 
     def add(self, chunks: Iterable[bytes], sha256: str | None = None) -> str:
@@ -67,8 +82,8 @@ class BlobFolder:
 
     def keep(self, partial: Path, sha256: str) -> None:
         """Move a complete file, whose hash is known, into its place."""
-        self.path(sha256).parent.mkdir(exist_ok=True)
-        partial.replace(self.path(sha256))
+        (path := self.path(sha256)).parent.mkdir(exist_ok=True)
+        replace_entry(path, partial)
 
     def make_room(self) -> None:
         """Remove what can be spared on a full disk."""

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-from normcheck.cache.blobs import CHUNK_BYTES
+from normcheck.cache.blobs import CHUNK_BYTES, replace_entry
 
 _SEAL_BYTES = 32
 
@@ -28,12 +28,6 @@ def write_sealed(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
         replace_entry(path, partial)
     finally:
         partial.unlink(missing_ok=True)
-
-
-def replace_entry(path: Path, new: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    new.replace(path)
 
 
 def open_sealed(path: Path) -> IO[bytes] | None:

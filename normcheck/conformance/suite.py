@@ -2,7 +2,6 @@
 
 import hashlib
 import re
-import shutil
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
@@ -19,6 +18,8 @@ from onnx.backend.test.case.test_case import TestCase
 from pydantic import Field, TypeAdapter
 
 from normcheck.cache import cache_folder
+from normcheck.cache.blobs import remove_entry
+from normcheck.cache.sealed import read_note, write_sealed
 from normcheck.errors import InputError, suggest
 from normcheck.formats import onnx as onnx_format
 from normcheck.formats.onnx.noise import RANDOM_OPERATORS
@@ -26,8 +27,8 @@ from normcheck.schema.options import Limit, Limits, Options, Request, Rule
 from normcheck.signature import COMPARABLE, Array
 
 # Raise it when what is written changes.
-_LAYOUT = 1
-_INDEX = "index.json"
+_LAYOUT = 2
+_INDEX = "index"
 # ONNX's usual 1e-7 is less than one float32 rounding of the values that cancel to give a result near zero.
 _LEAST_ATOL = 1e-5
 # Eight roundings of each type. ONNX's usual rtol, 1e-3, is two of f16 and a quarter of one of bf16.
@@ -124,21 +125,22 @@ def _provide(folder: Path, operators: Sequence[str]) -> list[NodeCase]:
         return cases
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix="partial-") as scratch:
         written = Path(scratch, "cases")
-        _write_all(written)
+        cases = _write_all(written)
         # Another process may have been quicker, and be using its own by now.
         if not _read(folder, operators):
-            shutil.rmtree(folder, ignore_errors=True)
+            remove_entry(folder)
             written.rename(folder)
-    return _select(_CASES.validate_json((folder / _INDEX).read_bytes()), operators)
+    return _select(cases, operators)
 
 
 def _read(folder: Path, operators: Sequence[str]) -> list[NodeCase]:
     """The cached cases. None if a file is missing or changed, which would otherwise be blamed on the runtime."""
-    every: list[NodeCase] = []
-    with suppress(OSError, ValueError):
-        every = _CASES.validate_json((folder / _INDEX).read_bytes())
-    cases = _select(every, operators) if every else []
-    return cases if all(_digest(folder / case.name) == case.digest for case in cases) else []
+    index = read_note(folder / _INDEX)
+    cases = _select(_CASES.validate_json(index), operators) if index else []
+    with suppress(OSError):
+        if all(_digest(folder / case.name) == case.digest for case in cases):
+            return cases
+    return []
 
 
 def _select(cases: list[NodeCase], operators: Sequence[str]) -> list[NodeCase]:
@@ -157,7 +159,7 @@ def _digest(folder: Path) -> str:
     return digest.hexdigest()
 
 
-def _write_all(folder: Path) -> None:
+def _write_all(folder: Path) -> list[NodeCase]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the cases overflow and divide by zero on purpose
         made = {case.name: case for case in loader.load_model_tests(kind="node")}
@@ -168,7 +170,8 @@ def _write_all(folder: Path) -> None:
         assert plain.model
         cases.append(_write(folder / name, case, plain.model.graph.node[0]))
     cases.sort(key=lambda case: (case.operator.lower(), case.name))
-    (folder / _INDEX).write_bytes(_CASES.dump_json(cases))
+    write_sealed(folder / _INDEX, lambda file: file.write(_CASES.dump_json(cases)))
+    return cases
 
 
 def _write(folder: Path, case: TestCase, node: NodeProto) -> NodeCase:

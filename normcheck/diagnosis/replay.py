@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path, PurePosixPath
 
 from normcheck.cache import cache_folder, trim_cache
+from normcheck.cache.blobs import remove_entry
 from normcheck.plan import Plan
 from normcheck.plan.model import Model
 from normcheck.schema.results import Diagnosis
@@ -36,7 +37,7 @@ def write_replay(diagnosis: Diagnosis, plan: Plan, target: Target, parent: Path 
         trim_cache()
     identity = hashlib.sha256(f"{spec.model_dump_json()} {target}".encode()).hexdigest()[:10]
     folder = (parent or cache_folder("reproducers")).absolute() / f"{target.runtime}-{target.device}-{identity}"
-    shutil.rmtree(folder, ignore_errors=True)
+    remove_entry(folder)
     folder.mkdir(parents=True)
     lines = (json.dumps({"input_ids": prompt.tokens}) + "\n" for prompt in language.prompts)
     (folder / "prompts.jsonl").write_text("".join(lines))

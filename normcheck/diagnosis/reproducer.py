@@ -2,13 +2,13 @@
 
 import hashlib
 import shlex
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from normcheck.cache.blobs import remove_entry
 from normcheck.diagnosis.budget import Budget
 from normcheck.diagnosis.probes import Probes
 from normcheck.errors import InputError
@@ -86,5 +86,5 @@ def _publish(diagnosis: Diagnosis, probes: Probes, folder: Path, parent: Path, r
     )
     identity = f"{plan.spec.model_dump_json()} {probes.suspect} {probes.incident.target}"
     place = parent.absolute() / f"{target.runtime}-{target.device}-{hashlib.sha256(identity.encode()).hexdigest()[:10]}"
-    shutil.rmtree(place, ignore_errors=True)
+    remove_entry(place)
     diagnosis.reproducer = str(folder.rename(place))

@@ -5,9 +5,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from normcheck.cache import cache_folder
-from normcheck.cache.blobs import sha256_of
-from normcheck.cache.sealed import read_note, replace_entry, write_note
+from normcheck.cache import Cache, cache_folder, trim_cache
+from normcheck.cache.blobs import replace_entry, sha256_of
+from normcheck.cache.sealed import read_note, write_note
 from normcheck.errors import InputError
 from normcheck.formats import refuse_placeholder
 from normcheck.plan.request import JobRequest
@@ -42,7 +42,7 @@ def for_upload(request: JobRequest) -> JobRequest:
 
 def _plain_copies(spec: JobSpec, locate: Locate, supervision: Supervision) -> dict[str, Path]:
     """Give a plain copy of each pickled file, by that file's SHA-256. One child makes those that the cache lacks."""
-    copies, session = {}, None
+    copies, added, session = {}, [], None
     with ExitStack() as stack:
         for file in (one for one in (*spec.inputs, *spec.expected) if is_pickled(one, locate(one))):
             copy = copies[file.sha256] = cache_folder("references") / f"unpickled-{file.sha256}"
@@ -63,7 +63,12 @@ def _plain_copies(spec: JobSpec, locate: Locate, supervision: Supervision) -> di
                 raise InputError(f"cannot read {file.filename}: {error.message}") from None
             # Another process may be reading the copy, so it appears whole or not at all.
             partial = copy.with_name(f"{uuid.uuid4().hex}.partial")
+            stack.callback(partial.unlink, missing_ok=True)
             write_plain(partial, places, arrays)
             write_note(note, sha256_of(partial))
             replace_entry(copy, partial)
+            added += [copy, note]
+    if added:
+        with Cache().pinned(copy.name for copy in copies.values()):
+            trim_cache(*added)
     return copies
