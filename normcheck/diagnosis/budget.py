@@ -1,6 +1,5 @@
 """The diagnosis's time, and the runs that it is spent on."""
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -32,15 +31,17 @@ class Budget:
     def __init__(self, plan: Plan, suspect: Target, supervision: Supervision) -> None:
         self._plan, self.suspect, self._seconds = plan, suspect, plan.spec.diagnose_time
         self._supervision = supervision.doing("diagnosing")
-        self._started = time.monotonic()
+        # Waiting for the device, which is free between two runs of cuts, takes none of the time.
+        self.clock = supervision.turns.clock
+        self._started = self.clock()
         self._deadline = self._started + self._seconds
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self._started
+        return self.clock() - self._started
 
     def seconds_left(self) -> float:
-        left = self._deadline - time.monotonic()
+        left = self._deadline - self.clock()
         if left <= 0 or self._supervision.cancel.is_set():
             raise OutOfTimeError
         return left

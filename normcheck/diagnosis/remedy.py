@@ -1,6 +1,5 @@
 """The fewest layers that must stay in float, found by running the model with them so."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -55,9 +54,9 @@ def find_remedy(
     place = _knee(ladder) if place is None else place
     with suppress(OutOfTimeError):
         while low <= high and budget.seconds_left() > slowest:
-            started = time.monotonic()
+            started = budget.clock()
             scores[place] = run(ladder[place].names)
-            slowest = max(slowest, time.monotonic() - started)
+            slowest = max(slowest, budget.clock() - started)
             low, high = (low, place - 1) if scores[place].is_enough else (place + 1, high)
             place = (low + high) // 2
     if not scores:

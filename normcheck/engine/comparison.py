@@ -89,13 +89,16 @@ def _software_device(result: RunResult, base: Side, target: Target, supervision:
 
 
 def _compare(base: Side, candidate: Side, supervision: Supervision) -> Comparison:
-    spec, started = candidate.plan.spec, monotonic()
+    spec = candidate.plan.spec
 
     def measure(earlier: Sequence[Pair]) -> Pair:
         supervision.progress(f"{candidate.target}: timing pair {len(earlier) + 1} against the base")
         return time_pair(base, candidate, supervision)
 
-    pairs, interval = measure_pairs(measure, spec.margin, spec.compare_time)
+    # Another run between two pairs would use up the gate's time, and leave the device hotter for the later ones.
+    with supervision.turns.holding(base.target, candidate.target):
+        started = monotonic()
+        pairs, interval = measure_pairs(measure, spec.margin, spec.compare_time)
     return Comparison(
         ratio=interval.ratio,
         low=interval.low,

@@ -1,12 +1,15 @@
 """Which devices really open on this machine, and on its boards."""
 
 import os
+import threading
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 from itertools import groupby
 
 from normcheck.sandbox.board_names import board_named, board_names
+from normcheck.sandbox.device import taking_turns
 from normcheck.sandbox.host import (
     environment_names,
     how_to_install,
@@ -76,10 +79,18 @@ def _probe_everywhere(targets: list[Target]) -> list[Device]:
     for name in environment_names():
         python_of(name)
     targets = targets + [target.having(env=name) for name in environment_names() for target in targets]
-    probe = partial(_probe, supervision=Supervision(timeout=_PROBE_SECONDS))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        found = [device for devices in pool.map(probe, _by_child(targets)) for device in devices]
+        found = [device for devices in pool.map(_probe_in_turn, _by_child(targets)) for device in devices]
     return [device for device in found if device.runtime_version or "env" not in Target.parse(device.target).keys]
+
+
+def _probe_in_turn(targets: list[Target]) -> list[Device]:
+    """A probe tries a GPU out, and starting its runtime takes the CPU. So it stands still while a worker here times."""
+    with ExitStack() as stack:
+        supervision = Supervision()
+        with suppress(OSError):  # a user who cannot write the folder of locks can still list devices
+            supervision = stack.enter_context(taking_turns(threading.Event()))
+        return _probe(targets, replace(supervision, timeout=_PROBE_SECONDS))
 
 
 def _by_child(targets: list[Target]) -> list[list[Target]]:

@@ -3,14 +3,22 @@
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from normcheck.cache import cache_folder
-from normcheck.sandbox.supervision import Supervision
-from normcheck.sandbox.transport import Transport
+from normcheck.sandbox.supervision import RunError, Supervision
 from normcheck.sandbox.turns import HostTurns, Lock
+from normcheck.schema.targets import Target
+
+
+class OwnDevice(NamedTuple):
+    """The name of a worker's device, and the test of whether a target executes on it."""
+
+    name: str
+    runs: Callable[[Target], bool]
 
 
 def lock_folder() -> Path:
@@ -21,20 +29,40 @@ def lock_folder() -> Path:
 
 
 @contextmanager
-def hold_device(device: str | None, cancel: threading.Event, transport: Transport) -> Iterator[Supervision]:
-    """Wait until no other run has the device, and hold it. A cancelled run stops waiting, and then starts nothing.
+def taking_turns(cancel: threading.Event, device: OwnDevice | None = None) -> Iterator[Supervision]:
+    """Give a supervision that stands still while another worker of this host times.
 
-    Work that needs no device names none, and only takes its turns with the others.
+    With a `device`, each session on it waits until no other run has it, and holds it for as long as that session lasts.
     """
     if sys.platform == "win32":
-        yield Supervision(cancel=cancel, transport=transport)
+        yield Supervision(cancel=cancel)
         return
-    # Containers share their host's turns, but each numbers its own devices from 0.
-    own, hosts = cache_folder("locks"), lock_folder()
-    with closing(Lock(own / f"{device}.lock")) as lock, closing(HostTurns(hosts, cancel)) as turns:
-        if device:
-            lock.acquire(cancel)
+    folder = lock_folder()
+    with closing(_DeviceTurns(folder, cancel, device) if device else HostTurns(folder, cancel)) as turns:
         turns.give_way()
-        # The children inherit the lock, so it outlasts a killed worker while they die.
-        inherit = () if lock.descriptor is None else (lock.descriptor,)
-        yield Supervision(cancel=cancel, inherit=inherit, turns=turns, transport=transport)
+        yield Supervision(cancel=cancel, turns=turns)
+
+
+class _DeviceTurns(HostTurns):
+    """The turns of a run that has a device."""
+
+    def __init__(self, folder: Path, cancel: threading.Event, device: OwnDevice) -> None:
+        super().__init__(folder, cancel)
+        # Containers share their host's turns, but each numbers its own devices from 0.
+        self._device, self._lock = device, Lock(cache_folder("locks") / f"{device.name}.lock")
+
+    @contextmanager
+    def holding(self, *targets: Target) -> Iterator[None]:
+        if self._lock.descriptor is not None or not any(map(self._device.runs, targets)):
+            yield
+            return
+        with closing(self._lock):
+            # Whoever has the device may want to time, and would wait for this run for ever.
+            with self.waiting():
+                self._lock.acquire(self._cancel)
+            if self._lock.descriptor is None:
+                raise RunError("cancelled", "The run was cancelled.")
+            yield
+
+    def inherited(self) -> tuple[int, ...]:
+        return () if self._lock.descriptor is None else (self._lock.descriptor,)

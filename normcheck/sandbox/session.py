@@ -57,10 +57,12 @@ class Session:
 
     @contextmanager
     def imported(self) -> Iterator["Session"]:
-        """Start the child, which imports the runtime."""
+        """Start the child, which imports the runtime. A worker holds its device while a session on it lasts."""
         with ExitStack() as stack:
+            stack.enter_context(self._supervision.turns.holding(self.target))
             if reuse := self._supervision.reuse:
                 self._child = reuse.child(self.target, self._supervision, timed=self._timed)
+                stack.enter_context(self._child.at_work())
             else:
                 self._child = stack.enter_context(Child(self.target, self._supervision, timed=self._timed))
             self._start()

@@ -8,8 +8,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from queue import Empty, SimpleQueue
 from typing import IO, Any, Self
@@ -56,8 +56,6 @@ class Supervision:
     progress: Callable[[str], None] = lambda step: None
     # Called when a disk or a board fails a child, whatever the step then makes of that.
     on_lab_failure: Callable[[], None] = lambda: None
-    # Open files that every child holds too, such as the device's lock.
-    inherit: tuple[int, ...] = ()
     # If set, a child that ends its session in good health serves the next one.
     reuse: "ReusedChildren | None" = None
     turns: Turns = field(default_factory=Turns)
@@ -89,7 +87,7 @@ class Child:
         self._target, self._timed = target, timed
         self._replies: SimpleQueue[bytes | None] = SimpleQueue()
         self._log: IO[bytes] | None = None
-        self._asked = self._paused = False
+        self._asked = self._paused = self._is_resting = False
         # On a board: its temperature and clock after the last timing, or else at the start.
         self.sensors: dict[str, float | None] = {}
         self.begin(target, supervision)
@@ -115,6 +113,26 @@ class Child:
             self._paused = False
             self.process.resume()
 
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        """One session of a kept child. Between those, others may have its board."""
+        supervision = self._supervision
+        try:
+            if self._is_resting:
+                with supervision.turns.waiting():
+                    self.process.wake(supervision.timeout, supervision.progress)
+                self._is_resting = False
+        except RunError:
+            supervision.on_lab_failure()
+            raise
+        try:
+            yield
+        finally:
+            if self._target.board and self.is_ready():
+                with suppress(RunError):  # the transport remembers a lost board
+                    self.process.rest()
+                    self._is_resting = True
+
     def is_ready(self) -> bool:
         """Whether it lives and can take a request. One that was abandoned still owes a reply."""
         return self.process.exit_code() is None and not self._asked
@@ -128,7 +146,9 @@ class Child:
 
                 # The mode "a" does not reach the descriptor of an unnamed file, and parent and child share its offset.
                 fcntl.fcntl(self._log, fcntl.F_SETFL, os.O_APPEND)
-            how = Start(self._target, self._log.fileno(), supervision.inherit, self._timed, supervision.cancel)
+            how = Start(
+                self._target, self._log.fileno(), supervision.turns.inherited(), self._timed, supervision.cancel
+            )
             if self._target.board:
                 how = replace(how, patience=supervision.timeout, progress=supervision.progress)
                 try:

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from normcheck.sandbox import meter
+from normcheck.schema.targets import Target
 
 _POLL_SECONDS = 0.01
 _TOUCH_SECONDS = 0.5
@@ -95,6 +96,20 @@ class Turns:
     def __init__(self) -> None:
         # Each stops one of the run's children, until that child's next request.
         self.brakes: list[Callable[[], None]] = []
+        self._waited = 0.0
+
+    def clock(self) -> float:
+        """Seconds that do not pass while this run waits for others."""
+        return time.monotonic() - self._waited
+
+    @contextmanager
+    def holding(self, *targets: Target) -> Iterator[None]:
+        """Keep other runs off the worker's device, if one of these targets executes on it. Holds may nest."""
+        yield
+
+    def inherited(self) -> tuple[int, ...]:
+        """The device's lock, while it is held. A child holds it too, so it outlasts a killed worker while they die."""
+        return ()
 
     def give_way(self) -> float:
         """Stand still while another run times. Gives the seconds that this took."""
@@ -106,8 +121,18 @@ class Turns:
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        """Let others time while this run only waits for a board."""
+        """Let others time while this run computes nothing on this host, as when its board is at work."""
         yield
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Wait for another run or another worker. The `clock` stands, and others may time."""
+        before = self.clock()
+        try:
+            with meter.waiting(), self.aside():
+                yield
+        finally:
+            self._waited = time.monotonic() - before
 
 
 class HostTurns(Turns):
@@ -132,7 +157,8 @@ class HostTurns(Turns):
             self.close()
             while _is_held(self._timing.path) and not self._cancel.wait(5 * _POLL_SECONDS):
                 pass
-        return time.monotonic() - started if waited else 0
+        self._waited += (seconds := time.monotonic() - started if waited else 0)
+        return seconds
 
     def close(self) -> None:
         self._busy.close()

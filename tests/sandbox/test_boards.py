@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -25,11 +26,10 @@ from normcheck.sandbox.boards.frames import Kind
 from normcheck.sandbox.boards.link import Link
 from normcheck.sandbox.boards.store import Store
 from normcheck.sandbox.boards.transport import BoardProcess, BoardTransport
-from normcheck.sandbox.device import hold_device
+from normcheck.sandbox.device import OwnDevice, taking_turns
 from normcheck.sandbox.host import this_host
-from normcheck.sandbox.local import LocalTransport
 from normcheck.sandbox.session import Session
-from normcheck.sandbox.supervision import Child, RunError, Supervision
+from normcheck.sandbox.supervision import Child, ReusedChildren, RunError, Supervision
 from normcheck.schema.targets import Target
 from normcheck_api.history import Series
 from support import models
@@ -275,19 +275,34 @@ def test_a_board_serves_one_owner_at_a_time(board):
         assert session.environment.runtime_version
 
 
+def test_a_kept_child_leaves_the_board_to_others_between_its_sessions(board):
+    target = Target.parse(PI)
+    with ReusedChildren() as reuse:
+        kept, other = Supervision(timeout=0, reuse=reuse), Supervision()
+        with Session(target, replace(kept, timeout=60)).started():
+            before = {process.pid for process in board.processes()}
+        with Session(target, other).started(), pytest.raises(RunError, match="in use"), Session(target, kept).started():
+            pass
+        with Session(target, replace(kept, timeout=60)).started():
+            assert before <= {process.pid for process in board.processes()}
+            with pytest.raises(RunError, match="in use"), Session(target, replace(other, timeout=0)).started():
+                pass
+
+
 def test_a_run_that_waits_for_its_board_lets_the_host_time(board, model, pid_dir, tmp_path, monkeypatch):
     monkeypatch.setenv("NORMCHECK_LOCK_DIR", str(tmp_path))
     plan, target = plan_of(model, PI), Target.parse("faulty:cpu,board=pi,fault=gated")
     inputs, cancel = plan.first_sample().inputs, threading.Event()
 
     def on_the_board():
-        with hold_device("pi.cpu", cancel, LocalTransport()) as held, Session(target, held).started() as session:
+        device = OwnDevice("pi.cpu", lambda one: True)
+        with taking_turns(cancel, device) as held, Session(target, held).started() as session:
             session.open(plan.model.setup(target, inputs))
             session.time(inputs, 0.01)
             return session.latency.p50_ms
 
     def time_here():
-        with hold_device("cpu", cancel, LocalTransport()) as held, held.turns.alone():
+        with taking_turns(cancel) as held, held.turns.alone():
             return True
 
     with ThreadPoolExecutor() as pool:

@@ -7,26 +7,29 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import replace
 
 import psutil
 import pytest
 
 from normcheck import Options
-from normcheck.execute import execute
+from normcheck.execute import devices, execute
 from normcheck.plan import make_plan
 from normcheck.plan.request import make_request
 from normcheck.sandbox import turns
-from normcheck.sandbox.device import hold_device
-from normcheck.sandbox.local import LocalTransport
+from normcheck.sandbox.device import OwnDevice, taking_turns
 from normcheck.sandbox.supervision import ReusedChildren, RunError
 from normcheck.schema.targets import Target
 from support import models
 from support.running import eventually, pids_in
 
 
+@contextmanager
 def hold(device, cancel=None):
-    return hold_device(device, cancel or threading.Event(), LocalTransport())
+    with taking_turns(cancel or threading.Event(), OwnDevice(device, lambda target: True)) as supervision:
+        with supervision.turns.holding(Target.parse("onnxruntime:cpu")):
+            yield supervision
 
 
 @pytest.fixture(autouse=True)
@@ -94,21 +97,51 @@ def test_a_kept_child_that_was_killed_does_not_break_giving_way():
                 supervision.turns.close()
 
 
+def test_a_run_that_waits_for_its_device_lets_the_holder_time_and_its_own_clock_stands():
+    began = threading.Event()
+
+    def wait():
+        with taking_turns(threading.Event(), OwnDevice("cuda.0", lambda target: True)) as supervision:
+            before = supervision.turns.clock(), time.monotonic()
+            began.set()
+            with supervision.turns.holding(Target.parse("onnxruntime:cuda")):
+                return time.monotonic() - before[1] - (supervision.turns.clock() - before[0])
+
+    with ThreadPoolExecutor(1) as pool:
+        with hold("cuda.0") as holder:
+            uncounted = pool.submit(wait)
+            began.wait()
+            with holder.turns.alone():
+                time.sleep(0.2)
+                assert not uncounted.done()
+        assert uncounted.result() > 0.1
+
+
+def test_no_device_is_probed_while_a_worker_times(monkeypatch):
+    probed = threading.Event()
+    monkeypatch.setattr(devices, "_probe", lambda targets, supervision: probed.set() or [])
+    with ThreadPoolExecutor(1) as pool:
+        with hold("cuda.0") as supervision, supervision.turns.alone():
+            listing = pool.submit(devices.probe_devices, ["cuda"])
+            assert not probed.wait(0.3)
+        assert (listing.result(), probed.is_set()) == ([], True)
+
+
 def test_a_frozen_worker_blocks_neither_its_device_nor_the_host(monkeypatch):
     script = (
-        "import threading, time; from normcheck.sandbox.device import hold_device\n"
-        "with hold_device('cpu', threading.Event(), None) as held, "
+        "import threading, time; from normcheck.sandbox.device import OwnDevice, taking_turns\n"
+        "with taking_turns(threading.Event(), OwnDevice('cpu', bool)) as held, held.turns.holding(1), "
         "held.turns.alone(): print(flush=True); time.sleep(600)"
     )
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as other:
         try:
             other.stdout.readline()
             threading.Timer(0.3, (cancel := threading.Event()).set).start()
-            with hold("cpu", cancel) as supervision:
-                assert not supervision.inherit
+            with pytest.raises(RunError, match="cancelled"), hold("cpu", cancel):
+                pass
             os.kill(other.pid, signal.SIGSTOP)
             monkeypatch.setattr(turns, "_STALE_SECONDS", 1)
             with hold("cpu") as supervision, supervision.turns.alone():
-                assert supervision.inherit
+                assert supervision.turns.inherited()
         finally:
             other.kill()

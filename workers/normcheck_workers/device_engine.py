@@ -18,7 +18,7 @@ from normcheck.expect.sharing import borrowing, making
 from normcheck.plan import Plan, make_plan
 from normcheck.plan.size import refuse_oversized
 from normcheck.sandbox.boards.transport import is_board_failure
-from normcheck.sandbox.device import hold_device
+from normcheck.sandbox.device import OwnDevice, taking_turns
 from normcheck.sandbox.forks import ForkServers
 from normcheck.sandbox.host import is_installed, memory_limit_mb
 from normcheck.sandbox.local import LocalTransport
@@ -60,13 +60,11 @@ class DeviceEngine:
         `expectation` is the file that a worker's `make_expectation` has written for the job. `on_lab_failure` is called
         if a disk or a board gave out on the way.
         """
-        # A software device is its machine's CPU.
-        own = self.offer.devices[0]
-        device = f"{own.board}.cpu" if own.board and own.software else "cpu" if own.software else own.id
         try:
             own_target = self._on_own_device(target)
+            device = self._device_for(spec, own_target)
             with (
-                self._planned(spec, lend, own_target, reference, str(device), cancel) as (plan, supervision),
+                self._planned(spec, lend, own_target, reference, device, cancel) as (plan, supervision),
                 borrowing(expectation) if expectation else nullcontext() as shared,
             ):
                 watched = replace(supervision, on_lab_failure=on_lab_failure)
@@ -113,14 +111,15 @@ class DeviceEngine:
         lend: Lend,
         target: Target,
         reference: str | None,
-        device: str | None,
+        device: OwnDevice | None,
         cancel: threading.Event,
     ) -> Iterator[tuple[Plan, Supervision]]:
-        """Hold the device and the job's files, and give the job's plan for this worker."""
+        """Hold the job's files and this worker's place among those of its host, and give the job's plan for it."""
         own_reference = self._on_own_device(reference) if reference else None
         self._refuse_code(needs(spec, target, own_reference))
         # Fetching and hashing the files would disturb another worker's timing too.
-        with hold_device(device, cancel, self.transport) as supervision, lend(spec) as locate:
+        with taking_turns(cancel, device) as in_turn, lend(spec) as locate:
+            supervision = replace(in_turn, transport=self.transport)
             plan = make_plan(self._with_base_here(spec), locate, self.code.installed)
             # Planning starts nothing, and tells what the files really are.
             self._refuse_code(plan.needs_of_files)
@@ -131,6 +130,18 @@ class DeviceEngine:
                 own_reference = needed and (own_reference or needed)
             refuse_oversized(plan, memory_limit_mb(spec.memory_mb))
             yield replace(plan, reference=own_reference), supervision
+
+    def _device_for(self, spec: JobSpec, target: Target) -> OwnDevice:
+        """The device that a run holds while it executes there."""
+        own, base = self.offer.devices[0], self._with_base_here(spec).base
+        if self.offer.is_hosts_cpu:
+            # All workers of a host run their references on its CPU, so only what is under test holds that.
+            tested = [target, *([Target.parse(base.target)] if base and base.target else [])]
+            return OwnDevice("cpu", tested.__contains__)
+        # A software device is its machine's CPU.
+        name = f"{own.board}.cpu" if own.board and own.software else "cpu" if own.software else str(own.id)
+        offered = {(device.target, device.index) for device in self.offer.devices}
+        return OwnDevice(name, lambda one: (str(one.as_probed()), one.index) in offered)
 
     def _refuse_code(self, wanted: frozenset[str]) -> None:
         """The service should never send code that is not allowed here, but this machine's operator decides that."""

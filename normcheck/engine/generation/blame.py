@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from time import monotonic
 
 from normcheck.diagnosis.cache import LONGEST_TEXT, explain_cache
 from normcheck.diagnosis.recorded_steps import StepCall, record_steps
@@ -75,11 +74,12 @@ class Blame:
         # The tokens of step 0.
         self._start, self._number = self._prompt.tokens[: wrong.position - wrong.step + 1], number
         self._where, self._plain = place(number, wrong.step), plain_runtime(plan.model)
-        self._deadline = monotonic() + plan.spec.diagnose_time
+        self._clock = supervision.turns.clock
+        self._deadline = self._clock() + plan.spec.diagnose_time
         self._calls: dict[int, StepCall] | None = None
 
     def find(self, reproducers: Path | None) -> Diagnosis:
-        started, check = monotonic(), self._wrong.check
+        started, check = self._clock(), self._wrong.check
         diagnosis = Diagnosis(cause="unknown", message=f"Nothing more was found about {self._where}.")
         replay = self._narrowed(check)
         try:
@@ -92,7 +92,7 @@ class Blame:
         if not diagnosis.reproducer:
             with suppress(OSError):
                 write_replay(diagnosis, replay, self._target, reproducers)
-        diagnosis.seconds = round(monotonic() - started, 2)
+        diagnosis.seconds = round(self._clock() - started, 2)
         return diagnosis
 
     def _narrowed(self, check: CheckName) -> Plan:
@@ -173,7 +173,7 @@ class Blame:
         """The diagnosis of the wrong step as an ordinary run. A cache may have gone wrong before the logits did."""
         steps = sorted(self._recorded(), reverse=True)
         for step in steps[:1] if original else steps:
-            call, seconds = self._recorded()[step], self._deadline - monotonic()
+            call, seconds = self._recorded()[step], self._deadline - self._clock()
             if seconds <= 0:
                 break
             plan = as_one_call(self._plan, call, place(self._number, step))

@@ -5,6 +5,7 @@ from the board's. When the host falls silent, as behind a pulled cable, it ends 
 """
 
 import json
+import math
 import os
 import select
 import shutil
@@ -61,9 +62,19 @@ class Agent:
 
     def take(self, owner: str, cache: str | None, cache_mb: int) -> dict[str, Any]:
         usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "normcheck-board")
-        self._store = Store(Path(cache or usual).expanduser().absolute(), cache_mb * 2**20, self._progress)
+        if self._store is None:
+            self._store = Store(Path(cache or usual).expanduser().absolute(), cache_mb * 2**20, self._progress)
         holder = self._store.take(owner, lambda scratch: kill_heirs(f"NORMCHECK_RUN={scratch.name}"))
+        if self._family and not holder:
+            self._family.search_after = 0
         return {"holder": holder, "scratch": str(self._store.scratch), "memory": usable_memory()}
+
+    def rest(self) -> None:
+        """Let others have the board until the next `take`. Reading all of /proc meanwhile would disturb their timing."""
+        assert self._store
+        assert self._family
+        self._family.search_after = math.inf
+        self._store.rest()
 
     def lend(self, name: str, sha256: str, link: bool) -> bool:
         assert self._store

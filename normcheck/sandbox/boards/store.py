@@ -1,7 +1,7 @@
 """A board's folder: a bounded cache of files by content, and a scratch folder for each child that runs there.
 
 A scratch folder is locked while its agent or its child lives, and names its owner. That is also the board's lock: an
-owner gets a folder only while no other owner has one.
+owner gets a folder only while no other owner has one, other than that of a resting child.
 """
 
 import fcntl
@@ -34,7 +34,7 @@ class Store:
         self.lock: int | None = None
 
     def take(self, owner: str, abandoned: Callable[[Path], None]) -> str | None:
-        """Make the scratch folder, unless another owner has the board. Then it gives that one.
+        """Take the board, with a scratch folder, unless another owner has it. Then it gives that one.
 
         `abandoned` is told each folder whose agent was killed, and so could not end its child.
         """
@@ -45,12 +45,18 @@ class Store:
                     abandoned(folder)
                 if (holder := _holder(folder / "owner")) is None:
                     shutil.rmtree(folder, ignore_errors=True)
-                elif holder != owner:
+                elif holder != owner and not (folder / "resting").exists():
                     return holder
-            self.scratch.mkdir()
-            _hold(self.scratch / "agent", "")  # the child does not inherit this one
-            self.lock = _hold(self.scratch / "owner", owner)
+            if self.lock is None:
+                self.scratch.mkdir()
+                _hold(self.scratch / "agent", "")  # the child does not inherit this one
+                self.lock = _hold(self.scratch / "owner", owner)
+            (self.scratch / "resting").unlink(missing_ok=True)
         return None
+
+    def rest(self) -> None:
+        """Give up the board until the next `take`, and keep the scratch folder."""
+        (self.scratch / "resting").touch()
 
     def release(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)

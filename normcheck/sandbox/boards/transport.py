@@ -19,12 +19,13 @@ from typing import IO, Any, cast
 import normcheck
 from normcheck.cache.digests import remembered_sha256
 from normcheck.errors import InputError
-from normcheck.sandbox.board_names import board_named
+from normcheck.sandbox.board_names import Board, board_named
 from normcheck.sandbox.boards.frames import PART_BYTES, Kind
 from normcheck.sandbox.boards.link import Link, LinkError
 from normcheck.sandbox.host import this_host
 from normcheck.sandbox.launch import ALWAYS
 from normcheck.sandbox.transport import Process, RunError, Start
+from normcheck.schema.targets import Target
 
 # The parts of normcheck that a child imports.
 _CHILDS_CODE = ("__init__.py", "errors.py", "signature.py", "startup.py", "runtimes/**/*", "sandbox/*.py")
@@ -72,11 +73,11 @@ class BoardTransport:
             tempfile.TemporaryDirectory(prefix="normcheck-", ignore_cleanup_errors=True) as scratch,
             closing(link := Link(board, how.log)),
         ):
-            process = BoardProcess(link, Path(scratch), how.cancel, fail)
+            process = BoardProcess(board, self._owner(), link, Path(scratch), how.cancel, fail)
             try:
-                process.wait_for_turn(how, owner=self._owner(), cache=board.cache, cache_mb=board.cache_mb)
+                process.wake(how.patience, how.progress)
                 self._reached.add(board.name)
-                process.launch(how, board.python)
+                process.launch(how.target)
             except BaseException:
                 link.replies.close()  # from here on, the child's supervisor does that
                 raise
@@ -97,8 +98,16 @@ class BoardTransport:
 class BoardProcess(Process):
     """A child on a board. `fail` gives the error for a connection that has ended in some way."""
 
-    def __init__(self, link: Link, folder: Path, cancel: threading.Event, fail: Callable[[str], RunError]) -> None:
-        self._link, self._cancel, self._fail = link, cancel, fail
+    def __init__(
+        self,
+        board: Board,
+        owner: str,
+        link: Link,
+        folder: Path,
+        cancel: threading.Event,
+        fail: Callable[[str], RunError],
+    ) -> None:
+        self._board, self._owner, self._link, self._cancel, self._fail = board, owner, link, cancel, fail
         self.folder, self.replies, self.requests = folder, link.replies, cast(IO[bytes], _Requests(link))
         # For each file of the host that the child has: its folder there, and the hashes of what that holds.
         self._sent: dict[Path, tuple[str, dict[str, str]]] = {}
@@ -106,18 +115,22 @@ class BoardProcess(Process):
         self._code: int | None = None
         self._killed = False
 
-    def wait_for_turn(self, how: Start, **arguments: Any) -> None:
-        deadline = time.monotonic() + how.patience
+    def wake(self, patience: float, progress: Callable[[str], None]) -> None:
+        board, deadline = self._board, time.monotonic() + patience
+        arguments: dict[str, Any] = {"owner": self._owner, "cache": board.cache, "cache_mb": board.cache_mb}
         while holder := (answer := self._call("take", **arguments))["holder"]:
             if time.monotonic() > deadline:
-                raise RunError("error", f"The board {how.target.board!r} is still in use by {holder} (--timeout).")
-            how.progress(f"waiting for the board, which {holder} has")
+                raise RunError("error", f"The board {board.name!r} is still in use by {holder} (--timeout).")
+            progress(f"waiting for the board, which {holder} has")
             self._cancel.wait(_POLL_SECONDS)
             self._stop_if_cancelled()
         self._agent = answer
 
-    def launch(self, how: Start, python: str) -> None:
-        target, code = how.target, f"{self._agent['scratch']}/{_CODE}"
+    def rest(self) -> None:
+        self._call("rest")
+
+    def launch(self, target: Target) -> None:
+        code = f"{self._agent['scratch']}/{_CODE}"
         content, packages = _childs_code(target.adapter.__module__.partition(".")[0])
         (archive := self.folder / "code.zip").write_bytes(content)
         self._lay_out(_CODE, {archive.name: archive}, {archive.name: remembered_sha256(archive)})
@@ -127,7 +140,7 @@ class BoardProcess(Process):
             "start",
             code=f"{_CODE}/{archive.name}",
             folder=_WORK,
-            command=[python, f"{code}/normcheck/sandbox/boot.py", *arguments],
+            command=[self._board.python, f"{code}/normcheck/sandbox/boot.py", *arguments],
             variables=ALWAYS | {"NORMCHECK_CHILD": f"{target.device} {target.precision}"},
         )
 
