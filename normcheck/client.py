@@ -23,6 +23,8 @@ from normcheck.schema.fleet import (
     Heartbeat,
     HeartbeatReply,
     LeaseReply,
+    LookReply,
+    LookRequest,
     MadeExpectation,
     Registration,
     Standing,
@@ -158,6 +160,10 @@ class Client:
     def finish_expectation(self, worker_id: str, made: MadeExpectation) -> bool:
         answer = self._send("POST", f"/workers/{worker_id}/expectation", json=made.model_dump(mode="json"))
         return self._read(LeaseReply, answer).held
+
+    def ask_closer_look(self, worker_id: str, request: LookRequest) -> LookReply:
+        answer = self._send("POST", f"/workers/{worker_id}/closer-look", json=request.model_dump(mode="json"))
+        return self._read(LookReply, answer)
 
     def report_canary(self, worker_id: str, result: CanaryResult) -> Standing:
         return self._read(Standing, self._send("POST", f"/workers/{worker_id}/canary", json=result.model_dump()))

@@ -8,7 +8,7 @@ from functools import partial
 from normcheck.errors import ServiceError
 from normcheck.schema.service import Amount, PruneReport
 from normcheck_api.service import Service
-from normcheck_api.store import expectations, retention
+from normcheck_api.store import closer_looks, expectations, retention
 
 logger = logging.getLogger(__name__)
 _PERIOD_SECONDS = 3600
@@ -63,11 +63,13 @@ def prune(
 
 def remove_spent_expectations(service: Service) -> None:
     """Remove the expectations of jobs that have ended. They are no record, so they need no period of retention."""
-    if spent := expectations.spent_blobs(service.database):
+    if spent := expectations.spent_blobs(service.database) | closer_looks.spent_blobs(service.database):
         survey = retention.survey(service.database, lambda branch: True)
         for sha256 in spent & survey.unneeded.keys():
             retention.remove_blob(service.database, sha256, survey.moment, service.blobs.remove)
-        expectations.forget_blobs(service.database, spent - survey.only_held.keys())
+        spent -= survey.only_held.keys()
+    expectations.forget_blobs(service.database, spent)
+    closer_looks.forget(service.database, spent)
 
 
 def prune_until(service: Service, stop: threading.Event) -> None:

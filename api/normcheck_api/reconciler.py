@@ -5,7 +5,7 @@ import threading
 import time
 
 from normcheck_api.service import Service
-from normcheck_api.store import expectations, queue, totals, turns, workers
+from normcheck_api.store import closer_looks, expectations, queue, totals, turns, workers
 from normcheck_api.store.database import DatabaseDownError
 
 logger = logging.getLogger(__name__)
@@ -23,6 +23,7 @@ def reconcile(service: Service, *, judge_workers: bool = True) -> None:
         workers.remove_replaced(database, _HEARTBEATS_OF_GRACE * settings.heartbeat_seconds)
         queue.expire_leases(database)
         expectations.expire_leases(database)
+        closer_looks.expire_leases(database)
     waiting = queue.backlog(database)
     if not waiting:
         return

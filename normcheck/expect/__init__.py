@@ -22,22 +22,19 @@ def expect(
     supervision: Supervision,
     not_on: Target | None = None,
     outputs: ExpectedOutputs | None = None,
-    on_arm: bool | None = None,
 ) -> Expectation:
     """The expectation for targets of one precision. A reference that fails raises `RunError`.
 
     `not_on` is the target, if it is known. The floors then allow for its algorithms, and are never measured on its
     kernels, unless those are the usual reference's. With `outputs`, the expectations of one plan share what the
-    reference gave. `on_arm` stands in for asking the target about its processor.
+    reference gave.
     """
     spec, model, reference, truth = plan.spec, plan.model, plan.reference, plan.reference_model
     # The reference's child also measures the floors. It ends here, so that it disturbs no timing.
     with ReusedChildren() as reuse:
         supervision = replace(supervision.within(spec), reuse=supervision.reuse or reuse)
         samples, version = (outputs or ExpectedOutputs()).get(plan, supervision)
-        simulations, precisions = allowances(
-            plan, precision, not_on, lambda: is_on_arm(not_on, supervision) if on_arm is None else on_arm
-        )
+        simulations, precisions = allowances(plan, precision, not_on, lambda: is_on_arm(not_on, supervision))
         expectation = Expectation(
             samples=samples,
             signature=model.info.signature,

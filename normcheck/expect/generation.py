@@ -15,11 +15,11 @@ from normcheck.expect.movement import JUMP_PROBES, Movement
 from normcheck.expect.predictions import Predicted, Readings, kept_predictions
 from normcheck.expect.reference import open_as_truth
 from normcheck.expect.rounded import RoundedModel, UnmeasurableError, open_rounded
-from normcheck.expect.sharing import being_made, borrowed
+from normcheck.expect.sharing import ask_maker, being_made, borrowed, subject_of
 from normcheck.expect.simulations import allowances, is_on_arm
 from normcheck.formats import onnx
 from normcheck.formats.narrowing import NARROW_TYPES
-from normcheck.formats.onnx.simulation import Trial, Upstream
+from normcheck.formats.onnx.simulation import Simulation, Trial, Upstream
 from normcheck.plan import Plan
 from normcheck.plan.model import Model, stage
 from normcheck.records.floor import Floor
@@ -28,6 +28,7 @@ from normcheck.records.spool import Spool
 from normcheck.sandbox.decoding import Decoding
 from normcheck.sandbox.session import Session
 from normcheck.sandbox.supervision import RunError, RuntimeRaisedError, Supervision
+from normcheck.schema.fleet import CloserLook
 from normcheck.schema.targets import Target, coarsest
 from normcheck.signature import Array
 
@@ -126,31 +127,37 @@ def measure_floors(
     supervision: Supervision,
     *,
     thorough: bool,
-    on_arm: bool | None = None,
 ) -> dict[int, list[Floor]]:
     """The floor of each step of the reference's model, for each prompt with the tokens that followed it.
 
     An original is rounded throughout in the target's precision.
-    It raises `UnmeasurableError` if there is none. `on_arm` stands in for asking the target about its processor.
+    It raises `UnmeasurableError` if there is none.
     """
-    device, plan = None if plan.original else target, replace(plan, model=plan.reference_model, original=None)
-    if plan.model.format is not onnx.FORMAT:
-        raise UnmeasurableError(f"{plan.model.format.title} models cannot be rewritten")
-    simulations, _ = allowances(
-        plan, target.precision, device, lambda: is_on_arm(target, supervision) if on_arm is None else on_arm
-    )
-    simulation = simulations[next(iter(plan.model.outputs))]
+    plan, simulation, subject = simulated(plan, target, supervision)
     trials, found = [Trial(pattern) for pattern in range(ALL_PATTERNS if thorough else 1)], {}
     with open_rounded(plan, simulation, supervision.doing("measuring the floors"), target) as rounded:
         measured = _RoundedDecoder(rounded, plan.model)
-        for number, (prompt, following) in texts.items():
-            text = {"prompt": np.array(prompt), "tokens": np.array(following)}
-            entry = rounded.cache_entry(f"floors of steps in {len(trials)} patterns, for {plan.model.wiring}", text)
+        what = f"floors of steps in {len(trials)} patterns, for {plan.model.wiring}"
+        entries = {
+            number: rounded.cache_entry(what, {"prompt": np.array(prompt), "tokens": np.array(following)})
+            for number, (prompt, following) in texts.items()
+        }
+        if lacking := {number: texts[number] for number, entry in entries.items() if entry.read_json() is None}:
+            ask_maker(CloserLook(target=str(target), subject=subject, texts=lacking, thorough=thorough), supervision)
+        for number, entry in entries.items():
             if (kept := entry.read_json()) is None:
-                floors = measured.floors(prompt, following, trials)
-                kept = entry.write_json({"floors": list(map(asdict, floors))})
+                kept = entry.write_json({"floors": list(map(asdict, measured.floors(*texts[number], trials)))})
             found[number] = [Floor(**fields) for fields in kept["floors"]]
     return found
+
+
+def simulated(plan: Plan, target: Target, supervision: Supervision) -> tuple[Plan, Simulation, str]:
+    """The plan of the model that is rounded for a target's floors, how it is rounded, and the subject of those two."""
+    device, plan = None if plan.original else target, replace(plan, model=plan.reference_model, original=None)
+    if plan.model.format is not onnx.FORMAT:
+        raise UnmeasurableError(f"{plan.model.format.title} models cannot be rewritten")
+    simulations, _ = allowances(plan, target.precision, device, lambda: is_on_arm(target, supervision))
+    return plan, simulations[next(iter(plan.model.outputs))], subject_of(plan, simulations)
 
 
 class _RoundedDecoder:

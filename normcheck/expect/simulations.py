@@ -16,6 +16,8 @@ from normcheck.schema.targets import Target, coarsest
 
 def is_on_arm(target: Target | None, supervision: Supervision) -> bool:
     """Whether a target's processor is Arm's. One that has its own Python is started to tell."""
+    if supervision.on_arm is not None:
+        return supervision.on_arm
     if not (target and target.has_own_python):
         return machine.is_arm()
     with Session(target, replace(supervision, reuse=None)).imported() as session:

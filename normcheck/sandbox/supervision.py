@@ -15,7 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import IO, Any, Self
 
 from normcheck.sandbox import meter
-from normcheck.sandbox.boards.transport import BoardTransport
+from normcheck.sandbox.boards.transport import BoardProcess, BoardTransport
 from normcheck.sandbox.host import memory_limit_mb
 from normcheck.sandbox.launch import Launch
 from normcheck.sandbox.local import LocalTransport
@@ -51,6 +51,8 @@ class Supervision:
     memory_mb: int | None = None
     # Whether a session may open a GPU that the CPU emulates.
     allow_software: bool = False
+    # If set, no target is asked whether its processor is Arm's. It is for a worker that cannot reach the targets.
+    on_arm: bool | None = None
     cancel: threading.Event = field(default_factory=threading.Event)
     # Told each step as it begins, and again while it lasts.
     progress: Callable[[str], None] = lambda step: None
@@ -116,21 +118,21 @@ class Child:
     @contextmanager
     def at_work(self) -> Iterator[None]:
         """One session of a kept child. Between those, others may have its board."""
-        supervision = self._supervision
-        try:
-            if self._is_resting:
+        supervision, board = self._supervision, self.process if isinstance(self.process, BoardProcess) else None
+        if board and self._is_resting:
+            try:
                 with supervision.turns.waiting():
-                    self.process.wake(supervision.timeout, supervision.progress)
-                self._is_resting = False
-        except RunError:
-            supervision.on_lab_failure()
-            raise
+                    board.take_turn(supervision.timeout, supervision.progress)
+            except RunError:
+                supervision.on_lab_failure()
+                raise
+            self._is_resting = False
         try:
             yield
         finally:
-            if self._target.board and self.is_ready():
-                with suppress(RunError):  # the transport remembers a lost board
-                    self.process.rest()
+            if board and self.is_ready():
+                with meter.waiting(), suppress(RunError):  # the transport remembers a lost board
+                    board.rest()
                     self._is_resting = True
 
     def is_ready(self) -> bool:

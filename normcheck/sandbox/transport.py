@@ -75,12 +75,6 @@ class Process(Protocol):
     def leave_alone(self, seconds: float) -> None:
         """Do nothing for this long that could disturb the child's timing."""
 
-    def rest(self) -> None:
-        """Let others have its machine, if that serves one run at a time, until `wake`."""
-
-    def wake(self, patience: float, progress: Callable[[str], None]) -> None:
-        """Take its machine again, after a wait of at most so many seconds."""
-
     def suspend(self) -> None:
         """Stop all its threads until `resume`."""
 

@@ -240,12 +240,36 @@ class Lease(Document):
     attempt: int = Field(ge=1, le=1000)
 
 
+class CloserLook(Document):
+    """What a failed run asks of the worker that made its job's expectation."""
+
+    target: Text
+    subject: str = Field(pattern=SHA256, description="Which expectation, since each shape of a sweep has its own.")
+    outputs: dict[str, list[str]] = Field(default={}, description="Those that failed, by input set.")
+    texts: dict[int, tuple[list[int], list[int]]] = Field(
+        default={}, description="Of a generation: each prompt's tokens, and those that followed it."
+    )
+    thorough: bool = Field(default=True, description="Whether the floors of those texts get all their trials.")
+
+
+class LookRequest(Document):
+    id: str = Field(pattern="^[0-9a-f]{32}$", description="Chosen by the worker, which repeats it until it is done.")
+    lease: Lease
+    question: CloserLook
+
+
+class LookReply(Document):
+    done: bool
+    sha256: str | None = Field(default=None, description="If it is done with no blob, the run takes the look itself.")
+
+
 class Claim(Lease):
     job_id: str
     target: str
     reference: str | None
     spec: JobSpec
-    makes_expectation: bool = Field(default=False, description="Then it is for no run, and `run_id` is the job's id.")
+    makes_expectation: bool = Field(default=False, description="Then it is for no run, and `run_id` is no run's.")
+    closer_look: CloserLook | None = Field(default=None, description="What to add to an expectation that it has made.")
     expectation_sha256: str | None = Field(
         default=None, description="The blob that another claim has made for the job."
     )

@@ -6,6 +6,7 @@ import uuid
 import zipfile
 from contextlib import closing
 from datetime import UTC, datetime
+from functools import partial
 
 import pytest
 from fastapi.testclient import TestClient
@@ -160,6 +161,50 @@ def test_runs_go_ahead_whatever_becomes_of_the_cpu(lab):
     lab.http.delete(f"/workers/{cpu.id}")
     reconcile(lab.service)
     goes_ahead_alone()
+
+
+def test_a_failed_run_gets_its_closer_look_from_the_maker_or_else_is_told_to_take_it(lab):
+    cpu, other, board = Worker(lab, "cpu"), Worker(lab, "cpu"), Worker(lab, "pi")
+    job = lab.submit(on("pi"))
+    cpu.make(cpu.post("claim"))
+    run, alone = board.post("claim"), {"done": True, "sha256": None}
+    question = {"target": on("pi"), "subject": "0" * 64, "outputs": {"set 1": ["y\0"]}}
+
+    def asking(worker=board):
+        ask = partial(worker.post, "closer-look", id=uuid.uuid4().hex, lease=run, question=question)
+        return ask, ask()
+
+    assert asking(other)[1] == alone  # it does not hold that run
+    cpu.post("canary", passed=True, message="right")
+    lab.submit("onnxruntime:cpu", priority=9)
+    ask, _ = asking()
+    claim = cpu.post("claim")
+    assert (claim["closer_look"]["outputs"], cpu.post("claim"), ask()["done"]) == (question["outputs"], claim, False)
+    assert (cpu.post("heartbeat", lease=claim)["held"], other.post("heartbeat", lease=claim)["held"]) == (True, False)
+    assert cpu.may_read(claim["spec"]["model"]["sha256"])
+    sha256 = cpu.make(claim, zipped(f"{EXPECTATION_MANIFEST}.closer"))
+    assert (ask()["sha256"], board.may_read(sha256), other.may_read(sha256)) == (sha256, True, False)
+
+    ask, _ = asking()  # the maker stays busy
+    lab.age(schema.closer_looks, "lease_ends_at")
+    assert ask() == alone
+    ask, _ = asking()  # it falls silent
+    claim = cpu.post("claim")
+    lab.age(schema.closer_looks, "lease_ends_at")
+    assert (ask(), cpu.post("heartbeat", lease=claim)["held"]) == (alone, False)
+    ask, _ = asking()  # the run ends
+    claim = cpu.post("claim")
+    board.finish(run)
+    reconcile(lab.service)
+    assert not cpu.post("heartbeat", lease=claim)["held"]
+
+    lab.age(schema.blobs, "held_until")
+    remove_spent_expectations(lab.service)
+    with lab.service.database.read() as connection:
+        assert (lab.service.blobs.has(sha256), connection.execute(schema.closer_looks.select()).all()) == (False, [])
+    # The expectation is older than the last good canary, and the look is not.
+    cpu.post("canary", passed=False, message="wrong")
+    assert lab.runs(job)[0]["suspect"]
 
 
 def test_it_is_made_only_where_another_worker_uses_it_and_in_its_turn(lab):

@@ -148,7 +148,7 @@ REFUSED = {
     *("PUT /workers/{worker_id}", "DELETE /workers/{worker_id}"),
     *(
         f"POST /workers/{{worker_id}}/{action}"
-        for action in ("drain", "resume", "heartbeat", "claim", "finish", "expectation", "canary")
+        for action in ("drain", "resume", "heartbeat", "claim", "finish", "expectation", "closer-look", "canary")
     ),
 }
 

@@ -1,6 +1,7 @@
 """An expectation that one worker makes, and that others with empty caches and other processors use."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from normcheck import Options, execute
 from normcheck.engine import comparison, evaluation
+from normcheck.engine.generation import findings
 from normcheck.engine.local import plan_here
 from normcheck.execute.pairs import Pair
 from normcheck.expect import cache, sharing
@@ -15,10 +17,10 @@ from normcheck.plan.request import make_request
 from normcheck.sandbox.host import this_host
 from normcheck.sandbox.local import LocalTransport
 from normcheck.sandbox.session import Session
-from normcheck.schema.fleet import Device
+from normcheck.schema.fleet import CloserLook, Device
 from normcheck_workers.device_engine import DeviceEngine
 from normcheck_workers.offers import NativeCode, make_offers
-from support import digits, models
+from support import decoders, digits, models
 
 
 @pytest.fixture
@@ -41,14 +43,27 @@ def lab(tmp_path, monkeypatch, forks):
         device = Device(target="onnxruntime:cpu", kind="cpu", available=True, id="cpu")
         return DeviceEngine(make_offers([device], NativeCode(), host_name=name)[0], NativeCode(), LocalTransport(forks))
 
-    def run(job, spoil=lambda file: None):
+    def run(job, spoil=lambda file: None, *, answers=True):
         file, found, reference = tmp_path / "expectation.zip", [], plan_here(job).reference
         lend, go_on, reference = lambda spec: nullcontext(job.locate), threading.Event(), reference and str(reference)
         on_machine("maker").make_expectation(job.spec, lend, reference, go_on, file)
         assert not set(loads) & set(job.spec.targets)
         spoil(file)
+
+        def ask(question):
+            before, answer = list(loads), tmp_path / "closer.zip"
+            question = CloserLook.model_validate_json(question.model_dump_json())
+            # In a thread, as if on its own worker, whose place among the turns is another.
+            with ThreadPoolExecutor(1) as pool:
+                make = on_machine("maker").make_expectation
+                pool.submit(make, job.spec, lend, reference, go_on, answer, question).result()
+            on_machine(f"user{number}")
+            loads[:] = before
+            return answer if answers else None
+
         for number, target in enumerate(job.spec.targets):
-            result = on_machine(f"user{number}").run(job.spec, lend, target, go_on, reference, expectation=file)
+            engine = on_machine(f"user{number}")
+            result = engine.run(job.spec, lend, target, go_on, reference, expectation=file, ask_maker=ask)
             found.append((result, [one for one in loads if one != target]))
         return found
 
@@ -71,8 +86,8 @@ def test_no_reference_floor_or_witness_runs_again_on_eight_targets(lab, tmp_path
 
 def test_a_wrong_target_still_fails_and_a_damaged_file_only_costs_time(lab, tmp_path):
     job = make_request(models.two_outputs(tmp_path / "m.onnx"), ["faulty:cpu,fault=wrong_last"], options())
-    [(result, _)] = lab(job)
-    assert (result.outcome, result.environment.expectation_from) == ("mismatch", "maker/cpu")
+    [(result, others)] = lab(job, answers=False)
+    assert (result.outcome, result.environment.expectation_from, bool(others)) == ("mismatch", "maker/cpu", True)
     job = make_request(tmp_path / "m.onnx", ["onnx:cpu"], options(seed=1))
     [(result, others)] = lab(job, spoil=lambda file: file.write_bytes(file.read_bytes()[:-30]))
     assert (result.outcome, result.environment.expectation_from, bool(others)) == ("pass", None, True)
@@ -90,6 +105,28 @@ def test_a_reference_that_saturates_on_the_makers_processor_fails_no_target(
     asked = options(reference="faulty:cpu,fault=saturates")
     [(result, _)] = lab(make_request(model, ["onnx:cpu"], asked, inputs=inputs))
     assert result.outcome == outcome, result.message
+
+
+@pytest.mark.parametrize(
+    ("body", "fault", "sweep"),
+    [
+        ("y = Softmax(x)", "wrong_last", []),
+        ("s = Softmax(x) \n f = Floor(x) \n y = Max(s, f)", "wrong_last", []),  # it has jumps too
+        ("y = Softmax(x)", "wrong_for_three", [{"x": [3, 4]}]),
+    ],
+)
+def test_the_maker_takes_the_closer_look_at_what_failed(lab, tmp_path, body, fault, sweep):
+    model = models.save(tmp_path / "m.onnx", f"(float[n,4] x) => (float[n,4] y) {{ {body} }}")
+    asked = options(sweep=sweep, checks=["first_run"])
+    [(result, others)] = lab(make_request(model, [f"faulty:cpu,fault={fault}"], asked))
+    assert (result.outcome, others) == ("mismatch", [])
+
+
+def test_it_takes_that_of_a_generation_too(lab, tmp_path, monkeypatch):
+    monkeypatch.setattr(findings, "_is_far_beyond", lambda finding: False)
+    model = decoders.decoder(tmp_path / "m.onnx", fault="position")
+    job = make_request(model, ["planted:cpu"], options(generate=3))
+    assert [(result.outcome, others) for result, others in lab(job)] == [("mismatch", [])]
 
 
 def test_it_covers_a_data_set(lab, tmp_path):

@@ -27,9 +27,9 @@ from support.running import eventually, pids_in
 
 @contextmanager
 def hold(device, cancel=None):
-    with taking_turns(cancel or threading.Event(), OwnDevice(device, lambda target: True)) as supervision:
-        with supervision.turns.holding(Target.parse("onnxruntime:cpu")):
-            yield supervision
+    own, target = OwnDevice(device, lambda target: True), Target.parse("onnxruntime:cpu")
+    with taking_turns(cancel or threading.Event(), own) as supervision, supervision.turns.holding(target):
+        yield supervision
 
 
 @pytest.fixture(autouse=True)

@@ -11,10 +11,11 @@ from pathlib import Path
 from normcheck.cache.blobs import Lend
 from normcheck.client import OutageError
 from normcheck.engine.pickled_tensors import unpickled
-from normcheck.engine.preparation import prepare
+from normcheck.engine.preparation import prepare, prepare_closer_look
 from normcheck.engine.run import run_targets
 from normcheck.errors import InputError, ServiceError
-from normcheck.expect.sharing import borrowing, making
+from normcheck.expect.sharing import AskMaker, borrowing, making
+from normcheck.formats import onnx
 from normcheck.plan import Plan, make_plan
 from normcheck.plan.size import refuse_oversized
 from normcheck.sandbox.boards.transport import is_board_failure
@@ -24,7 +25,7 @@ from normcheck.sandbox.host import is_installed, memory_limit_mb
 from normcheck.sandbox.local import LocalTransport
 from normcheck.sandbox.supervision import Supervision
 from normcheck.sandbox.transport import Transport
-from normcheck.schema.fleet import UPLOADED_CODE, WorkerOffer, needs
+from normcheck.schema.fleet import UPLOADED_CODE, CloserLook, WorkerOffer, needs
 from normcheck.schema.results import RunResult
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
@@ -54,18 +55,19 @@ class DeviceEngine:
         reproducers: Path | None = None,
         expectation: Path | None = None,
         on_lab_failure: Callable[[], None] = lambda: None,
+        ask_maker: AskMaker | None = None,
     ) -> RunResult:
         """Do one run. Whatever goes wrong is a result, except an outage of the service while files are fetched.
 
-        `expectation` is the file that a worker's `make_expectation` has written for the job. `on_lab_failure` is called
-        if a disk or a board gave out on the way.
+        `expectation` is the file that a worker's `make_expectation` has written for the job, and `ask_maker` gets a
+        closer look from that worker. `on_lab_failure` is called if a disk or a board gave out on the way.
         """
         try:
             own_target = self._on_own_device(target)
-            device = self._device_for(spec, own_target)
+            device = self._device_for(spec, own_target, reference)
             with (
                 self._planned(spec, lend, own_target, reference, device, cancel) as (plan, supervision),
-                borrowing(expectation) if expectation else nullcontext() as shared,
+                borrowing(expectation, ask_maker) if expectation else nullcontext() as shared,
             ):
                 watched = replace(supervision, on_lab_failure=on_lab_failure)
                 [result] = run_targets(plan, [own_target], watched, reproducers)
@@ -87,16 +89,28 @@ class DeviceEngine:
             return RunResult(outcome="error", message=f"Internal error on {self.offer.name}: {error!r}")
 
     def make_expectation(
-        self, spec: JobSpec, lend: Lend, reference: str | None, cancel: threading.Event, file: Path
+        self,
+        spec: JobSpec,
+        lend: Lend,
+        reference: str | None,
+        cancel: threading.Event,
+        file: Path,
+        closer_look: CloserLook | None = None,
     ) -> None:
-        """Write what the job's references give to a file, without the device. If that fails, the runs will say why."""
+        """Write what the job's references give, or only one `closer_look`, to a file. It needs no device.
+
+        If that fails, the runs will say why.
+        """
         try:
             targets = list(map(Target.parse, spec.targets))
             with (
                 self._planned(spec, lend, targets[0], reference, None, cancel) as (plan, supervision),
                 making(file, self.offer.name),
             ):
-                prepare(plan, targets, supervision)
+                if closer_look:
+                    prepare_closer_look(plan, closer_look, supervision)
+                else:
+                    prepare(plan, targets, supervision)
         except OutageError:
             raise
         except Exception as error:
@@ -131,13 +145,15 @@ class DeviceEngine:
             refuse_oversized(plan, memory_limit_mb(spec.memory_mb))
             yield replace(plan, reference=own_reference), supervision
 
-    def _device_for(self, spec: JobSpec, target: Target) -> OwnDevice:
+    def _device_for(self, spec: JobSpec, target: Target, reference: str | None) -> OwnDevice:
         """The device that a run holds while it executes there."""
         own, base = self.offer.devices[0], self._with_base_here(spec).base
         if self.offer.is_hosts_cpu:
-            # All workers of a host run their references on its CPU, so only what is under test holds that.
+            # All workers of a host run their references on its CPU, so only what is under test holds that: the target,
+            # the base's, and what a diagnosis makes of them by changing a key.
             tested = [target, *([Target.parse(base.target)] if base and base.target else [])]
-            return OwnDevice("cpu", tested.__contains__)
+            runtimes, plain = {one.runtime for one in tested}, {reference, *onnx.FORMAT.references}
+            return OwnDevice("cpu", lambda one: one in tested or (one.runtime in runtimes and str(one) not in plain))
         # A software device is its machine's CPU.
         name = f"{own.board}.cpu" if own.board and own.software else "cpu" if own.software else str(own.id)
         offered = {(device.target, device.index) for device in self.offer.devices}

@@ -26,13 +26,14 @@ from normcheck.cache.blobs import Lend
 from normcheck.errors import InputError, ServiceError
 from normcheck.sandbox.host import usable_memory
 from normcheck.sandbox.meter import Allowance, OverLimitError, own_megabytes
-from normcheck.schema.fleet import WorkerOffer
+from normcheck.schema.fleet import CloserLook, WorkerOffer
 from normcheck.schema.results import RunResult
 from normcheck.schema.spec import JobSpec
 from normcheck_workers.offers import NativeCode
 
 logger = logging.getLogger(__name__)
 Message = tuple[Any, ...]
+_AskMaker = Callable[[CloserLook], Path | None]
 _POLL_SECONDS = 0.1
 # The engine's own meter gets this long to act, since it can save a verdict that is being diagnosed.
 _SPARE_SECONDS = 2
@@ -72,10 +73,11 @@ class EngineProcess:
         reproducers: Path | None = None,
         expectation: Path | None = None,
         on_lab_failure: Callable[[], None] = lambda: None,
+        ask_maker: _AskMaker | None = None,
     ) -> RunResult:
         arguments = {"target": target, "reference": reference, "reproducers": reproducers, "expectation": expectation}
         try:
-            result: RunResult = self._call("run", arguments, spec, lend, cancel, on_lab_failure)
+            result: RunResult = self._call("run", arguments, spec, lend, cancel, on_lab_failure, ask_maker)
         except OSError as error:
             on_lab_failure()
             return RunResult(outcome="error", message=f"{self.offer.name} could not set the run up: {error}")
@@ -89,10 +91,17 @@ class EngineProcess:
         return result
 
     def make_expectation(
-        self, spec: JobSpec, lend: Lend, reference: str | None, cancel: threading.Event, file: Path
+        self,
+        spec: JobSpec,
+        lend: Lend,
+        reference: str | None,
+        cancel: threading.Event,
+        file: Path,
+        closer_look: CloserLook | None = None,
     ) -> None:
+        arguments = {"reference": reference, "file": file, "closer_look": closer_look}
         try:
-            self._call("make_expectation", {"reference": reference, "file": file}, spec, lend, cancel, lambda: None)
+            self._call("make_expectation", arguments, spec, lend, cancel, lambda: None)
         except (OverLimitError, _StoppedError) as error:
             file.unlink(missing_ok=True)
             why = error.message if isinstance(error, OverLimitError) else f"its process {error}"
@@ -111,6 +120,7 @@ class EngineProcess:
         lend: Lend,
         cancel: threading.Event,
         on_lab_failure: Callable[[], None],
+        ask_maker: _AskMaker | None = None,
     ) -> Any:
         # The temporary folder is made here, since a process that is killed removes nothing.
         with tempfile.TemporaryDirectory(prefix="normcheck-", ignore_cleanup_errors=True) as scratch:
@@ -118,7 +128,8 @@ class EngineProcess:
                 self.close()
                 self._server = _Server(self.offer, self._code)
             try:
-                answer = self._server.ask((method, spec, arguments, scratch), spec, lend, cancel, on_lab_failure)
+                call = (method, spec, arguments, scratch)
+                answer = self._server.ask(call, spec, lend, cancel, on_lab_failure, ask_maker)
             except BaseException:
                 self.close()
                 raise
@@ -142,7 +153,13 @@ class _Server:
         return self._popen.poll()
 
     def ask(
-        self, call: Message, spec: JobSpec, lend: Lend, cancel: threading.Event, on_lab_failure: Callable[[], None]
+        self,
+        call: Message,
+        spec: JobSpec,
+        lend: Lend,
+        cancel: threading.Event,
+        on_lab_failure: Callable[[], None],
+        ask_maker: _AskMaker | None,
     ) -> Any:
         """Make a call, serve it and watch it. Gives what it returned, or the outage that it raised."""
         self._send("call", *call)
@@ -165,6 +182,8 @@ class _Server:
                         backstop.renew()
                     case ("lend",):
                         self._send("lent", _borrowed(loan, lend, spec))
+                    case "closer look", question:
+                        self._send("looked", ask_maker and ask_maker(question))
                     case "failed with files", error:
                         # The lender makes room if it hears of a full disk.
                         with suppress(OSError), loan.pop_all():

@@ -10,11 +10,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from logging.handlers import QueueHandler
+from pathlib import Path
 from queue import SimpleQueue
 from typing import IO
 
 from normcheck.client import OutageError
 from normcheck.sandbox.meter import Meter, OverLimitError
+from normcheck.schema.fleet import CloserLook
 from normcheck.schema.spec import JobSpec, Locate
 from normcheck.startup import importing
 from normcheck_workers.engine_process import Message, receive_all, send
@@ -56,6 +58,11 @@ class _Worker:
             self.tell("failed with files", OSError(error.errno, error.strerror))
             raise
 
+    def ask_maker(self, question: CloserLook) -> Path | None:
+        self.tell("closer look", question)
+        file: Path | None = self.messages.get()[1]
+        return file
+
     def _listen(self, requests: IO[bytes]) -> None:
         try:
             receive_all(requests, self._take)
@@ -86,6 +93,7 @@ def main() -> None:
         worker.tell("begun")
         if method == "run":
             arguments["on_lab_failure"] = lambda: worker.tell("lab failure")
+            arguments["ask_maker"] = worker.ask_maker
         meter = Meter(spec, while_within=worker.assure)
         try:
             answer = meter.call(partial(getattr(engine, method), spec, worker.lend, cancel=worker.cancel, **arguments))

@@ -24,6 +24,7 @@ from normcheck.schema.fleet import CanaryResult, Claim, Finish, Heartbeat, LabFa
 from normcheck.schema.results import RunResult
 from normcheck.schema.spec import File, JobSpec, Locate
 from normcheck_workers.canary import Canary
+from normcheck_workers.closer_looks import ask_maker
 from normcheck_workers.engine_process import EngineProcess
 
 if TYPE_CHECKING:  # the engine runs in its own process
@@ -190,10 +191,8 @@ class DeviceWorker:
         try:
             with tempfile.TemporaryDirectory(prefix="normcheck-", ignore_cleanup_errors=True) as scratch:
                 file = Path(scratch, "expectation.zip")
-                make = partial(
-                    self._engine.make_expectation, claim.spec, self._lend, claim.reference, work.cancel, file
-                )
-                _despite_outages(make, work.cancel, log)
+                make = partial(self._engine.make_expectation, claim.spec, self._lend, claim.reference, work.cancel)
+                _despite_outages(partial(make, file, claim.closer_look), work.cancel, log)
                 if file.exists():
                     _despite_outages(partial(self._client.upload, found := sha256_of(file), file), work.cancel, log)
                     sha256 = found
@@ -229,7 +228,10 @@ class DeviceWorker:
             with tempfile.TemporaryDirectory(prefix="normcheck-", ignore_cleanup_errors=True) as scratch:
                 run = partial(self._engine.run, claim.spec, self._lend, claim.target, work.cancel, claim.reference)
                 expectation = self._fetch_expectation(claim, Path(scratch, "blobs"), work, log)
-                result = _despite_outages(lambda: run(Path(scratch), expectation, lab_failed.set), work.cancel, log)
+                ask = partial(ask_maker, self._client, self._id, work.lease, work.cancel, Path(scratch, "blobs"))
+                # A CPU's worker takes its closer looks as cheaply as another would.
+                run = partial(run, Path(scratch), expectation, lab_failed.set, None if self.offer.is_hosts_cpu else ask)
+                result = _despite_outages(run, work.cancel, log)
                 return conclude(result) if result else None
         except (ServiceError, InputError, OSError) as error:
             if isinstance(error, OSError):

@@ -55,6 +55,7 @@ _LISTED: dict[Need, list[str]] = {
         "POST /workers/{worker_id}/claim",
         "POST /workers/{worker_id}/finish",
         "POST /workers/{worker_id}/expectation",
+        "POST /workers/{worker_id}/closer-look",
         "POST /workers/{worker_id}/canary",
     ],
     "admin": ["GET /tokens"],

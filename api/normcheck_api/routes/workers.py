@@ -16,6 +16,8 @@ from normcheck.schema.fleet import (
     Heartbeat,
     HeartbeatReply,
     LeaseReply,
+    LookReply,
+    LookRequest,
     MadeExpectation,
     Registration,
     Standing,
@@ -27,7 +29,7 @@ from normcheck.schema.fleet import (
 from normcheck_api.access import sight
 from normcheck_api.routes import TheCaller, TheService, problems
 from normcheck_api.service import Service
-from normcheck_api.store import expectations, faults, queue, totals, workers
+from normcheck_api.store import closer_looks, expectations, faults, queue, totals, workers
 
 router = APIRouter(tags=["workers"])
 WorkerId = Annotated[str, Path(pattern="^[0-9a-f]{32}$")]
@@ -101,7 +103,7 @@ def heartbeat(worker_id: WorkerId, beat: Heartbeat, service: TheService) -> Hear
     responses={204: {"description": "No queued run suits this worker, or it is paused."}, **_UNKNOWN, **_INCOMPATIBLE},
 )
 def claim_run(worker_id: WorkerId, service: TheService) -> Claim | Response:
-    """Give a worker its next run, or a job's expectation to make.
+    """Give a worker its next run, or a job's expectation to make or to extend.
 
     A worker that holds a run gets that one again, since the last answer may never have reached it.
     """
@@ -109,6 +111,8 @@ def claim_run(worker_id: WorkerId, service: TheService) -> Claim | Response:
     _require_compatible(presence.version)
     database, seconds = service.database, service.settings.lease_seconds
     claim = queue.held_by(database, worker_id) or expectations.held_by(database, worker_id)
+    if claim is None and presence.standing.takes_runs and presence.offer().is_hosts_cpu:
+        claim = closer_looks.claim(database, worker_id, seconds)
     if claim is None and presence.standing.takes_runs:
         offer, avoided = presence.offer(), faults.left_to_others(database, worker_id)
         if offer.expects_for and expectations.backlog(database):
@@ -125,7 +129,27 @@ def finish_expectation(worker_id: WorkerId, made: MadeExpectation, service: TheS
     wanted = expectations.finish(service.database, worker_id, made.lease, sha256)
     if wanted:
         service.wake(wanted, service.offers.by_queue(wanted))
-    return LeaseReply(held=wanted is not None)
+    return LeaseReply(held=wanted is not None or closer_looks.finish(service.database, worker_id, made.lease, sha256))
+
+
+@router.post("/workers/{worker_id}/closer-look")
+def ask_closer_look(worker_id: WorkerId, request: LookRequest, service: TheService) -> LookReply:
+    """Ask the CPU's worker that made a run's expectation for a closer look. Repeat the request until it is done."""
+    database = service.database
+    held = queue.held_by(database, worker_id)
+    if held is None or (held.run_id, held.attempt) != (request.lease.run_id, request.lease.attempt):
+        return LookReply(done=True)
+    if reply := closer_looks.reply_to(database, request):
+        return reply
+    maker_id = closer_looks.maker_of(database, held.job_id)
+    for maker in workers.list_all(database, maker_id) if maker_id and maker_id != worker_id else ():
+        if maker.is_hosts_cpu and maker.state in ("idle", "busy"):
+            closer_looks.add(database, request, held.job_id, maker.id)
+            # Alike workers share a queue, and a task goes to any of them. A busy maker claims it unwoken.
+            alike = sum(one.states["idle"] for one in workers.queues(database) if one.name == maker.queue)
+            service.dispatcher.wake([maker.queue] * alike)
+            return LookReply(done=False)
+    return LookReply(done=True)
 
 
 def _is_expectation(service: Service, sha256: str) -> bool:

@@ -204,6 +204,19 @@ expectations = Table(
     Index(None, "worker_id", "started_at"),
 )
 
+# What a failed run asks of its expectation's maker. `store/closer_looks.py` has its states.
+closer_looks = Table(
+    "closer_looks",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("run_id", ForeignKey("runs.id", ondelete="CASCADE"), nullable=False),
+    *(Column(name, Text, nullable=False) for name in ("job_id", "worker_id", "question", "state")),
+    Column("lease_ends_at", Moment, nullable=False),
+    Column("sha256", Text),
+    Index(None, "run_id"),
+    Index(None, "state", "worker_id"),
+)
+
 comparisons = Table(
     "comparisons",
     metadata,

@@ -13,7 +13,7 @@ from sqlalchemy.exc import IntegrityError
 from normcheck.schema.service import Role, Token
 from normcheck.schema.spec import JobSpec
 from normcheck_api.store.database import Database, now
-from normcheck_api.store.schema import expectations, jobs, runs, tokens, worker_owners, workers
+from normcheck_api.store.schema import closer_looks, expectations, jobs, runs, tokens, worker_owners, workers
 
 _SHOWN = [tokens.c[name] for name in Token.model_fields]
 _VALID = tokens.c.revoked_at.is_(None)
@@ -84,16 +84,19 @@ def take_worker(database: Database, worker_id: str, token_id: str) -> str | None
 def held_blobs(database: Database, token_id: str) -> set[str]:
     """Give the files and the expectations of the jobs that this token's workers are at work on."""
     own = select(worker_owners.c.worker_id).where(worker_owners.c.token_id == token_id)
-    on_runs, on_expectations = (
+    on_runs, *on_others = (
         select(table.c.job_id).where(table.c.state == "running", table.c.worker_id.in_(own))
-        for table in (runs, expectations)
+        for table in (runs, expectations, closer_looks)
     )
     query = select(jobs.c.spec, expectations.c.sha256).outerjoin_from(jobs, expectations)
+    its_runs = runs.c.state == "running", runs.c.worker_id.in_(own)
+    answers = select(closer_looks.c.sha256).join_from(closer_looks, runs).where(*its_runs)
     with database.read() as connection:
-        held = list(connection.scalars(on_runs.union_all(on_expectations)))
+        held = list(connection.scalars(on_runs.union_all(*on_others)))
+        looks = set(connection.scalars(answers))
         found = connection.execute(query.where(jobs.c.id.in_(held))).all()
     files = {file.sha256 for job in found for file in JobSpec.model_validate(job.spec).files()}
-    return files | {job.sha256 for job in found if job.sha256}
+    return files | {job.sha256 for job in found if job.sha256} | set(filter(None, looks))
 
 
 def sender_of(database: Database, job_id: str) -> str | None:

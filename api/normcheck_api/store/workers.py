@@ -35,9 +35,10 @@ from normcheck.schema.fleet import (
     WorkerState,
     can_serve,
 )
-from normcheck_api.store import expectations, queue
+from normcheck_api.store import closer_looks, expectations, queue
 from normcheck_api.store.database import Database, now
 from normcheck_api.store.schema import OPEN, runs, workers
+from normcheck_api.store.schema import closer_looks as looks
 from normcheck_api.store.schema import expectations as shared
 
 logger = logging.getLogger(__name__)
@@ -171,7 +172,8 @@ def heard_from(database: Database, worker_id: str, seconds: float, beat: Heartbe
         if row is None:
             return None
         held = beat.lease is not None and any(
-            kind.renew(connection, worker_id, beat.lease, seen["online_until"]) for kind in (queue, expectations)
+            kind.renew(connection, worker_id, beat.lease, seen["online_until"])
+            for kind in (queue, expectations, closer_looks)
         )
     return Presence(row.offer, _standing(row), held)
 
@@ -285,8 +287,8 @@ def _seen(moment: datetime, online_seconds: float) -> dict[str, Any]:
 def _running(connection: Connection) -> dict[str, Row[Any]]:
     """Give each busy worker's run. One that makes an expectation has only a job."""
     on_runs = select(runs.c.worker_id, runs.c.id, runs.c.job_id).where(runs.c.state == "running")
-    others = select(shared.c.worker_id, null(), shared.c.job_id).where(shared.c.state == "running")
-    return {run.worker_id: run for run in connection.execute(on_runs.union_all(others))}
+    others = (select(one.c.worker_id, null(), one.c.job_id).where(one.c.state == "running") for one in (shared, looks))
+    return {run.worker_id: run for run in connection.execute(on_runs.union_all(*others))}
 
 
 def _state(row: Row[Any], moment: datetime, *, busy: bool) -> WorkerState:
@@ -304,6 +306,7 @@ def _sign_off(connection: Connection, ids: list[str]) -> None:
     dropped = (runs.c.worker_id.in_(ids), runs.c.state == "running")
     connection.execute(update(runs).where(*dropped).values(lease_ends_at=runs.c.started_at))
     expectations.end_leases(connection, ids)
+    closer_looks.give_up(connection, ids)
 
 
 def _flag_runs(connection: Connection, worker: Row[Any]) -> int:

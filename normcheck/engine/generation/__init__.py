@@ -3,7 +3,8 @@
 `checks.py` reaches the verdict, from the calls of `walk.py` and the rules that `findings.py` chooses.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -17,10 +18,13 @@ from normcheck.engine.generation.walk import Walk
 from normcheck.engine.generation.witness import second_opinion
 from normcheck.engine.metrics import plain_runtime
 from normcheck.execute.profile import profile
-from normcheck.expect.generation import expected_steps
+from normcheck.expect.generation import expected_steps, measure_floors, simulated
+from normcheck.expect.rounded import UnmeasurableError
+from normcheck.expect.sharing import offer_closer_looks
 from normcheck.judge.outcome import NOT_FAILED
 from normcheck.plan import Plan
 from normcheck.sandbox.supervision import RunError, Supervision
+from normcheck.schema.fleet import CloserLook
 from normcheck.schema.results import RunResult
 from normcheck.schema.targets import Target
 
@@ -71,16 +75,39 @@ def prepare_generation(plan: Plan, targets: Sequence[Target], supervision: Super
     if checked.reference and "first_run" in plan.spec.checks:
         with expected_steps(checked, supervision) as (expected, version):
             tokens = dict(enumerate([int(logits.argmax()) for logits in steps] for steps in expected()))
-            # Any worker may get the run, and in f16 the floors depend on its processor.
-            for target, on_arm in product(targets, (False, True) if plan.model.info.narrowing else (False,)):
-                fed = replace(Walk.before(checked, target, supervision), tokens=tokens)
-                findings = Findings(checked, target, fed, supervision, on_arm)
+            for target, assuming in product(targets, _on_each_processor(plan, supervision)):
+                fed = replace(Walk.before(checked, target, assuming), tokens=tokens)
+                findings = Findings(checked, target, fed, assuming)
                 findings.measure(tokens)
-                second_opinion(checked, target, expected, version, findings, supervision)
+                second_opinion(checked, target, expected, version, findings, assuming)
+        for target in targets:
+            offer_closer_looks(*(subject for subject, _, _ in _subjects(checked, target, supervision)))
     for target in targets if plan.language.texts else ():
         for rival in (one for one in rivals_of(plan, target, supervision) if one.model is plan.reference_model):
             with losses_of(rival, plan, supervision):
                 pass
+
+
+def prepare_closer_floors(plan: Plan, target: Target, question: CloserLook, supervision: Supervision) -> None:
+    """Measure the floors that a failed run asks for, for the cache."""
+    for subject, its_plan, assuming in _subjects(_for_checks(plan), target, supervision):
+        if subject == question.subject:
+            with suppress(UnmeasurableError):
+                measure_floors(its_plan, target, question.texts, assuming, thorough=question.thorough)
+            return
+
+
+def _subjects(plan: Plan, target: Target, supervision: Supervision) -> Iterator[tuple[str, Plan, Supervision]]:
+    """What a target's checks may measure floors on: the job's model and its original, for each kind of processor."""
+    for one, assuming in product((replace(plan, original=None), plan), _on_each_processor(plan, supervision)):
+        with suppress(UnmeasurableError):
+            yield simulated(one, target, assuming)[2], one, assuming
+
+
+def _on_each_processor(plan: Plan, supervision: Supervision) -> list[Supervision]:
+    """Any worker may get the run, and in f16 the floors depend on its processor."""
+    is_narrow = plan.model.info.narrowing or plan.reference_model.info.narrowing
+    return [replace(supervision, on_arm=on_arm) for on_arm in ((False, True) if is_narrow else (False,))]
 
 
 def _agrees(plan: Plan, target: Target, supervision: Supervision) -> bool:

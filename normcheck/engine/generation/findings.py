@@ -44,10 +44,7 @@ _UNQUANTISED = {TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, Te
 class Findings:
     """The checks of one walk. Floors are measured when they are first needed, on the tokens that the walk was fed."""
 
-    def __init__(
-        self, plan: Plan, target: Target, found: Walk, supervision: Supervision, on_arm: bool | None = None
-    ) -> None:
-        self._on_arm = on_arm
+    def __init__(self, plan: Plan, target: Target, found: Walk, supervision: Supervision) -> None:
         self._plan, self._target, self._walk, self._supervision = plan, target, found, supervision
         self._limits = plan.spec.rule.limits_for(next(iter(plan.model.outputs)))
         self._floors: dict[int, list[Floor]] = {}
@@ -78,7 +75,7 @@ class Findings:
             return finding
         texts = {number: (self._prompt(number), self._walk.tokens[number]) for number in steps}
         with suppress(UnmeasurableError):
-            floors = measure_floors(plan, self._target, texts, self._supervision, thorough=False, on_arm=self._on_arm)
+            floors = measure_floors(plan, self._target, texts, self._supervision, thorough=False)
             if (rounded := by_floors(steps, lambda prompt, error: floors[prompt][error.step])).passed:
                 within = f"every step is within the rounding of {precision}"
                 return replace(
@@ -149,14 +146,8 @@ class Findings:
             self._has_floors = False
             with suppress(UnmeasurableError):
                 texts = {number: (self._prompt(number), self._walk.tokens[number]) for number in prompts}
-                self._floors |= measure_floors(
-                    replace(self._plan, original=None),
-                    self._target,
-                    texts,
-                    self._supervision,
-                    thorough=thorough,
-                    on_arm=self._on_arm,
-                )
+                own = replace(self._plan, original=None)
+                self._floors |= measure_floors(own, self._target, texts, self._supervision, thorough=thorough)
                 self._has_floors = True
         return self._has_floors
 

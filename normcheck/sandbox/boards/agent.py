@@ -70,7 +70,7 @@ class Agent:
         return {"holder": holder, "scratch": str(self._store.scratch), "memory": usable_memory()}
 
     def rest(self) -> None:
-        """Let others have the board until the next `take`. Reading all of /proc meanwhile would disturb their timing."""
+        """Let others have the board until the next `take`. A search of /proc meanwhile would disturb their timing."""
         assert self._store
         assert self._family
         self._family.search_after = math.inf

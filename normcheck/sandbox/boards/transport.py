@@ -75,7 +75,7 @@ class BoardTransport:
         ):
             process = BoardProcess(board, self._owner(), link, Path(scratch), how.cancel, fail)
             try:
-                process.wake(how.patience, how.progress)
+                process.take_turn(how.patience, how.progress)
                 self._reached.add(board.name)
                 process.launch(how.target)
             except BaseException:
@@ -115,7 +115,8 @@ class BoardProcess(Process):
         self._code: int | None = None
         self._killed = False
 
-    def wake(self, patience: float, progress: Callable[[str], None]) -> None:
+    def take_turn(self, patience: float, progress: Callable[[str], None]) -> None:
+        """Take the board, after a wait of at most so many seconds."""
         board, deadline = self._board, time.monotonic() + patience
         arguments: dict[str, Any] = {"owner": self._owner, "cache": board.cache, "cache_mb": board.cache_mb}
         while holder := (answer := self._call("take", **arguments))["holder"]:
@@ -127,6 +128,7 @@ class BoardProcess(Process):
         self._agent = answer
 
     def rest(self) -> None:
+        """Let others have the board until the next `take_turn`."""
         self._call("rest")
 
     def launch(self, target: Target) -> None:
