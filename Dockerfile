@@ -27,6 +27,8 @@ ENTRYPOINT ["normcheck"]
 
 
 FROM base AS worker-cpu
+# For boards. The package recommends X11's tools, which a worker has no use for.
+RUN apt-get update && apt-get install -y --no-install-recommends openssh-client && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir "$(ls /wheel/*.whl)[cpu,litert,mnn,one,opencv]"
 # By number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
