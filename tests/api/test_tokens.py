@@ -62,7 +62,7 @@ def roles_for(method, path):
         return {"admin"}
     if method in ("GET", "HEAD"):
         return {"read", "submit", "admin"}
-    if re.fullmatch(r"/workers/\{\w+\}(/(heartbeat|claim|finish|expectation|canary))?", path):
+    if re.fullmatch(r"/workers/\{\w+\}(/(heartbeat|claim|finish|expectation|closer-look|canary))?", path):
         return {"worker", "admin"}
     return {"submit", "admin"} if path.startswith(("/jobs", "/blobs", "/ui/jobs")) else {"admin"}
 

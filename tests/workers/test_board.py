@@ -1,5 +1,6 @@
 """A real worker with a board behind a real sshd, on Postgres and Redis with tokens."""
 
+import json
 import uuid
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from support.running import eventually
 from support.servers import Lab
 
 PI = "onnxruntime:cpu,board=pi"
+ONE_NODE = "(float[2,4] x) => (float[2,4] y) {{ y = {}(x) }}"
 
 
 def test_a_board_that_comes_late_takes_runs_and_returns_after_a_power_cut(sshd, postgres, tmp_path):
@@ -23,7 +25,7 @@ def test_a_board_that_comes_late_takes_runs_and_returns_after_a_power_cut(sshd, 
         # Without the tests' own adapters, each of which would get a canary.
         settings = sshd.settings(pi="") | {"PYTHONPATH": str(Path(__file__).parents[1] / "plugins/few_runtimes")}
         flags = ("--device", "cpu", "--device", "pi", "--host-name", "bench")
-        lab.start_worker(*flags, NORMCHECK_TOKEN=lab.token("worker"), **settings)
+        worker = lab.start_worker(*flags, NORMCHECK_TOKEN=lab.token("worker"), **settings)
         assert row() == {}
         sshd.switch_on()
         eventually(lambda: row().get("last_good_canary"), 120)
@@ -32,6 +34,11 @@ def test_a_board_that_comes_late_takes_runs_and_returns_after_a_power_cut(sshd, 
         [run] = lab.finished(lab.submit(model, PI))["runs"]
         assert (run["outcome"], run["attempts"][0]["worker"]) == ("pass", "bench/pi.cpu"), run["message"]
         assert (run["environment"]["board"], run["environment"]["expectation_from"]) == ("pi", "bench/cpu")
+
+        wrong, right = (models.save(tmp_path / f"{op}.onnx", ONE_NODE.format(op)) for op in ("Sin", "Tanh"))
+        [run] = lab.finished(lab.submit(wrong, PI, reference_model=right, no_diagnose=True))["runs"]
+        looks = [json.loads(line)["worker"] for line in worker.log.read_text().splitlines() if "closer look" in line]
+        assert (run["outcome"], looks) == ("mismatch", ["bench/cpu"]), run["message"]
 
         job = lab.submit(model, PI, time=600)
         # The folder of the model's files is there only once the child has started.

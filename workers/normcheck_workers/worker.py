@@ -168,7 +168,8 @@ class DeviceWorker:
         about = {"run_id": claim.run_id, "job_id": claim.job_id, "target": claim.target, "attempt": claim.attempt}
         about = ({"job_id": claim.job_id} if claim.makes_expectation else about) | {"worker": self.offer.name}
         log = logging.LoggerAdapter(logger, about)
-        log.info("making the expectation for %s" if claim.makes_expectation else "running %s", claim.spec.model_name)
+        making = "taking a closer look at" if claim.closer_look else "making the expectation for"
+        log.info("%s %s", making if claim.makes_expectation else "running", claim.spec.model_name)
         self._work = work
         try:
             if self._abandoning.is_set():
