@@ -37,11 +37,13 @@ class Url:
 
     @property
     def name(self) -> str:
-        return unquote(PurePosixPath(str(self)).name) or "download"
+        # A path on the Hub is not encoded, and may hold ? and #.
+        name = PurePosixPath(self.text).name if self.is_hub else unquote(PurePosixPath(str(self)).name)
+        return name or "download"
 
     def beside(self, relative: str) -> "Url":
-        quoted = relative if self.is_hub else quote(relative)
-        return Url(f"{self._without_query().rpartition('/')[0]}/{quoted}")
+        own, relative = (self.text, relative) if self.is_hub else (self._without_query(), quote(relative))
+        return Url(f"{own.rpartition('/')[0]}/{relative}")
 
     @property
     def is_hub(self) -> bool:

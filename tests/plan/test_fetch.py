@@ -134,6 +134,8 @@ def test_hub_addresses_are_read_as_the_hub_reads_them(hub, web, content):
         web.pages = {path: content}
         assert hub(url) == hashlib.sha256(content).hexdigest()
     assert web.logins == [None] * 4
+    odd = Url("hf://us/net/try#2/100%25.onnx")
+    assert (odd.name, odd.beside("w.bin").hub_file().path_in_repo) == ("100%25.onnx", "try#2/w.bin")
     assert [Url(f"hf://{rest}").is_hub_repository for rest in ("models/us/net/", "us/net@refs/pr/1", "us/net/a")] == [
         True,
         True,
