@@ -289,6 +289,17 @@ def test_a_kept_child_leaves_the_board_to_others_between_its_sessions(board):
                 pass
 
 
+def test_a_kept_child_is_ended_when_a_file_was_cancelled_on_its_way(board):
+    target, cancel = Target.parse(PI), threading.Event()
+    with ReusedChildren() as reuse:
+        with Session(target, Supervision(cancel=cancel, reuse=reuse)).started() as session:
+            processes = board.processes()
+            cancel.set()
+            with pytest.raises(RunError, match="cancelled"):
+                session.infer({"x": np.ones(2**20, np.float32)})  # a small one goes within its request
+        assert all_end(processes)
+
+
 def test_a_run_that_waits_for_its_board_lets_the_host_time(board, model, pid_dir, tmp_path, monkeypatch):
     monkeypatch.setenv("NORMCHECK_LOCK_DIR", str(tmp_path))
     plan, target = plan_of(model, PI), Target.parse("faulty:cpu,board=pi,fault=gated")

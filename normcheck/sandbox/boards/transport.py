@@ -234,9 +234,11 @@ class BoardProcess(Process):
             yield
         except LinkError as error:
             raise self._fail(str(error)) from None
-        except OSError as error:
-            self.kill()  # the call is half made
-            raise RunError("error", f"A file could not be exchanged with the board: {error}") from None
+        except BaseException as error:
+            self.kill()  # the call is half made, and the agent would take the next one for the rest of it
+            if isinstance(error, OSError):
+                raise RunError("error", f"A file could not be exchanged with the board: {error}") from None
+            raise
 
 
 class _Requests(io.RawIOBase):
