@@ -27,10 +27,11 @@ _LENGTHS = "it ignores sequence_lens, and so reads a shorter row's padding"
 _OVERFLOWS = "a sum of squares reaches 124,000, which f16 cannot hold"
 # The examples have a batch of 1, so only calling the runtime on a larger one shows these.
 _ONES = "for a batch of 2, every probability is 1"
-_SECOND_ROW = "for a batch of 2, the embeddings' second row is off by up to 5.5 behind their LayerNorm"
+_SECOND_ROW = "for a batch of 2, the embeddings' second row is off by up to 6.2 behind their LayerNorm"
 WRONG_RUNTIMES = {
     ("minilm", "int8", "mnn:cpu"): "off by 1.2 from the f32 model, where the other runtimes are off by 0.28",
     ("minilm", "int8", SIMULATOR): _SECOND_ROW,
+    ("cross_encoder", "f16 int8", SIMULATOR): _SECOND_ROW,
     ("silero_vad", "f32 f16", "onnxruntime:webgpu"): "off by 0.93, and others by 0.001 at most: a Conv is wrong alone",
     ("ocr_detector", "f32 f16", "onnx:cpu"): f"off by 0.062 and by 1: {_TRAINS}",
     # On an AMD EPYC. On a Xeon with AMX it is off by only 0.094, and its pass there is right.
