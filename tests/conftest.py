@@ -3,7 +3,7 @@ import os
 import shutil
 import signal
 import tempfile
-from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -64,24 +64,55 @@ def pytest_make_collect_report(collector):
     return report
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def forks():
-    from normcheck.sandbox.forks import ForkServers
+    """All jobs share their fork servers, as a worker's do. Timed children are forks too, since no test is timed."""
+    from normcheck.sandbox import launch
+    from normcheck.sandbox.local import LocalTransport
+    from support.devices import FORK_SERVERS, start_as_fork
 
-    with ForkServers() as shared:
-        yield shared
+    inherited = launch.without_secrets
+    with FORK_SERVERS, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LocalTransport, "start", start_as_fork(FORK_SERVERS))
+        patch.setattr(launch, "without_secrets", lambda found: inherited(found) | {"PYTEST_CURRENT_TEST": ""})
+        yield FORK_SERVERS
 
 
 @pytest.fixture(autouse=True)
-def _import_each_runtime_once(request, monkeypatch, forks):
-    """Jobs share their fork servers, as a worker's do."""
-    from normcheck.engine import local
-    from normcheck.sandbox import launch
+def _own_processes(request, monkeypatch):
+    from normcheck.sandbox.local import LocalTransport
+    from support.devices import START_AS_USUAL
 
-    if not request.node.get_closest_marker("own_processes"):
-        inherited = launch.without_secrets
-        monkeypatch.setattr(local, "ForkServers", lambda: nullcontext(forks))
-        monkeypatch.setattr(launch, "without_secrets", lambda found: inherited(found) | {"PYTEST_CURRENT_TEST": ""})
+    if request.node.get_closest_marker("own_processes"):
+        monkeypatch.setattr(LocalTransport, "start", START_AS_USUAL)
+
+
+@pytest.fixture(scope="module")
+def _kept():
+    from normcheck.sandbox.supervision import ReusedChildren
+
+    with ReusedChildren() as children:
+        yield children
+
+
+@pytest.fixture
+def kept_children(_kept, monkeypatch):
+    """The tests of a file that ask for this share their children, as the cases of `conformance` do.
+
+    That is for runtimes that cannot be forked and take seconds to start, such as a browser.
+    """
+    from normcheck.engine import local
+
+    monkeypatch.setattr(local, "Supervision", partial(local.Supervision, reuse=_kept))
+
+
+@pytest.fixture(scope="session")
+def script_path():
+    """The PATH for a shell script that calls `normcheck` and `python`."""
+    from support.forked import forking_path
+
+    with forking_path() as path:
+        yield path
 
 
 @pytest.fixture

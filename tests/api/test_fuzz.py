@@ -9,6 +9,7 @@ from contextlib import closing
 from urllib.parse import quote
 
 import pytest
+from anyio.from_thread import start_blocking_portal
 from fastapi.routing import iter_route_contexts
 from fastapi.testclient import TestClient
 
@@ -45,10 +46,13 @@ def test_schemathesis(postgres, tmp_path):
 
 
 class Api:
-    def __init__(self, service, model):
-        self.app = create_app(service)
+    document = None
+
+    def __init__(self, service, model, portal):
+        self.app, self.model = create_app(service), model
         self.http = TestClient(self.app, "http://localhost")
-        self.document, self.model = self.app.openapi(), model
+        self.http.portal = portal  # or each request starts an event loop and threads of its own
+        Api.document = Api.document or self.app.openapi()
         self.file = {"filename": "m.onnx", "sha256": service.blobs.add([model])}
         self.job = {"model": self.file, "targets": ["openvino:cpu"], "checks": [], "branch": "main"}
         device = self.full("Device") | {"target": "openvino:cpu"}
@@ -121,8 +125,9 @@ def all_at_once(value, text, number):
 def api(request, tmp_path):
     url = request.getfixturevalue("postgres")() if request.param == "postgres" else None
     model = models.save(tmp_path / "m.onnx", "(float[n] x) => (float[n] y) { y = Relu(x) }").read_bytes()
-    with closing(Service.open(Settings(data_dir=tmp_path, database_url=url, lease_seconds=3600))) as service:
-        yield Api(service, model)
+    settings = Settings(data_dir=tmp_path, database_url=url, lease_seconds=3600)
+    with closing(Service.open(settings)) as service, start_blocking_portal() as portal:
+        yield Api(service, model, portal)
 
 
 def test_odd_jobs(api):

@@ -169,7 +169,7 @@ def test_a_cookie_serves_only_the_services_own_pages(tmp_path):
 def test_from_open_to_closed_with_the_command_line(tmp_path, pid_dir, monkeypatch):
     model = models.two_outputs(tmp_path / "m.onnx")
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "for-the-service-alone")
-    with Lab(tmp_path, fetch_hosts="for-the-service-alone") as lab:
+    with Lab(tmp_path, afresh=True, fetch_hosts="for-the-service-alone") as lab:
         lab.start_api()
 
         def token(*arguments, secret=""):

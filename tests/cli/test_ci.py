@@ -7,7 +7,6 @@ import re
 import shlex
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -32,13 +31,13 @@ WRONG = "faulty:cpu,fault=wrong_last"
 
 
 @pytest.fixture(autouse=True)
-def outside_ci(monkeypatch, tmp_path):
+def outside_ci(monkeypatch, script_path, tmp_path):
     for name in list(os.environ):
         if name.startswith(("GITHUB_", "CI_", "GIT_", "JENKINS_", "TF_BUILD", "TEAMCITY_")):
             monkeypatch.delenv(name)
     monkeypatch.setenv("CI", "false")
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
-    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.setenv("PATH", script_path)
     monkeypatch.chdir(tmp_path)
 
 

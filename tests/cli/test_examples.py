@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -23,11 +22,8 @@ def service(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("script", "command"), CASES, ids=[f"{one.parent.name}-{command}" for one, command in CASES])
-def test_example(script, command, request, tmp_path):
-    environment = {
-        "NORMCHECK_COMMAND": command,
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    }
+def test_example(script, command, request, script_path, tmp_path):
+    environment = {"NORMCHECK_COMMAND": command, "PATH": script_path}
     if command == "submit":
         environment["NORMCHECK_URL"] = request.getfixturevalue("service").url
     done = subprocess.run([script], cwd=tmp_path, env=os.environ | environment, capture_output=True, text=True)

@@ -9,8 +9,8 @@ import re
 import shlex
 import signal
 import subprocess
-import sys
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -37,12 +37,17 @@ def checked(command):
     )
 
 
-def follow(commands, folder):
+@pytest.fixture
+def follow(script_path, tmp_path):
+    return partial(run_in_shell, script_path, tmp_path)
+
+
+def run_in_shell(path, folder, commands):
     """The shell's exit code, and all that was printed."""
     port = str(free_port())
     script = re.sub(r"\b8000\b", port, "\n".join([*map(checked, commands), "wait"]))
     environment = {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PATH": path,
         "PYTHONPATH": "",  # without the tests' own adapters
         "TMPDIR": str(folder),
         "NORMCHECK_URL": f"http://127.0.0.1:{port}",
@@ -64,34 +69,34 @@ SET_UP = JOBS.pop("Set up")
 
 
 @pytest.mark.parametrize("job", JOBS)
-def test_the_commands_exit_as_the_page_says(job, tmp_path):
+def test_the_commands_exit_as_the_page_says(job, follow):
     assert JOBS[job], "the section has no commands"
-    code, output = follow([*SET_UP, *JOBS[job]], tmp_path)
+    code, output = follow([*SET_UP, *JOBS[job]])
     assert code == 0, output
 
 
-def test_the_page_on_exports_runs_and_prints_what_it_shows(tmp_path):
+def test_the_page_on_exports_runs_and_prints_what_it_shows(follow):
     if not all(map(find_spec, ("torch", "onnxscript"))):
         pytest.skip("it needs torch and onnxscript")
     page = (ROOT / "docs/exports.md").read_text()
     # In one shell, since its set-up is slow.
-    code, output = follow([line for lines in commands_by_section(page).values() for line in lines], tmp_path)
+    code, output = follow([line for lines in commands_by_section(page).values() for line in lines])
     assert code == 0, output
     shown = re.findall(r"^  (?:step: .*|module: .*)|net\.py:\d+: .*", page, re.M)
     assert len(shown) == 3
     assert [line for line in shown if line not in output] == []
 
 
-def test_the_page_on_quantised_models_runs_and_names_the_layer_that_it_shows(tmp_path):
+def test_the_page_on_quantised_models_runs_and_names_the_layer_that_it_shows(follow):
     page = (ROOT / "docs/quantised.md").read_text()
-    code, output = follow([line for lines in commands_by_section(page).values() for line in lines], tmp_path)
+    code, output = follow([line for lines in commands_by_section(page).values() for line in lines])
     assert code == 0, output
     assert re.search(r"nodes_to_exclude=\[.*?\]", page)[0] in output
 
 
-def test_the_page_on_language_models_runs_and_names_the_step_that_it_shows(tmp_path):
+def test_the_page_on_language_models_runs_and_names_the_step_that_it_shows(follow):
     page = (ROOT / "docs/language-model.md").read_text()
-    code, output = follow([line for lines in commands_by_section(page).values() for line in lines], tmp_path)
+    code, output = follow([line for lines in commands_by_section(page).values() for line in lines])
     assert code == 0, output
     shown = re.findall(r"cache: step \d+ of prompt \d+|node '\w+'|reference: '.*", page)
     assert len(shown) == 3
@@ -99,5 +104,5 @@ def test_the_page_on_language_models_runs_and_names_the_step_that_it_shows(tmp_p
 
 
 @pytest.mark.parametrize("command", ["false", "true   # exits with 1", "(exit 3)   # exits with 1"])
-def test_another_exit_code_is_noticed(command, tmp_path):
-    assert follow([command, "true"], tmp_path)[0] == 1
+def test_another_exit_code_is_noticed(command, follow):
+    assert follow([command, "true"])[0] == 1

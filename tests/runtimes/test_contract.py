@@ -1,22 +1,17 @@
 """What every adapter must do, on every device that opens here."""
 
-import os
 import re
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 
 import numpy as np
 import pytest
-from filelock import FileLock
-from pydantic import TypeAdapter
 
 from normcheck import Rule
-from normcheck.execute.devices import probe_devices
-from normcheck.schema.fleet import Device
 from normcheck.schema.targets import Target
 from support import models, running
+from support.devices import probe_once
 from support.running import check_named
 
 # On PoCL, some of OpenCV's kernels do not compile, and run on the CPU.
@@ -57,15 +52,6 @@ def build(target, tmp_path):
     return lambda name, *arguments: getattr(source, name)(tmp_path / f"m.{suffix}", *arguments)
 
 
-def probe_once():
-    """For all the processes of a parallel test run, each of which collects this file."""
-    file = Path(os.environ["NORMCHECK_TEST_COMMON_DIR"], "devices.json")
-    with FileLock(f"{file}.lock"):
-        if not file.exists():
-            file.write_bytes(TypeAdapter(list[Device]).dump_json(probe_devices()))
-    return TypeAdapter(list[Device]).validate_json(file.read_bytes())
-
-
 # Halide has too few operators for these models, and has its own tests.
 DEVICES = [
     found for found in probe_once() if not re.search("^faulty|halide", found.target) and format_for(found.target)
@@ -73,6 +59,7 @@ DEVICES = [
 PRESENT = [str(Target.parse(device.target).at_index(device.index)) for device in DEVICES if device.available]
 ABSENT = [device.target for device in DEVICES if not device.available and device.runtime_version]
 each_target = pytest.mark.parametrize("target", PRESENT)
+in_a_kept_child = pytest.mark.usefixtures("kept_children")
 
 
 def test_the_runtimes_that_need_no_accelerator_are_present():
@@ -82,6 +69,7 @@ def test_the_runtimes_that_need_no_accelerator_are_present():
 
 
 @each_target
+@pytest.mark.own_processes
 def test_gives_every_output_and_says_where_and_how_fast(target, build):
     other = models.X[::-1] * 3
     answer = {"y": np.maximum(other, 0), "z": np.maximum(other, 0) * 2 + other}
@@ -102,6 +90,7 @@ def test_gives_every_output_and_says_where_and_how_fast(target, build):
 
 
 @each_target
+@in_a_kept_child
 def test_a_wrong_expectation_fails(target, build):
     wrong = models.ANSWER | {"z": models.ANSWER["z"] + 1}
     run = run_one(build("two_outputs"), target, {"x": models.X}, wrong)
@@ -110,6 +99,7 @@ def test_a_wrong_expectation_fails(target, build):
 
 
 @each_target
+@in_a_kept_child
 def test_gives_an_inner_tensor(target, build):
     model = build("two_outputs")
     run = run_one(model, target, {"x": models.X}, {"twice": models.ANSWER["y"] * 2}, outputs=["twice"])
@@ -117,6 +107,7 @@ def test_gives_an_inner_tensor(target, build):
 
 
 @each_target
+@in_a_kept_child
 def test_takes_inputs_by_name_and_shapes_that_change(target, build):
     model = build("difference")
     sets = [{"a": x, "b": x * 3} for x in (models.X, np.tile(models.X, (3, 1)))]
@@ -125,6 +116,7 @@ def test_takes_inputs_by_name_and_shapes_that_change(target, build):
 
 
 @each_target
+@in_a_kept_child
 def test_refuses_an_unknown_operator_in_its_own_words(target, build):
     model = build("unknown_operator")
     run = run_one(model, target, {"x": models.X}, {"y": models.X})
@@ -133,6 +125,7 @@ def test_refuses_an_unknown_operator_in_its_own_words(target, build):
 
 
 @each_target
+@in_a_kept_child
 def test_never_passes_at_a_precision_that_it_did_not_use(target, build):
     """x + 2**-12 is x in f16 and bf16, so an exact answer proves that the work was done in f32."""
     model = build("product", np.eye(64, dtype=np.float32) * (1 + 2**-12))
@@ -143,6 +136,7 @@ def test_never_passes_at_a_precision_that_it_did_not_use(target, build):
 
 
 @each_target
+@in_a_kept_child
 def test_an_index_that_is_not_there_is_unavailable(target, build):
     model = build("two_outputs")
     run = run_one(model, str(Target.parse(target).at_index(99)), checks=[])

@@ -12,12 +12,12 @@ import pytest
 from onnxruntime.capi import _pybind_state as native
 
 from normcheck import Options, verify
-from normcheck.execute.devices import probe_devices
 from normcheck.runtimes.base import Setup
 from normcheck.runtimes.onnxruntime import OnnxRuntime
 from normcheck.runtimes.onnxruntime.builds import placement_in
 from normcheck.sandbox.sampling import sample
 from support import models
+from support.devices import probe_once
 from support.running import NORMCHECK, cli, eventually, is_gone, run_one
 
 NATIVE, BROWSER = "onnxruntime:webgpu", "browser:webgpu"
@@ -27,7 +27,7 @@ RELU_THEN_DET = "(float[2,2] x) => (float y) { r = Relu(x) \n y = Det(r) }"
 
 @cache
 def devices():
-    return {device.target: device for device in probe_devices(["webgpu"])}
+    return {device.target: device for device in probe_once()}
 
 
 def present(target):
@@ -35,6 +35,7 @@ def present(target):
 
 
 @pytest.mark.parametrize(("target", "rest"), [(NATIVE, "cpu"), (BROWSER, "wasm")])
+@pytest.mark.usefixtures("kept_children")
 def test_a_node_that_webgpu_lacks_is_named(target, rest, tmp_path):
     model = models.save(tmp_path / "m.onnx", RELU_THEN_DET)
     run = run_one(model, present(target), {"x": MATRIX}, {"y": np.float32(6)})
@@ -44,6 +45,7 @@ def test_a_node_that_webgpu_lacks_is_named(target, rest, tmp_path):
 
 
 @pytest.mark.parametrize("named", [True, False])
+@pytest.mark.usefixtures("kept_children")
 def test_shape_arithmetic_may_leave_the_device_and_the_same_operator_on_data_may_not(named, tmp_path):
     def outcomes(text, *options):
         model = onnx.load(models.save(tmp_path / "m.onnx", text, {"two": np.int64([2]), "rest": np.int64([-1])}))
@@ -78,6 +80,7 @@ def test_a_software_device_needs_its_flag_in_every_role(tmp_path):
 
 
 @pytest.mark.parametrize("target", [NATIVE, BROWSER])
+@pytest.mark.usefixtures("kept_children")
 def test_a_right_answer_with_no_node_on_webgpu_is_no_pass(target, tmp_path):
     model = models.save(tmp_path / "m.onnx", "(float[2,2] x) => (float y) { y = Det(x) }")
     run = run_one(model, present(target), {"x": MATRIX}, {"y": np.float32(7)})
@@ -86,6 +89,7 @@ def test_a_right_answer_with_no_node_on_webgpu_is_no_pass(target, tmp_path):
 
 
 @pytest.mark.parametrize("target", [NATIVE, BROWSER])
+@pytest.mark.usefixtures("kept_children")
 def test_each_kind_of_tensor_with_external_data_and_what_the_result_says(target, tmp_path):
     text = """(float[2,4] x, int64[2] i, bool[2] b, float16[2] h, string[2] s)
         => (float[2,300] y, int64[2] j, bool[2] c, float16[2] g, string[2] t)

@@ -1,7 +1,6 @@
 """Running the product as a user does."""
 
 import json
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -14,11 +13,9 @@ import psutil
 from normcheck import Options, verify
 from normcheck.engine.local import plan_here
 from normcheck.plan.request import make_request
-from normcheck_cli.main import main
+from support.forked import Command, can_fork
 
 NORMCHECK = [sys.executable, "-m", "normcheck_cli"]
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["normcheck_cli.jobs", "normcheck_cli.remote", "normcheck.diagnosis"])
 
 
 def run_one(model, target, inputs=(), expected=(), config=None, custom_ops=None, **options):
@@ -46,26 +43,15 @@ def cli(*arguments, cwd=None, **environment):
     # A job must not take its project and branch from this repository, nor be dirty while someone works on it.
     outside_git = {} if cwd or not Path.cwd().is_relative_to(Path(__file__).parents[2]) else {"GIT_DIR": os.devnull}
     command, variables = [*NORMCHECK, *map(str, arguments)], os.environ | outside_git | environment
-    if any(name.startswith(("PYTHON", "LC_", "LANG")) for name in environment):
+    if not can_fork(variables):
         return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=variables, timeout=200)
     with tempfile.TemporaryDirectory() as folder:
         streams = [Path(folder, name) for name in ("stdout", "stderr")]
-        process = _FORKS.Process(target=_command, args=(command, cwd or Path.cwd(), variables, streams))
-        process.start()
-        process.join(200)
-        process.kill()
-        assert process.exitcode is not None, f"{command} did not end"
-        return subprocess.CompletedProcess(command, process.exitcode, *(path.read_text() for path in streams))
-
-
-def _command(command, cwd, variables, streams):
-    os.chdir(cwd)
-    os.environ.clear()
-    os.environ.update(variables)
-    for number, path in enumerate(streams, 1):
-        os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT), number)
-    sys.argv = command[2:]
-    main()
+        process = Command(arguments, streams, cwd or Path.cwd(), variables)
+        try:
+            return subprocess.CompletedProcess(command, process.wait(200), *(path.read_text() for path in streams))
+        finally:
+            process.kill()
 
 
 def strict_json(text):

@@ -14,13 +14,13 @@ import psycopg
 import pytest
 import redis
 
+from support.forked import PLUGINS, Command, can_fork
 from support.running import NORMCHECK, eventually
 
-_PLUGINS = Path(__file__).parents[1] / "plugins"
 # A service that has every runtime, a browser and software GPUs to probe and check takes far more work to start.
 CPU_ONLY = {"NORMCHECK_ORT_WEB": "", "VK_ICD_FILENAMES": os.devnull, "OCL_ICD_VENDORS": os.devnull}
-CPU_ONLY["PYTHONPATH"] = os.pathsep.join(str(_PLUGINS / name) for name in ("", "few_runtimes"))
-_WITHOUT_TORCH = {"PYTHONPATH": os.pathsep.join(str(_PLUGINS / name) for name in ("", "no_torch"))}
+CPU_ONLY["PYTHONPATH"] = os.pathsep.join(str(PLUGINS / name) for name in ("", "few_runtimes"))
+_WITHOUT_TORCH = {"PYTHONPATH": os.pathsep.join(str(PLUGINS / name) for name in ("", "no_torch"))}
 
 
 def free_port():
@@ -39,10 +39,19 @@ def program(name):
 
 
 class Process:
-    def __init__(self, command, log, stop_with=signal.SIGTERM, **options):
+    """A program with a log. In a test, a command of normcheck is a fork, unless it is to start `afresh`."""
+
+    def __init__(self, command, log, stop_with=signal.SIGTERM, *, afresh=False, env=None, cwd=None, **options):
         self.log, self._stop_with = log, stop_with
+        head, arguments = command[: len(NORMCHECK)], command[len(NORMCHECK) :]
+        # Benchmarks use this class too, and measure what a user would start.
+        afresh = afresh or options or head != NORMCHECK or "PYTEST_VERSION" not in os.environ
         with log.open("ab") as output:
-            self.popen = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, **options)
+            if afresh or not can_fork(env or os.environ):
+                streams = {"stdout": output, "stderr": output}
+                self.popen = subprocess.Popen(list(map(str, command)), env=env, cwd=cwd, **streams, **options)
+            else:
+                self.popen = Command(arguments, (log, log), cwd or Path.cwd(), env or os.environ)
 
     def until(self, ready):
         def attempt():
@@ -68,9 +77,9 @@ class Process:
 class Lab(ExitStack):
     """One service with whatever it is given to run on. Everything that it starts ends with it."""
 
-    def __init__(self, folder, *, every_device=False, **settings):
+    def __init__(self, folder, *, every_device=False, afresh=False, **settings):
         super().__init__()
-        self.folder, self.port = folder, free_port()
+        self.folder, self.port, self._afresh = folder, free_port(), afresh
         self._devices = _WITHOUT_TORCH if every_device else CPU_ONLY
         self.url = f"http://127.0.0.1:{self.port}"
         self.settings = {f"NORMCHECK_{key.upper()}": str(value) for key, value in settings.items()}
@@ -130,7 +139,7 @@ class Lab(ExitStack):
 
     def _start(self, name, command, environment=None):
         environment = os.environ | self._devices | (environment or {})
-        process = Process(command, self.folder / f"{name}.log", env=environment, cwd=self.folder)
+        process = Process(command, self.folder / f"{name}.log", env=environment, cwd=self.folder, afresh=self._afresh)
         self.callback(process.stop)
         return process
 
