@@ -36,7 +36,6 @@ _FORKS.set_forkserver_preload(
 )
 # Starting a process polls all the others, and two threads that poll one at once may lose its exit code.
 _POLLING = threading.Lock()
-# A worker's runtimes must be its own descendants, and end with it.
 _WITH_WORKERS = ("demo", "serve", "worker")
 
 # The `normcheck` of a shell script. It hands its streams to a fork, passes signals on, and ends as that does.
@@ -70,7 +69,7 @@ class Command:
 
     def __init__(self, arguments, streams, cwd, variables):
         self.args = list(map(str, arguments))
-        lent = None if self.args[0] in _WITH_WORKERS else FORK_SERVERS.lend(variables)
+        lent = FORK_SERVERS.lend(variables) if self.args[0] in ("run", "compare") else {}
         self._process = _FORKS.Process(target=_run, args=(self.args, streams, cwd, dict(variables), lent))
         with _POLLING:
             self._process.start()
@@ -132,6 +131,7 @@ def _python_path(variables):
 
 
 def _run(arguments, streams, cwd, variables, lent):
+    from normcheck.engine import local
     from normcheck_cli import devices, main, server, worker
 
     os.chdir(cwd)
@@ -153,7 +153,8 @@ def _run(arguments, streams, cwd, variables, lent):
         if (start_up := Path(folder, "sitecustomize.py")).exists():
             runpy.run_path(start_up)
     devices.probe_devices = server.probe_devices = worker.probe_devices = probe_once
-    LocalTransport.start = start_as_fork(None if lent is None else BorrowedForkServers(lent))
+    LocalTransport.start = start_as_fork()
+    local.ForkServers = lambda: BorrowedForkServers(lent)
     if arguments[0] in _WITH_WORKERS:
         _fork_engines()
     sys.argv = ["normcheck", *arguments]

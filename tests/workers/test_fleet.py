@@ -25,7 +25,7 @@ from normcheck_workers.offers import NativeCode, make_offers
 from normcheck_workers.worker import DeviceWorker
 from support import models
 from support.running import cli, eventually, pids_in
-from support.servers import Lab
+from support.servers import CPU_ONLY, Lab
 
 
 @pytest.fixture(scope="module")
@@ -152,7 +152,7 @@ def test_drain_resume_and_two_signals(labs, worker, model, pid_dir):
 def test_a_worker_of_another_version_says_so_and_exits(labs):
     script = "import normcheck; normcheck.__version__ = '99.0.0'; from normcheck_cli.main import main; main()"
     command = [sys.executable, "-c", script, "worker", "--device", "cpu"]
-    environment = os.environ | labs[0].settings | {"NORMCHECK_URL": labs[0].url}
+    environment = os.environ | CPU_ONLY | labs[0].settings | {"NORMCHECK_URL": labs[0].url}
     refused = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=200)
     assert (refused.returncode, "99.0.0" in refused.stderr) == (2, True)
 
