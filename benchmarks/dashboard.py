@@ -13,27 +13,26 @@ from contextlib import closing
 
 import httpx
 from seed import MODELS, TARGETS, seeded_postgres, serving
-from sqlalchemy import func, select, text
+from sqlalchemy import text
 
 from normcheck.sandbox.host import this_host
 from normcheck.schema.fleet import Device, WorkerOffer
 from normcheck.schema.results import Comparison, RunResult
 from normcheck.schema.spec import File, JobSpec
-from normcheck_api.store import jobs, matrix, queue, schema, workers
+from normcheck_api.store import jobs, queue, states, workers
 from normcheck_api.store.database import Database
 
 GOAL_MS = 200
 _WORKERS, _OPEN_JOBS, _COMPARISONS = 50, 100, 10
 
 
-def fill_matrix(database: Database) -> None:
-    """The seed writes runs past the code that notes them."""
-    runs, every_job, labels = schema.runs, schema.jobs, schema.job_labels
-    newest = select(func.max(runs.c.number)).select_from(runs.join(every_job).outerjoin(labels)).correlate(None)
-    by_cell = newest.group_by(every_job.c.name, runs.c.target, every_job.c.branch, labels.c.key, labels.c.value)
+def fill_states(database: Database) -> None:
+    """The seed writes runs past the code that notes them. This is what the first start after an upgrade does."""
+    started = time.perf_counter()
+    database.migrate(then=states.fill)
+    print(f"Filling in the states took {time.perf_counter() - started:.0f} s.")
     with database.write() as connection:
-        matrix.record(connection, runs.c.number.in_(by_cell))
-        connection.execute(text("ANALYZE latest_runs"))
+        connection.execute(text("ANALYZE states"))
 
 
 def make_busy(database: Database) -> None:
@@ -67,7 +66,9 @@ def pages(http: httpx.Client) -> dict[str, str]:
         "matrix, a label": "/?label=team%3Dteam-0",
         "matrix, both": "/?branch=main&label=team%3Dteam-0",
         "matrix, no match": "/?label=team%3Dnobody",
+        "matrix, a commit": f"/?commit={base['commit'][:8]}",
         "jobs": "/ui/jobs",
+        "jobs, part of a name": "/ui/jobs?name=L-19",
         "job": f"/ui/jobs/{base['id']}",
         "run": f"/ui/runs/{base['runs'][-1]['id']}",
         "history, the models": "/ui/history",
@@ -97,7 +98,7 @@ def main() -> int:
     arguments = parser.parse_args()
     with seeded_postgres(arguments.runs) as url:
         with closing(Database(url)) as database:
-            fill_matrix(database)
+            fill_states(database)
             make_busy(database)
         with serving(url) as http:
             print(f"{arguments.runs:,} runs; {_WORKERS} busy workers and {_OPEN_JOBS} open jobs; times in ms")

@@ -6,9 +6,10 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, RedirectResponse
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 import normcheck
@@ -19,6 +20,7 @@ from normcheck.schema.spec import JobSpec
 from normcheck_api.access.body import BoundedBody
 from normcheck_api.access.guard import Guard, need_of
 from normcheck_api.dashboard import pages
+from normcheck_api.dashboard.rendering import problem_page, wants_page
 from normcheck_api.pruning import prune_until
 from normcheck_api.reconciler import reconcile_until
 from normcheck_api.routes import admin, blobs, history, jobs, monitoring, problems, projects, reports, workers
@@ -86,13 +88,30 @@ def create_app(service: Service) -> FastAPI:
     app.state.service = service
     app.state.long_polls = LongPolls(service.database)
     app.add_middleware(BoundedBody, settings=service.settings)
-    app.add_middleware(Guard, authenticator=service.authenticator, database=service.database)
+    app.add_middleware(Guard, authenticator=service.authenticator, database=service.database, answer=_refusal)
+    app.add_exception_handler(404, _not_found)
     for kind in (InputError, RequestValidationError, OutageError, ClientDisconnect, OSError):
         app.add_exception_handler(kind, _problem)
     for routes in (jobs, reports, history, projects, blobs, workers, admin, monitoring):
         app.include_router(routes.router)
     pages.install(app)
     return app
+
+
+def _refusal(request: Request, refusal: HTTPException) -> Response:
+    """Answer a person with a page, and a program with JSON. A page's script needs the bare 401, to go and sign in."""
+    if wants_page(request) and refusal.status_code != 401:
+        return problem_page(request, refusal.status_code, refusal.detail)
+    return JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
+
+
+async def _not_found(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    if wants_page(request) and request.url.path.rstrip("/") == "/ui":
+        return RedirectResponse("/", 303)
+    if wants_page(request) and "route" not in request.scope:
+        error = HTTPException(404, "there is no page at this address.")
+    return _refusal(request, error)
 
 
 async def _problem(request: Request, error: Exception) -> JSONResponse:

@@ -4,10 +4,12 @@ import hashlib
 import json
 from collections.abc import Iterable
 from datetime import datetime
+from functools import lru_cache
 from typing import Literal, Self, TypeAlias, TypeVar, get_args
 
 from pydantic import Field
 
+from normcheck.errors import InputError
 from normcheck.schema.options import DEFAULT_PROJECT
 from normcheck.schema.results import DataSetUse, Document, Environment, MetricResult, Norms, Outcome
 from normcheck.schema.service import MetricSummary
@@ -113,7 +115,7 @@ class Shift(RunStamp):
     after: float
     ratio: float | None = Field(description="Null for one of `metrics`.")
     drop: float | None = Field(default=None, description="Only for one of `metrics`: by how much it got worse.")
-    within_tolerance: bool = Field(description="Whether no run at the new level is a mismatch.")
+    within_tolerance: bool = Field(description="Whether most of the first runs at the new level are no mismatch.")
     changes: list[Change]
     message: str = Field(description="One sentence for a person.")
 
@@ -127,6 +129,15 @@ class History(Series):
 
 def series_target(target: Target) -> str:
     return str(target.without("pool", "env", "index").having(**dict.fromkeys(target.files, "*")))
+
+
+@lru_cache(1024)
+def series_target_of(run_target: str) -> str:
+    """Do the same for a stored run's target, whose runtime only a worker may know by now."""
+    try:
+        return series_target(Target.parse(run_target))
+    except InputError:
+        return run_target
 
 
 def by_name(metrics: Iterable[_Metric]) -> dict[str, _Metric]:

@@ -24,7 +24,7 @@ from normcheck_api.blobs.folder import BlobStore, MissingBlobError
 from normcheck_api.dispatch import Dispatcher
 from normcheck_api.filing import file_job
 from normcheck_api.settings import Settings
-from normcheck_api.store import baselines, jobs, projects, queue, tokens
+from normcheck_api.store import baselines, jobs, projects, queue, states, tokens
 from normcheck_api.store.database import Database
 from normcheck_api.store.workers import OfferCache
 
@@ -46,7 +46,7 @@ class Service:
         settings.data_dir.mkdir(parents=True, exist_ok=True)
         dispatcher = Dispatcher(settings.broker_url or IN_MEMORY)
         database = Database(settings.database_url or settings.data_dir / "normcheck.db")
-        database.migrate()
+        database.migrate(then=states.fill)
         authenticator = Authenticator(database)
         authenticator.adopt(settings)
         blobs = open_blob_store(settings, database)
@@ -61,6 +61,7 @@ class Service:
         self, spec: JobSpec, idempotency_key: str | None, caller: Caller, checkout: Checkout | None = None
     ) -> Job:
         """Accept a job: check it, commit it, and only then wake the workers."""
+        spec = _tidied(spec)
         filing = file_job(self.database, spec, checkout or Checkout(), caller)
         # The command that repeats a run names its project, and its baseline by an id that may be of the default one.
         if spec.baseline and self._is_left_behind(spec.baseline, caller):
@@ -71,13 +72,13 @@ class Service:
                 queue.cancel(self.database, earlier, f"Cancelled for a newer commit of its branch, in job {job.id}.")
         return job
 
-    def rerun(self, job: Job, caller: Caller) -> Job:
+    def rerun(self, job: Job, caller: Caller, idempotency_key: str | None = None) -> Job:
         """Submit a job again, in its project and at its place among the commits."""
         assert job.project
         checkout, base = Checkout(repository=job.repository, dirty=job.dirty), job.spec.base and job.spec.base.job
         left = base and self._is_left_behind(base, caller)
         filing = jobs.Filing(job.project, checkout, former_sender=job.token_id if left else None, rerun_of=job.id)
-        return self._submit(job.spec, None, caller, filing)
+        return self._submit(job.spec, idempotency_key, caller, filing)
 
     def _is_left_behind(self, job_id: str, caller: Caller) -> bool:
         """Tell whether a baseline is a job of the default project, as a new project's are at first."""
@@ -164,12 +165,18 @@ class Service:
         """Wake a worker for each of these needs, in each queue that can serve it."""
         self.dispatcher.wake(name for each in wanted for name, offer in offers.items() if can_serve([offer], each))
 
-    def cancel(self, job_id: str, caller: Caller) -> None:
-        if caller.projects is not None and not projects.jobs_among(self.database, [job_id], caller.projects):
-            return  # as for a job that does not exist
-        if not caller.may("admin") and tokens.sender_of(self.database, job_id) not in (None, caller.token_id):
-            raise HTTPException(403, "another token sent this job. Only that one or an admin's can cancel it.")
-        queue.cancel(self.database, job_id)
+    def cancel(self, job: Job, caller: Caller) -> None:
+        if not caller.may_cancel(job.token_id):
+            sender = "another token sent this job" if job.token_id else "this job was sent before there were tokens"
+            raise HTTPException(403, f"{sender}. Only its sender or an admin can cancel it.")
+        queue.cancel(self.database, job.id)
+
+
+def _tidied(spec: JobSpec) -> JobSpec:
+    """Drop the spaces around what a job is filed and found by. Nobody sees them, and `main ` would be a new branch."""
+    texts = {key: (getattr(spec, key) or "").strip() or None for key in ("name", "branch", "commit", "baseline")}
+    labels = {key.strip() or key: value.strip() for key, value in spec.labels.items()}
+    return spec.model_copy(update=texts | {"labels": labels})
 
 
 def _expectation_needs(plan: Plan, reference: Target | None) -> frozenset[str] | None:

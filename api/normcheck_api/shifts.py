@@ -69,15 +69,23 @@ _LARGEST = 1e100
 
 
 def find_shifts(points: Sequence[Point]) -> list[Shift]:
-    found = [shift for measure in _measures(points) for shift in _shifts(points, measure)]
+    """Find the shifts of each branch apart, since a pull request's level is no shift of its base."""
+    branches: dict[str | None, list[Point]] = {}
+    for point in points:
+        branches.setdefault(point.branch, []).append(point)
+    found = [shift for own in branches.values() for measure in _measures(own) for shift in _shifts(own, measure)]
     order = {point.run_id: place for place, point in enumerate(points)}
     return sorted(found, key=lambda shift: order[shift.run_id])
 
 
-def error_growth(shifts: Sequence[Shift]) -> float | None:
-    """Give the present level of error over the lowest earlier one, if that is growth and the runs still pass."""
-    of_error = [shift for shift in shifts if shift.metric == "error" and shift.drop is None]
-    if not (of_error and of_error[-1].within_tolerance):
+def error_growth(shifts: Sequence[Shift], points: Sequence[Point]) -> float | None:
+    """Give the last point's level of error over its branch's lowest, if that is growth and the runs still pass."""
+    counted = _counted(points)
+    if not counted or counted[-1].outcome == "mismatch":
+        return None
+    own = (shift for shift in shifts if shift.branch == counted[-1].branch)
+    of_error = [shift for shift in own if shift.metric == "error" and shift.drop is None]
+    if not of_error:
         return None
     growth = of_error[-1].after / min(shift.before for shift in of_error)
     return growth if growth >= _ERROR_FACTOR else None
@@ -109,9 +117,12 @@ def _metric_measure(metric: MetricSummary, points: Sequence[Point]) -> _Measure:
     )
 
 
+def _counted(points: Sequence[Point]) -> list[Point]:
+    return [point for point in points if point.outcome in _COUNTED and not point.suspect]
+
+
 def _shifts(points: Sequence[Point], measure: _Measure) -> Iterator[Shift]:
-    counted = (point for point in points if point.outcome in _COUNTED and not point.suspect)
-    levels = _levels([point for point in counted if measure.read(point) is not None], measure)
+    levels = _levels([point for point in _counted(points) if measure.read(point) is not None], measure)
     # Each is held against the last marked level, not its neighbour, so that small steps add up.
     marked = levels[:1]
     for level in levels[1:]:
@@ -123,7 +134,8 @@ def _shifts(points: Sequence[Point], measure: _Measure) -> Iterator[Shift]:
     for old, new in pairwise(marked):
         last, first, rose = old.points[-1], new.points[0], new.value > old.value
         changes = [Change(what=fact, before=getattr(last, fact), after=getattr(first, fact)) for fact in new.changed]
-        tolerated = all(point.outcome != "mismatch" for point in new.points)
+        # A later failure, or one among passes, has another cause.
+        tolerated = 2 * sum(point.outcome == "mismatch" for point in new.points[:_SHORTEST]) < _SHORTEST
         verb, drop = "rose" if rose else "fell", None
         if metric := measure.metric:
             moved = f"{metric.name} {verb} from {amount(metric, old.value)} to {amount(metric, new.value)}"

@@ -1,29 +1,23 @@
-"""The `demo` command: the embedded service, filled with real runs of models that are built here, not downloaded."""
+"""The `demo` command: the embedded service, filled with real runs."""
 
 import logging
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
-import onnx
 import typer
-from onnx import TensorProto, helper, numpy_helper
 
 from normcheck.client import Client
 from normcheck.errors import InputError, ServiceError
 from normcheck.plan.request import JobRequest, make_request
 from normcheck.schema.options import Options
-from normcheck.signature import Tensors
 from normcheck.startup import importing
+from normcheck_cli import demo_models as models
 from normcheck_cli.logs import log_to_stderr
 from normcheck_cli.outputs import show_job
 from normcheck_cli.remote import send_and_wait
 from normcheck_cli.serve import DEFAULT_PORT, DataDir, read_settings
 from normcheck_cli.terminal import progress, say
-
-_IMAGE: list[int | str] = ["batch", 3, 32, 32]
 
 
 def demo(
@@ -33,7 +27,7 @@ def demo(
     ] = None,
     data_dir: DataDir = None,
 ) -> None:
-    """Start the embedded service and fill its dashboard with real runs: a history, a fault and a comparison."""
+    """Start the embedded service and fill its dashboard with real runs of each kind of job."""
     with importing():
         from normcheck_cli.server import listen, serving
 
@@ -53,12 +47,12 @@ def demo(
             if not targets:
                 raise ServiceError("neither OpenVINO nor ONNX Runtime opens here. `normcheck devices` says why.")
             say(f"The dashboard is at {running.url}. It fills as the jobs run.")
-            history, fault, comparison = _jobs(Path(scratch), targets)
+            history, telling, comparison = _jobs(Path(scratch), targets)
             with progress() as report:
-                passed, *_, failed = send_and_wait(client, [*history, fault], report)
+                shown = send_and_wait(client, [*history, *telling], report)[len(history) :]
                 # Its baseline is the newest of those.
-                [compared] = send_and_wait(client, [comparison], report)
-            for job in (passed, failed, compared):
+                shown += send_and_wait(client, [comparison], report)
+            for job in shown:
                 say()
                 show_job(job)
             say()
@@ -68,86 +62,24 @@ def demo(
                 running.until_interrupted()
 
 
-def _jobs(folder: Path, targets: list[str]) -> tuple[list[JobRequest], JobRequest, JobRequest]:
-    """Make the jobs: a history of three models, one that a runtime gets wrong, and a branch against its baseline."""
+def _jobs(folder: Path, targets: list[str]) -> tuple[list[JobRequest], list[JobRequest], JobRequest]:
+    """Make the jobs: a history of three models, those whose results are printed, and a branch against its baseline."""
 
-    def job(model: Path, version: int, on: list[str] = targets, **more: Any) -> JobRequest:
+    def job(model: Path, version: int, on: list[str] = targets, files: Any = None, **more: Any) -> JobRequest:
         usual = {"time": 0.2, "branch": "main", "commit": f"v{version}", "labels": {"team": "vision"}}
-        return make_request(model, on, Options.model_validate(usual | more))
+        return make_request(model, on, Options.model_validate(usual | more), **files or {})
 
-    history = [job(attention(folder), 1, profile=True, labels={"team": "language"})]
-    history += [job(classifier(folder, layers=2 if version < 5 else 5), version) for version in range(1, 8)]
-    history += [job(upscaler(folder, "linear"), 7)]
+    language, first = {"team": "language"}, targets[:1]
+    history = [job(models.attention(folder), 1, profile=True, labels=language)]
+    history += [job(models.classifier(folder, layers=2 if version < 5 else 5), version) for version in range(1, 8)]
+    history += [job(models.upscaler(folder, "linear"), 7)]
+    (deployed, *originals), (decoder, tokenizer) = models.conversion(folder), models.storyteller(folder)
+    quantised, original, samples = models.quantisation(folder)
+    telling = [
+        job(decoder, 8, first, {"tokenizer": tokenizer}, generate=16, prompt="the cat sat", labels=language),
+        job(models.upscaler(folder, "cubic"), 8),
+        job(deployed, 8, first, {"reference_model": originals}, labels=language),
+        job(quantised, 8, first, {"reference_model": [original], "dataset": samples}),
+    ]
     deeper = {"branch": "deeper", "baseline": "main", "allow_change": True, "compare_time": 10, "profile": True}
-    return history, job(upscaler(folder, "cubic"), 8), job(classifier(folder, layers=8), 8, targets[:1], **deeper)
-
-
-def classifier(folder: Path, layers: int) -> Path:
-    """A small convolutional net that every runtime gets right. Each layer makes it slower."""
-    random = np.random.default_rng(0)
-    nodes, weights, last = [], {"dense": random.normal(0, 0.3, (32, 10))}, "image"
-    for layer in range(1, layers + 1):
-        weights[f"kernel{layer}"] = random.normal(0, 0.1, (32, 3 if layer == 1 else 32, 3, 3))
-        nodes += [
-            helper.make_node("Conv", [last, f"kernel{layer}"], [f"features{layer}"], f"conv{layer}", pads=[1] * 4),
-            helper.make_node("Relu", [f"features{layer}"], [last := f"active{layer}"], f"relu{layer}"),
-        ]
-    nodes += [
-        helper.make_node("GlobalMaxPool", [last], ["pooled"], "pool"),
-        helper.make_node("Flatten", ["pooled"], ["flat"], "flatten"),
-        helper.make_node("MatMul", ["flat", "dense"], ["logits"], "classify"),
-    ]
-    return _save(folder / f"{layers}-layers" / "classifier.onnx", nodes, weights, _IMAGE, ["batch", 10])
-
-
-def upscaler(folder: Path, mode: str) -> Path:
-    """A model that enlarges a picture. A "cubic" one must ignore pixels outside it, and OpenVINO 2026.5 does not."""
-    cubic = {"cubic_coeff_a": -0.5, "exclude_outside": 1} if mode == "cubic" else {}
-    resize = helper.make_node("Resize", ["mixed", "", "scales"], ["large"], "upscale", mode=mode)
-    resize.attribute.extend(helper.make_attribute(name, value) for name, value in cubic.items())
-    nodes = [
-        helper.make_node("Conv", ["image", "widen"], ["features"], "widen", pads=[1] * 4),
-        helper.make_node("Sigmoid", ["features"], ["active"], "activate"),
-        helper.make_node("Conv", ["active", "mix"], ["mixed"], "mix"),
-        resize,
-        helper.make_node("Conv", ["large", "sharpen"], ["sharp"], "sharpen", pads=[1] * 4),
-        helper.make_node("Tanh", ["sharp"], ["picture"], "squash"),
-    ]
-    random = np.random.default_rng(1)
-    shapes = {"widen": (8, 3, 3, 3), "mix": (3, 8, 1, 1), "sharpen": (3, 3, 3, 3)}
-    weights = {name: random.normal(0, 0.3, shape) for name, shape in shapes.items()}
-    weights["scales"] = np.array([1, 1, 2, 2])
-    return _save(folder / mode / "upscaler.onnx", nodes, weights, [1, 3, 16, 16], [1, 3, 32, 32])
-
-
-def attention(folder: Path) -> Path:
-    """One head of self-attention."""
-    nodes = [
-        *(helper.make_node("MatMul", ["tokens", f"to_{part}"], [part], part) for part in ("query", "key", "value")),
-        helper.make_node("Transpose", ["key"], ["keys"], "transpose", perm=[0, 2, 1]),
-        helper.make_node("MatMul", ["query", "keys"], ["scores"], "score"),
-        helper.make_node("Softmax", ["scores"], ["shares"], "softmax", axis=2),
-        helper.make_node("MatMul", ["shares", "value"], ["context"], "gather"),
-    ]
-    random = np.random.default_rng(2)
-    weights = {f"to_{part}": random.normal(0, 0.05, (128, 128)) for part in ("query", "key", "value")}
-    return _save(folder / "attention.onnx", nodes, weights, [1, 128, 128], [1, 128, 128])
-
-
-def _save(
-    path: Path,
-    nodes: Sequence[onnx.NodeProto],
-    weights: Tensors,
-    input_shape: Sequence[int | str],
-    output_shape: Sequence[int | str],
-) -> Path:
-    graph = helper.make_graph(
-        nodes,
-        path.stem,
-        [helper.make_tensor_value_info(nodes[0].input[0], TensorProto.FLOAT, input_shape)],
-        [helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, output_shape)],
-        [numpy_helper.from_array(values.astype(np.float32), name) for name, values in weights.items()],
-    )
-    path.parent.mkdir(exist_ok=True)
-    onnx.save(helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", 19)]), path)
-    return path
+    return history, telling, job(models.classifier(folder, layers=8), 9, first, **deeper)

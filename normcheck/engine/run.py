@@ -14,6 +14,7 @@ from normcheck.engine.comparison import add_comparison
 from normcheck.engine.inputs import add_inputs
 from normcheck.engine.metrics import add_metrics, as_written
 from normcheck.engine.opinions import with_other_opinions
+from normcheck.engine.refusal import word_refusal
 from normcheck.engine.saturation import excuse_saturation
 from normcheck.engine.sweep import add_sweep
 from normcheck.execute import execute, readable_by
@@ -41,19 +42,20 @@ def run_targets(
     with plan.staged() as unsettled:
         if plan.language:
             for target in targets:
-                yield _unless_board_failed(_generate(unsettled, target, supervision, reproducers), supervision)
+                yield _ended(_generate(unsettled, target, supervision, reproducers), plan, supervision)
             return
         staged = settle(as_written(unsettled), supervision)
         for target in targets:
             # The samples of a model that only a runtime can read may differ from target to target.
             shared = None if plan.model.info.opaque else outputs
-            yield _unless_board_failed(_run(unsettled, staged, target, supervision, shared, reproducers), supervision)
+            yield _ended(_run(unsettled, staged, target, supervision, shared, reproducers), plan, supervision)
 
 
-def _unless_board_failed(result: RunResult, supervision: Supervision) -> RunResult:
+def _ended(result: RunResult, plan: Plan, supervision: Supervision) -> RunResult:
     """A board that failed at any step makes the run an error, also where that step passes over a runtime's failure."""
     if (loss := supervision.boards.take_loss()) and result.outcome != "cancelled":
         result.outcome, result.message, result.diagnosis = "error", loss, None
+    word_refusal(result, plan.model.info.sketch)
     return result
 
 

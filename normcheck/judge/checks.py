@@ -12,6 +12,7 @@ from normcheck.records.expectation import Expectation, Expected, input_set
 from normcheck.records.trace import Call, Hints, Trace
 from normcheck.schema.options import CHECKS, CheckName
 from normcheck.schema.results import Check
+from normcheck.schema.worst import badness
 
 # Why a check that was selected has had no call.
 _NO_CALLS = {"swap_backends": "this target has no back end to swap with", "after_timing": "nothing was timed"}
@@ -116,7 +117,7 @@ class Checks:
         if not answers:
             check.skipped, check.message = True, "the inputs that were tried give no verdict"
         unpassed = (answer for answer in answers if not answer.result.passed)
-        if worst := min(unpassed, key=lambda answer: answer.result.passed is None, default=None):
+        if worst := max(unpassed, key=lambda answer: badness(answer.result), default=None):
             result = worst.result
             check.passed = result.passed
             check.message = f"output {result.name!r} of {input_set(worst.sample)} {result.message}"

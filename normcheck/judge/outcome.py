@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from normcheck.errors import quoted
 from normcheck.judge.answers import AppliedRule
 from normcheck.judge.doubts import doubts
-from normcheck.records.expectation import Expectation
+from normcheck.records.expectation import Expectation, input_set
 from normcheck.records.placement import partial_fallback
 from normcheck.records.trace import Trace
 from normcheck.schema.results import Check, Outcome, OutputResult, RunResult, verdict_of
 from normcheck.schema.targets import coarsest
+from normcheck.schema.worst import count_outputs, wrong_outputs
 
 # The outcomes after which a run goes on to its later parts.
 NOT_FAILED = ("pass", "measured", "inconclusive")
@@ -46,7 +47,7 @@ def conclude(expectation: Expectation, trace: Trace, checks: Sequence[Check]) ->
                 f"{doubt} say which is which. Name {quoted(expectation.pairing.unsure)} as it does.",
                 [],
             )
-        return "mismatch", f"{failed[0].name}: {failed[0].message}.", list(_advice(wrong, expectation))
+        return "mismatch", _worst(failed, checks, expectation), list(_advice(wrong, expectation))
     if reason := next(doubts(expectation, trace, checks), None):
         return "inconclusive", reason, []
     source = f"{expectation.original} on {reference}" if expectation.original else str(reference)
@@ -86,6 +87,17 @@ def agrees_but_proves_little(result: RunResult) -> bool:
     outputs = [output for check in result.checks for output in check.outputs]
     agree = all(output.passed or (output.passed is None and output.rule) for output in outputs)
     return result.outcome == "inconclusive" and bool(outputs) and agree
+
+
+def _worst(failed: Sequence[Check], checks: Sequence[Check], expectation: Expectation) -> str:
+    """Name the worst output and count the wrong ones, unless the signature is wrong, which may explain them."""
+    wrong = wrong_outputs(failed)
+    if len(wrong) < 2 or not failed[0].outputs:
+        return f"{failed[0].name}: {failed[0].message}."
+    check, output = wrong[0]
+    sample = next(sample for sample in expectation.samples if sample.label == output.input_set)
+    count = f"It is the worst of {len(wrong):,} wrong outputs among {count_outputs(checks):,}"
+    return f"{check.name}: output {output.name!r} of {input_set(sample)} {output.message}. {count}."
 
 
 def _may_be_noise(output: OutputResult, expectation: Expectation) -> bool:

@@ -1,10 +1,12 @@
 """What is said about a run, as plain text: the same on a terminal, in JUnit, in Markdown and in an assertion."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import NamedTuple
 
+from normcheck.errors import quoted
 from normcheck.reports.generation import generation_notes, text_lines
 from normcheck.reports.metrics import dataset_notes, layer_lines, metric_details, metric_figures, most_telling
 from normcheck.schema.results import (
@@ -22,6 +24,7 @@ from normcheck.schema.results import (
     Verdict,
     verdict_of,
 )
+from normcheck.schema.worst import wrong_outputs
 
 WORST_FIRST: tuple[Verdict, ...] = ("fail", "inconclusive", "measured", "pass")
 # Each outcome and each state without one, worst first. A wrong answer matters more than a late one.
@@ -64,6 +67,8 @@ def worst_first(jobs: Iterable[Job]) -> list[tuple[Job, Run]]:
         run = pair[1]
         drop = max((metric.drop or 0 for metric in run.metrics if metric.passed is False), default=0)
         size = run.worst_norms().l2_rel if run.outcome == "mismatch" else run.comparison and run.comparison.ratio
+        if any(output.is_broken for check in run.checks for output in check.outputs):
+            size = math.inf
         return SEVERITY.index(run.outcome or run.state), -drop, -(size or 0)
 
     return sorted(((job, run) for job in jobs for run in job.runs), key=rank)
@@ -86,7 +91,7 @@ def figures(run: Run) -> dict[str, str]:
         "target": run.target,
         "outcome": (run.outcome or run.state) + (" (suspect)" if run.suspect else ""),
         "l1": "-" if norms.l1 is None else f"{norms.l1:.2g}",
-        "linf": "-" if norms.linf is None else f"{norms.linf:.2g}",
+        "linf": "NaN" if run.fails_on_nan else "-" if norms.linf is None else f"{norms.linf:.2g}",
         "floors": figure(norms.floors),
         "over base": f"{paired.ratio:.3f} ({paired.low:.3f} to {paired.high:.3f})" if paired else "-",
         "p50 ms": figure(latency.p50_ms),
@@ -253,18 +258,15 @@ def tables(run: Run) -> list[Table]:
 def _wrong_outputs(run: Run) -> list[str]:
     lines = []
     failed = [check for check in run.checks if check.passed is False]
-    wrong = {
-        output.name: output
-        for check in reversed(failed)
-        for output in reversed(check.outputs)
-        if output.passed is False
-    }
-    for output in reversed(wrong.values()):
+    wrong = wrong_outputs(failed)
+    for _, output in wrong[:_MOST_OUTPUTS]:
         if len(wrong) > 1 or run.outcome != "mismatch":
             lines.append(f"{output.name!r} {output.message}")
         if worst := output.worst:
             got, expected = element(worst.got), element(worst.expected)
             lines.append(f"worst element: {output.name}{worst.index} is {got}, expected {expected}")
+    if rest := wrong[_MOST_OUTPUTS:]:
+        lines.append(f"also wrong: {quoted(output.name for _, output in rest)}")
     if len(failed) > 1:
         lines.append(f"failed checks: {', '.join(check.name for check in failed)}")
     return lines

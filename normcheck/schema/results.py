@@ -30,13 +30,13 @@ State: TypeAlias = Literal["queued", "running", "finished", "cancelled"]
 # JSON has no spelling for the last three.
 Element: TypeAlias = int | float | Literal["nan", "inf", "-inf"]
 
-_FAILURES = {"fail", "mismatch", "crash", "timeout", "unsupported", "fallback", "slower"}
+FAILURES = {"fail", "mismatch", "crash", "timeout", "unsupported", "fallback", "slower"}
 
 
 def verdict_of(outcomes: Iterable[str | None]) -> Verdict:
     """Give the one verdict of a job's outcomes, or of several jobs' verdicts."""
     seen = set(outcomes)
-    if seen & _FAILURES:
+    if seen & FAILURES:
         return "fail"
     if seen == {"pass"}:
         return "pass"
@@ -84,6 +84,11 @@ class OutputResult(Document):
         description="Of |d|, for the cold call and for outputs that fail. Above 262,144 elements, of a sample.",
     )
     worst: WorstElement | None = None
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether it fails in a way that no norm shows, as with a NaN or a wrong shape."""
+        return self.passed is False and (self.nonfinite_mismatches > 0 or (self.linf is None and self.l2_rel is None))
 
 
 class Check(Document):
@@ -429,7 +434,15 @@ class RunResult(Document):
     diagnosis: Diagnosis | None = None
     log: str = Field(default="", description="The end of what the runtime printed.")
 
+    @property
+    def fails_on_nan(self) -> bool:
+        return any(one.is_broken and one.nonfinite_mismatches for check in self.checks for one in check.outputs)
+
     def worst_norms(self) -> Norms:
+        """Give the worst of each norm. With a broken output there is none, since the others' would look harmless."""
+        if any(output.is_broken for check in self.checks for output in check.outputs):
+            return Norms()
+
         def values(norm: str) -> list[float]:
             found = (getattr(output, norm) for check in self.checks for output in check.outputs)
             return [value for value in found if value is not None]

@@ -13,7 +13,8 @@ from normcheck.schema.results import Environment, Latency, RunResult
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
 from normcheck_api.history import Facts, Series
-from normcheck_api.store import baselines, jobs, matrix, queue, series, workers
+from normcheck_api.store import baselines, jobs, queue, series, states, workers
+from normcheck_api.store.commits import NO_BRANCH
 from normcheck_api.store.database import Database
 from support import digits, models
 from support.running import cli
@@ -87,15 +88,16 @@ def test_a_series_over_time(database):
         finished(database, p50_ms=1 + n // 5, environment=seen(runtime_version=str(n // 5)), branch="main")
         for n in range(10)
     ]
-    finished(database, branch="topic", p50_ms=50)
+    for _ in range(3):
+        finished(database, branch="topic", p50_ms=50, model=file(5))
     finished(database, "unavailable", environment=seen(None))
     other = finished(database, name="other")
     first = series.page(database, limit=1)
     assert [one.name for one in series.page(database, after=int(first.next_cursor)).series] == ["other"]
     assert [one.name for one in series.page(database, job=other).series] == ["other"]
     [own] = series.page(database, name="net", target="onnx:cpu,pool=lab").series
-    assert len(series.history(database, own.id).points) == 11
-    history = series.history(database, own.id, branch="main")
+    mixed, history = (series.history(database, own.id, branch) for branch in (None, "main"))
+    assert (len(mixed.points), mixed.shifts) == (13, history.shifts)
     assert [point.job_id for point in history.points] == ids
     assert [(shift.job_id, shift.ratio, shift.changes[0].what) for shift in history.shifts] == [(ids[5], 2, "runtime")]
     newest = series.history(database, own.id, branch="main", limit=6)
@@ -108,7 +110,7 @@ def test_a_software_device_has_outcomes_but_no_times(database):
         job = finished(database, p50_ms=7, environment=seen(software_device=software), name=name)
         [own] = series.page(database, name=name).series
         [point] = series.history(database, own.id).points
-        [cell] = (cell for cell in matrix.cells(database, None, []).finished if cell.name == name)
+        cell = states.read(database, "default", NO_BRANCH)[name, "onnx:cpu"].judged
         assert {(one.outcome, one.p50_ms) for one in (point, cell)} == {("pass", None if software else 7)}
         assert jobs.get(database, job).runs[0].latency.p50_ms == 7
 

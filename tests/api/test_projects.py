@@ -1,7 +1,6 @@
-"""Projects, the tokens that are bound to them and the order of their commits, on SQLite and on Postgres."""
+"""Projects and the tokens that are bound to them, on SQLite and on Postgres."""
 
 import hashlib
-import json
 import re
 import uuid
 from contextlib import closing
@@ -20,72 +19,13 @@ from normcheck.plan import make_plan
 from normcheck.schema.fleet import CanaryResult
 from normcheck.schema.results import Comparison, DataSetUse, MetricResult
 from normcheck.schema.spec import FILE_FLAGS, JobSpec
-from normcheck_api.app import create_app
 from normcheck_api.service import Service
 from normcheck_api.settings import Settings
-from normcheck_api.store import baselines, jobs, matrix, queue, schema, workers
+from normcheck_api.store import jobs, schema, workers
 from normcheck_api.store.database import Database
-from support import models
+from support.in_process import ADMIN, CPU, OFFER, Lab, model_bytes
 from support.servers import bearer
-from support.stored import offer, result
-
-ADMIN, CPU = "admin-secret-of-this-test", "onnxruntime:cpu"
-OFFER = offer(CPU, "openvino:cpu")
-
-
-def model_bytes(folder, factor):
-    graph = f"(float[2] x) => (float[2] y) {{ y = LeakyRelu<alpha={factor}.0>(x) }}"
-    return models.save(folder / "m.onnx", graph).read_bytes()
-
-
-class Lab:
-    """A service in this process. Tests share it, so each uses projects and names of its own."""
-
-    def __init__(self, service, folder):
-        self.service, self.database, self._folder = service, service.database, folder
-        self.app = create_app(service)
-        self.app.add_api_route("/added-later", lambda: None, include_in_schema=False)
-        self.admin = self._client(ADMIN)
-
-    def _client(self, secret):
-        return TestClient(self.app, "http://lab.example", headers=bearer(secret))
-
-    def token(self, *projects, name="ci"):
-        wanted = {"name": name, "role": "submit", "projects": projects or None}
-        return self._client(self.admin.post("/tokens", json=wanted).raise_for_status().json()["secret"])
-
-    def model(self, factor=1):
-        return model_bytes(self._folder, factor)
-
-    def post(self, http, factor=1, query=None, headers=None, **fields):
-        form = {"data": {"target": CPU} | fields, "files": {"model": ("model.onnx", self.model(factor))}}
-        return http.post("/jobs", **form, params=query, headers=headers)
-
-    def send(self, *arguments, **fields):
-        answer = self.post(*arguments, **fields)
-        assert answer.status_code == 202, answer.text
-        return answer.json()
-
-    def claim(self, job, worker="w"):
-        with self.database.write() as connection:
-            connection.execute(update(schema.runs).where(schema.runs.c.job_id == job["id"]).values(priority=100))
-        claim = queue.claim(self.database, worker, OFFER, 600)
-        assert claim.job_id == job["id"]
-        return claim
-
-    def finish(self, job, found=None, reproducer=None):
-        assert queue.finish(self.database, "w", self.claim(job), found or result(p50=1), reproducer)
-        return job["id"]
-
-    def passed(self, *arguments, **fields):
-        return self.finish(self.send(*arguments, **fields))
-
-    def base(self, http, baseline="main", query=None, **fields):
-        job = self.send(http, query=query, baseline=baseline, **fields)
-        return job["spec"]["base"] and job["spec"]["base"]["job"]
-
-    def state(self, job):
-        return jobs.get(self.database, job["id"]).state
+from support.stored import result
 
 
 @pytest.fixture(scope="module", params=["sqlite", "postgres"])
@@ -284,78 +224,6 @@ def test_the_team_that_keeps_a_shared_history_is_not_held_to_the_others_model(la
     assert lab.base(stays, query={"repository": "s/stays"}, name="shared") == ours
 
 
-def test_baselines_and_history_follow_the_order_of_commits(lab):
-    http, (c1, c2, c3) = lab.token("order"), (digit * 40 for digit in "abc")
-    early = lab.passed(http, 5, branch="experiment", commit=c2)
-    slow, head = lab.send(http, branch="main", commit=c1), lab.passed(http, 2, branch="main", commit=c2)
-    first = lab.finish(slow)
-    again = lab.passed(http, branch="main", commit=c1[:8])
-    rerun = lab.finish(http.post(f"/ui/jobs/{first}/rerun").json())
-    lab.passed(http, 5, branch="experiment", commit=c2)
-    dirty = lab.passed(http, 5, query={"dirty": True}, branch="main", commit=c2)
-    lab.finish(http.post(f"/ui/jobs/{dirty}/rerun").json())
-    suspect = lab.passed(http, 5, branch="main", commit=c3)
-    assert lab.base(http) == suspect
-    with lab.database.write() as connection:
-        connection.execute(update(schema.runs).where(schema.runs.c.job_id == suspect).values(suspect=True))
-        kept = set(connection.scalars(baselines.current().where(schema.jobs.c.project == "order")))
-    assert [lab.base(http, text) for text in ("main", c2[:7], c1, c3, suspect)] == [head, head, rerun, None, None]
-    assert (head in kept, early in kept, len(kept)) == (True, False, 2)
-
-    [series], found, cursor = http.get("/series").json()["series"], [], {}
-    while cursor is not None:
-        page = http.get(f"/series/{series['id']}", params={"branch": "main", "limit": 2} | cursor).json()
-        found, cursor = page["points"] + found, page["next_cursor"] and {"cursor": page["next_cursor"]}
-    assert [point["job_id"] for point in found] == [first, again, rerun, head, suspect]
-    ticks = re.search(r'"ticktext": (\[.*?\])', http.get("/ui/history?name=model.onnx&branch=main").text)[1]
-    assert list(dict.fromkeys(tick[0] for tick in json.loads(ticks))) == ["c", "b", "a"]
-
-
-def test_a_commit_that_is_sent_late_goes_before_the_later_ones(lab):
-    http = lab.token("late")
-
-    def send(made, branch="main"):
-        return lab.send(http, query={"committed_at": made}, branch=branch, commit=f"c{made}")
-
-    sent = {made: send(made) for made in (2, 6, 5, 3, 4, 1)}
-    for made, newest in ((1, 1), (3, 3), (2, 3), (5, 5), (4, 5), (6, 6)):
-        lab.finish(sent[made])
-        lab.finish(send(min(made, 2)))
-        assert lab.base(http) == lab.base(http, f"c{newest}") is not None
-    lab.finish(send(2**40))
-    assert lab.finish(send(7)) == lab.base(http)
-
-    newer, older = send(9, "topic"), send(8, "topic")
-    assert lab.state(newer) == "queued"
-    send(10, "topic")
-    assert lab.state(newer) == lab.state(older) == "cancelled"
-
-
-def test_a_branchs_matrix_shows_its_newest_commit(lab):
-    http, labels = lab.token("matrix"), [("a", "1"), ("b", "2")]
-
-    def send(made):
-        return lab.send(http, query={"committed_at": made}, branch="main", commit=f"c{made}", label=["a=1", "b=2"])
-
-    def shown(branch):
-        found = (matrix.cells(lab.database, branch, labels[:count], "matrix") for count in range(3))
-        return {cell.run_id for cells in found for cell in cells.finished}
-
-    head, late, again = send(2), send(1), send(1)
-    for job in (late, head, again):
-        lab.finish(job)
-    assert (shown("main"), shown(None)) == ({head["runs"][0]["id"]}, {again["runs"][0]["id"]})
-    lab.finish(repeated := send(2))
-    assert shown("main") == {repeated["runs"][0]["id"]}
-
-
-def test_the_rerun_of_a_job_with_no_commit_keeps_its_place(lab):
-    http = lab.token("no commits")
-    old, new = (lab.passed(http, factor, branch="main") for factor in (1, 2))
-    lab.finish(http.post(f"/ui/jobs/{old}/rerun").json())
-    assert lab.base(http) == new
-
-
 def test_a_baseline_keeps_its_own_schedule(lab):
     http, target = lab.token("schedules"), "opencv:cpu,backend=halide,schedule=s.yml"
     old, new = (f"# {word}\nscheduling:\n  y:\n    parallel: c\n".encode() for word in ("old", "new"))
@@ -374,26 +242,6 @@ def test_a_baseline_keeps_its_own_schedule(lab):
     with lab.database.write() as connection:
         connection.execute(update(schema.jobs).where(schema.jobs.c.id == head["id"]).values(verdict="pass"))
     assert [sides(send(schedule, baseline="main")) for schedule in (old, new)] == [(old, True), (old, False)]
-
-
-def test_a_pull_requests_new_commit_cancels_only_what_it_replaces(lab):
-    http = lab.token()
-
-    def send(commit, branch="topic", query=None, **fields):
-        return lab.send(http, query=query, **{"project": "queue", "branch": branch, "commit": commit} | fields)
-
-    started = send("c0")
-    lab.claim(started)
-    old = send("c1")
-    spared = [send("c1", name="other"), send("c1", project="elsewhere"), send("c1", "topic2")]
-    spared += [send("c1", query={"dirty": True}), send("c1", "main"), send("c2", "main")]
-    spared += [send("c1", "live", {"default_branch": "live"}), send("c2", "live")]
-    spared += [send(commit, "pushed", {"pull_request": False}) for commit in ("c1", "c2")]
-    spared += [send("c1", project="default"), lab.send(lab.token(), branch="topic", commit="c2")]
-    assert lab.state(old) == "queued"
-    spared += [send("c2"), send("c0"), send("c1"), send("c2")]
-    assert (lab.state(old), lab.state(started)) == ("cancelled", "running")
-    assert [lab.state(job) for job in spared] == ["queued"] * len(spared)
 
 
 def test_each_project_has_its_own_retention(lab):

@@ -25,9 +25,17 @@ USUAL = {
 }
 
 
-def shifts(**columns):
+def points(**columns):
     rows = enumerate(zip(*columns.values(), strict=True))
-    return find_shifts([Point(**USUAL | dict(zip(columns, row, strict=True)), run_id=str(n)) for n, row in rows])
+    return [Point(**USUAL | dict(zip(columns, row, strict=True)), run_id=str(n)) for n, row in rows]
+
+
+def shifts(**columns):
+    return find_shifts(points(**columns))
+
+
+def growth_of(found, last="pass"):
+    return error_growth(found, points(outcome=[last]))
 
 
 def places(found):
@@ -104,15 +112,20 @@ def test_runs_that_cannot_be_trusted_or_were_not_timed_are_left_out():
     ],
 )
 def test_growth_of_error_within_tolerance(errors, growth):
-    assert error_growth(shifts(l2_rel=errors)) == pytest.approx(growth)
+    assert growth_of(shifts(l2_rel=errors)) == pytest.approx(growth)
 
 
 def test_creeping_error_adds_up_and_a_mismatch_is_not_within_tolerance():
     creeping = shifts(l2_rel=noisy(1e-6 * 1.03 ** np.arange(80), 0, noise=0.05))
-    assert error_growth(creeping) > 3
+    assert growth_of(creeping) > 3
     assert creeping[0].within_tolerance
     [broken] = shifts(l2_rel=[1e-6] * 8 + [0.1] * 8, outcome=["pass"] * 8 + ["mismatch"] * 8)
-    assert (broken.metric, broken.within_tolerance, error_growth([broken])) == ("error", False, None)
+    assert (broken.metric, broken.within_tolerance, growth_of([broken], "mismatch")) == ("error", False, None)
+
+
+def test_a_later_failure_leaves_a_shift_within_tolerance_but_ends_the_growth():
+    [shift] = shifts(l2_rel=[1e-7] * 8 + [1e-5] * 8 + [0.1], outcome=["pass"] * 16 + ["mismatch"])
+    assert (shift.within_tolerance, growth_of([shift], "mismatch")) == (True, None)
 
 
 def top1(values, name="top1", **more):
@@ -151,4 +164,4 @@ def test_a_step_is_found_among_retrained_models_and_in_any_unit():
 
     exact = [one for one in map(found, range(30)) if places(one) == pytest.approx([15], abs=1)]
     assert len(exact) >= 27
-    assert (exact[0][0].drop, error_growth(exact[0])) == (pytest.approx(1, abs=0.3), None)
+    assert (exact[0][0].drop, growth_of(exact[0])) == (pytest.approx(1, abs=0.3), None)

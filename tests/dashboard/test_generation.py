@@ -57,7 +57,7 @@ def test_generated_text_stays_text_and_a_baseline_is_found(embedded, browser, tm
         expect(page.locator("#generation b, #generation pre")).to_have_count(0)
         page.goto("/ui/history?name=lm")
         charts_drawn(page)
-        expect(page.locator("figcaption").first).to_contain_text("Tokens per second")
+        expect(page.locator("figcaption").nth(1)).to_contain_text("Tokens per second")
 
 
 def test_history_finds_a_shift_in_either_figure_and_keeps_other_prompts_apart(embedded):

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from urllib.parse import urlencode
 
 import pytest
 from playwright.sync_api import expect
@@ -62,7 +63,7 @@ def test_an_empty_service_shows_how_to_begin_under_a_strict_policy(lab):
 
 
 def test_outcomes_differ_in_word_and_shape_and_what_is_missing_is_no_zero(page, database):
-    outcomes = [status for status in MEANINGS if status not in ("queued", "running", "cancelled")]
+    outcomes = [status for status in MEANINGS if status not in ("queued", "running", "cancelled", "suspect")]
     for outcome in outcomes:
         store_job(database, outcome, {CUDA: result(outcome)}, branch="outcomes")
     store_job(database, "pass", {NPU: result("pass", error=0)}, branch="outcomes")
@@ -180,7 +181,7 @@ def test_the_fleet_shows_runs_canaries_and_queues(page, database):
     page.locator(f"#worker-{busy}").get_by_role("button", name="Drain").click()
     expect(page.locator(f"#worker-{busy} .badge").first).to_have_text("draining")
     page.goto("/ui/submit")
-    assert page.locator(".targets input[value^=mnn]").count() == 0
+    expect(page.locator(".tick:has([value^=mnn]) .absence")).to_contain_text(["quarantined", "draining"])
     queue.cancel(database, job_id)
 
 
@@ -240,17 +241,22 @@ def test_hostile_names_stay_text_and_fit_a_phone(browser, lab, database):
             assert page.locator("main img, main script, a[href='/x'], .chart a").count() == 0, page.url
             assert page.evaluate("document.documentElement.scrollWidth") <= 360, page.url
 
-        for path in [*PAGES, f"/ui/compare?base={job.id}&candidate={job.id}", f"/ui/jobs/{job.id}"]:
+        for path in [
+            f"/?{urlencode({'branch': text})}",
+            *PAGES[1:],
+            f"/ui/compare?base={job.id}&candidate={job.id}",
+            f"/ui/jobs/{job.id}",
+        ]:
             page.goto(path)
             inspect()
         assert page.locator("#log pre").inner_text() == long
-        assert text[:25] in page.locator("#node-errors .annotation").text_content()
+        assert text[:10] in page.locator("#node-errors .annotation").text_content()
         page.locator("#node-errors .point").last.hover(force=True)
         expect(page.locator("#node-errors .hovertext")).to_contain_text(text)
         with page.expect_navigation():
             page.locator(".actions").get_by_role("link", name="History").click()
         page.locator("#latency .point").hover(force=True)
-        expect(page.locator("#latency .hovertext")).to_contain_text(text[:13])
+        expect(page.locator("#latency .hovertext")).to_contain_text(text[:20])
         inspect()
 
 
@@ -275,7 +281,7 @@ def test_a_run_on_a_data_set_shows_its_drop_samples_and_layers_as_text_on_a_phon
         for path in [*others, f"/ui/runs/{job.runs[0].id}/variants", f"/ui/jobs/{job.id}"]:
             page.goto(path)
             charts_drawn(page)
-            assert all(part in page.locator("main").inner_text() for part in (HOSTILE[:10], "91.50%")), path
+            assert all(part in page.locator("main").inner_text() for part in (HOSTILE[:5], "91.50%")), path
             assert page.locator("main img:not(#flipped img), main script, a[href='/x'], .chart a").count() == 0, path
             assert page.evaluate("document.documentElement.scrollWidth") <= 360, path
         assert page.locator("#flipped img").evaluate_all("all => all.map(img => img.naturalWidth)") == [8, 8]
@@ -322,6 +328,8 @@ def test_accuracy_against_latency_marks_the_best_trade_offs(page, database):
         ("/ui/compare?base=absent", 404, "no job"),
         ("/?label=nonsense", 422, "KEY=VALUE"),
         ("/ui/jobs?cursor=x", 422, "ursor"),
+        ("/ui/nowhere", 404, "no page"),
+        ("/ui/jobs/absent/more", 404, "no page"),
         ("/ui/history?name=absent", 200, "No history"),
     ],
 )

@@ -10,8 +10,8 @@ from normcheck_api.access.guard import COOKIE
 from support import models
 from support.browser import charts_drawn, database_of, poll, visiting
 from support.running import eventually, is_gone, pids_in
-from support.servers import Lab
-from support.stored import result, store_job
+from support.servers import Lab, bearer
+from support.stored import queue_job, result, store_job
 
 ADMIN = "an-admin-token-for-the-tests"
 DROP = """([name, bytes]) => {
@@ -140,7 +140,7 @@ def test_a_job_is_cancelled_and_run_again(page, lab, pid_dir):
 
 
 def test_a_real_faults_diagnosis_is_reached_from_the_matrix(page, lab):
-    from normcheck_cli.demo import upscaler
+    from normcheck_cli.demo_models import upscaler
 
     job = lab.finished(lab.submit(upscaler(lab.folder, "cubic"), "openvino:cpu"))
     sign_in(page, ADMIN, "/")
@@ -209,3 +209,15 @@ def test_another_sites_page_cannot_post_with_the_cookie(browser, lab, web):
 def test_signing_in_leads_only_to_the_services_own_pages(lab, then):
     answer = httpx.post(f"{lab.url}/sign-in", data={"token": ADMIN, "next": then}, trust_env=False)
     assert (answer.status_code, answer.headers["location"]) == (303, "/")
+
+
+def test_cancel_is_offered_only_to_the_sender(page, lab):
+    token = lab.token("submit")
+    with database_of(lab) as database:
+        before_tokens = queue_job(database, "old", ["openvino:npu"])
+    own = lab.submit(lab.model, "openvino:npu", headers=bearer(token))["id"]
+    sign_in(page, token, "/")
+    for job, allowed in ((before_tokens, False), (own, True)):
+        page.goto(f"/ui/jobs/{job}")
+        assert page.get_by_role("button", name="Cancel").count() == allowed
+        assert lab.http.post(f"/jobs/{job}/cancel", headers=bearer(token)).status_code == (200 if allowed else 403)

@@ -1,5 +1,7 @@
 """Which layers hurt, through whole runs: with a metric, and after a mismatch."""
 
+import time
+
 import numpy as np
 import onnx
 import openvino
@@ -147,6 +149,8 @@ def test_a_detector_is_watched_before_it_picks_its_rows(tmp_path):
 
 
 class _Endless:
+    clock = staticmethod(time.monotonic)
+
     def seconds_left(self):
         return 1e9
 

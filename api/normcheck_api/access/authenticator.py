@@ -40,6 +40,10 @@ class Caller:
     def may(self, role: Role) -> bool:
         return self.role in (role, "admin") or (self.role, role) == ("submit", "read")
 
+    def may_cancel(self, sender: str | None) -> bool:
+        """A job from before there were tokens has no sender, and so is an admin's alone."""
+        return self.may("admin") or (self.may("submit") and sender == self.token_id)
+
 
 # Whoever reaches a service that has never had a token.
 ANYONE = Caller(None, "anyone", "admin")

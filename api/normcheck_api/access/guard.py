@@ -5,6 +5,7 @@ cookies, to any address.
 """
 
 import ipaddress
+from collections.abc import Callable
 from typing import Literal, TypeAlias
 from urllib.parse import urlencode, urlsplit
 
@@ -12,7 +13,7 @@ from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.responses import RedirectResponse, Response
 from starlette.routing import compile_path
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -28,6 +29,8 @@ _MOST_REMEMBERED = 10_000
 _WORTH_CUTTING_OFF = 2**24
 
 Need: TypeAlias = Role | Literal["nothing"]
+# Words a refusal.
+_Answer: TypeAlias = Callable[[Request, HTTPException], Response]
 
 # The role that each route needs. One that is not listed needs `read` to get, and `admin` for anything else.
 _LISTED: dict[Need, list[str]] = {
@@ -95,8 +98,8 @@ def need_of(method: str, path: str) -> Need:
 class Guard:
     """Middleware that finds out who is asking, and refuses what that caller may not do."""
 
-    def __init__(self, app: ASGIApp, authenticator: Authenticator, database: Database) -> None:
-        self._app, self._authenticator, self._database = app, authenticator, database
+    def __init__(self, app: ASGIApp, authenticator: Authenticator, database: Database, answer: _Answer) -> None:
+        self._app, self._authenticator, self._database, self._answer = app, authenticator, database, answer
         # Confirmed owners by worker. That never changes, and every heartbeat asks.
         self._owners: dict[str, str] = {}
 
@@ -107,9 +110,9 @@ class Guard:
             try:
                 request.state.caller = await self._admit(request)
             except HTTPException as refusal:
-                answer = _refuse(request, refusal)
+                answer = _refuse(request, refusal, self._answer)
             except DatabaseDownError:
-                answer = JSONResponse({"detail": "the service's database does not answer."}, 503)
+                answer = self._answer(request, HTTPException(503, "the service's database does not answer."))
         await answer(scope, receive, send)
 
     async def _admit(self, request: Request) -> Caller | None:
@@ -173,11 +176,11 @@ class Guard:
             raise HTTPException(403, "a worker may use only the blobs of a run that it holds.")
 
 
-def _refuse(request: Request, refusal: HTTPException) -> Response:
+def _refuse(request: Request, refusal: HTTPException, answer_to: _Answer) -> Response:
     if refusal.status_code == 401 and request.method == "GET" and "text/html" in request.headers.get("accept", ""):
         address = b"?".join(filter(None, (request.scope["raw_path"], request.scope["query_string"])))
         return RedirectResponse(f"/sign-in?{urlencode({'next': address})}", 303)
-    answer = JSONResponse({"detail": refusal.detail}, refusal.status_code, refusal.headers)
+    answer = answer_to(request, refusal)
     if int(request.headers.get("content-length", 0)) > _WORTH_CUTTING_OFF:
         answer.headers["Connection"] = "close"
     return answer

@@ -7,7 +7,17 @@ from typing import NamedTuple
 from normcheck.reports.metrics import AnyMetric, amount, difference, interval, layer_figures, metric_standing, unit
 from normcheck.schema.results import Diagnosis, MetricResult
 from normcheck_api.dashboard import wording
-from normcheck_api.dashboard.charts import SERIES_COLOURS, SERIES_SYMBOLS, Json, figure, rule, text, title, tooltip
+from normcheck_api.dashboard.charts import (
+    SERIES_COLOURS,
+    SERIES_SYMBOLS,
+    Json,
+    figure,
+    labels,
+    rule,
+    text,
+    title,
+    tooltip,
+)
 from normcheck_api.store.metrics import Variant
 
 MOST_LAYERS = 10
@@ -88,9 +98,8 @@ def _shortened(nodes: Sequence[str]) -> list[str]:
     """Label layers by their rank and a part of their names. Exporters write paths, whose start all layers share."""
     folders = zip(*(node.split("/")[:-1] for node in nodes), strict=False)
     shared = len(list(takewhile(lambda alike: len(set(alike)) == 1, folders)))
-    names, half = (node.split("/", shared)[-1] for node in nodes), _LONGEST_NODE // 2
-    short = (name if len(name) <= _LONGEST_NODE else f"{name[:half]}…{name[1 - half :]}" for name in names)
-    return [text(f"{rank}. {name}") for rank, name in enumerate(short, 1)]
+    short = labels([node.split("/", shared)[-1] for node in nodes], _LONGEST_NODE)
+    return [f"{rank}. {name}" for rank, name in enumerate(short, 1)]
 
 
 def trade_offs(choices: Sequence[Choice], targets: Sequence[str], latency_words: str) -> Json | None:
@@ -103,13 +112,14 @@ def trade_offs(choices: Sequence[Choice], targets: Sequence[str], latency_words:
     def places(chosen: Sequence[Choice]) -> Json:
         return {"x": [one.ms for one in chosen], "y": [drawn(metric, one.variant.metric.value) for one in chosen]}
 
+    short = dict(zip(names := [one.label for one in timed], labels(names, 28), strict=True))
     best = sorted((choice for choice in timed if choice.best), key=lambda choice: choice.ms or 0)
     ring = {"color": "--pass", "size": 22, "symbol": "circle-open", "line": {"width": 1.5}}
     frontier = {
         "mode": "lines+markers+text",
         "marker": ring,
         "line": {"color": "--pass", "width": 1.5, "dash": "dot"},
-        "text": [text(one.label, 28) for one in best],
+        "text": [short[one.label] for one in best],
         "textposition": "top left",
         "textfont": {"color": "--text"},
         "cliponaxis": False,
@@ -126,7 +136,7 @@ def trade_offs(choices: Sequence[Choice], targets: Sequence[str], latency_words:
         "mode": "markers+text",
         "marker": marker,
         # Among many, only the best can be named without overprinting.
-        "text": [text(one.label, 28) if len(timed) <= 12 and not one.best else "" for one in timed],
+        "text": [short[one.label] if len(timed) <= 12 and not one.best else "" for one in timed],
         "textposition": "bottom center",
         "cliponaxis": False,
         "customdata": [one.variant.run_id for one in timed],

@@ -20,7 +20,13 @@ _MOST_NODES = 2000
 
 def text(value: str, longest: int = 60) -> str:
     """Escape a label, since Plotly reads tags and entities in every one."""
-    return html.escape(value if len(value) <= longest else value[: longest - 1] + "…", quote=False)
+    return html.escape(wording.shortened([value], longest)[value], quote=False)
+
+
+def labels(names: Sequence[str], longest: int) -> list[str]:
+    """Do the same for labels that stand together, and must still differ."""
+    short = wording.shortened(names, longest)
+    return [html.escape(short[name], quote=False) for name in names]
 
 
 def tooltip(*parts: str | None) -> str:
@@ -49,7 +55,7 @@ def rule(axis: str, at: float, label: str, colour: str = "--muted", dash: str = 
 
 
 class ErrorScale:
-    """A logarithmic scale of errors, with a row of its own for exact results.
+    """A logarithmic scale of errors, with a row of its own for exact results, and one for NaN.
 
     Plotly's would drop them, as if they were missing.
     """
@@ -64,8 +70,13 @@ class ErrorScale:
         self.top = max(self._ticks)
         if 0 in known:
             self._ticks[self._zero] = "exact"
+        if any(map(math.isnan, known)):
+            self.top += step
+            self._ticks[self.top] = "NaN"
 
     def place(self, value: float | None) -> float | None:
+        if value is not None and math.isnan(value):
+            return self.top
         return None if value is None else round(math.log10(value), 4) if value > 0 else self._zero
 
     def axis(self, words: str) -> Json:
@@ -93,6 +104,11 @@ def errors(output: OutputResult) -> Json:
         ticks[low - step * 1.0] = "exact"
         bars.append((low - step, exact, "exact"))
     beyond = math.log10(limit) if limit else math.inf
+    if output.nonfinite_mismatches > 0:
+        high += step
+        ticks[high - 0.3] = "NaN or inf"
+        bars.append((high - 0.3, output.nonfinite_mismatches, "NaN or infinity"))
+        beyond = min(beyond, high - 0.3)
     trace = {
         "type": "bar",
         "x": [place for place, _, _ in bars],
@@ -101,7 +117,7 @@ def errors(output: OutputResult) -> Json:
         "hovertext": [tooltip(f"{count:,} elements", words) for _, count, words in bars],
         "marker": {"color": ["--fail" if place >= beyond else "--bar" for place, _, _ in bars]},
     }
-    x = {"tickvals": list(ticks), "ticktext": list(ticks.values()), "range": [min(ticks) - 0.6, high + 0.3]}
+    x = {"tickvals": list(ticks), "ticktext": list(ticks.values()), "range": [min(ticks) - 0.6, high + 0.4]}
     # Logarithmic, or the few wrong elements would vanish beside the many right ones.
     tallest = math.log10(max((count for _, count, _ in bars), default=1))
     y = {"type": "log", "dtick": max(1, tallest // 4), "range": [-0.3, tallest + 0.3]}
@@ -181,7 +197,7 @@ def nodes(diagnosis: Diagnosis) -> Json:
         if y is not None
     ]
     named = shown[:: math.ceil(len(shown) / 12)]
-    x = {"tickvals": [n for n, _ in named], "ticktext": [text(node.node, 16) for _, node in named], "showgrid": False}
+    x = {"tickvals": [n for n, _ in named], "ticktext": labels([node.node for _, node in named], 16), "showgrid": False}
     return figure(data, title("nodes, in graph order") | x, scale.axis("l2_rel"), annotations=notes)
 
 
@@ -265,7 +281,7 @@ def spreads(targets: Sequence[str], sides: Mapping[str, Mapping[str, Run]]) -> J
             data.append({"type": "box", "orientation": "h", "y": list(marks), **box, **style})
     y = {
         "tickvals": list(range(len(targets))),
-        "ticktext": [text(target, 40).replace(",", ",<br>", 1) for target in targets],
+        "ticktext": [label.replace(",", ",<br>", 1) for label in labels(targets, 40)],
     }
     y_range = {"range": [len(targets) - 0.5, -0.5], "showgrid": False}
     x = title("ms per call") | {"rangemode": "tozero"}

@@ -20,6 +20,7 @@ from normcheck.reports import metrics
 from normcheck_api.dashboard import accuracy_charts, assets, charts, generation_charts, wording
 from normcheck_api.service import Service
 from normcheck_api.store import overview
+from normcheck_api.store.commits import NO_BRANCH
 from normcheck_api.store.database import DatabaseDownError
 
 logger = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ _templates.globals.update(
     accuracy_charts=accuracy_charts,
     said=metrics,
     link=link,
+    NO_BRANCH=NO_BRANCH,
     version=normcheck.__version__,
     MEANINGS=wording.MEANINGS,
 )
@@ -73,8 +75,9 @@ def render(request: Request, template: str, *, status: int = 200, tag: str | Non
     """
     caller, switch = getattr(request.state, "caller", None), getattr(request.state, "switch", None)
     # A page's link to another page keeps the project.
-    in_project = {"switch": switch, "page_link": partial(link, project=switch and switch.in_links)}
-    text = _templates.get_template(template).render(values | in_project, request=request, viewer=caller)
+    shared = {"switch": switch, "page_link": partial(link, project=switch and switch.in_links)}
+    shared["filters"] = getattr(request.state, "filters", None)
+    text = _templates.get_template(template).render(values | shared, request=request, viewer=caller)
     body = text.encode(errors="replace")
     headers = _HEADERS | {"ETag": tag or _tag(body)}
     if status == 200 and request.headers.get("if-none-match") == headers["ETag"]:
@@ -100,6 +103,16 @@ def _tag(content: bytes) -> str:
     return f'W/"{hashlib.sha256(content).hexdigest()[:24]}"'
 
 
+def wants_page(request: Request) -> bool:
+    """Tell whether a request that no page takes was meant for one."""
+    is_browsing = "text/html" in request.headers.get("accept", "") or request.url.path.startswith("/ui")
+    return request.method == "GET" and is_browsing
+
+
+def problem_page(request: Request, status: int, detail: str) -> Response:
+    return render(request, "problem.html", status=status, code=status, detail=detail)
+
+
 class PageRoute(APIRoute):
     """A route of the dashboard, whose errors are pages too."""
 
@@ -120,6 +133,6 @@ class PageRoute(APIRoute):
             except DatabaseDownError as error:
                 logger.error("%s %s: %s", request.method, request.url.path, error)
                 status, detail = 503, "the service's database does not answer."
-            return render(request, "problem.html", status=status, code=status, detail=detail)
+            return problem_page(request, status, detail)
 
         return handle_or_explain

@@ -1,16 +1,16 @@
 """Figures and states as the pages write them. A figure that was not measured is a dash, never a zero."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 from typing import TypeAlias
 
 from markupsafe import Markup
 
 from normcheck.reports.wording import SEVERITY, element, moved
-from normcheck.schema.results import Run, verdict_of
-from normcheck.schema.service import RunSummary
-from normcheck_api.store.matrix import Cell
+from normcheck.schema.results import Job, Run, verdict_of
+from normcheck.schema.service import JobSummary, RunSummary
+from normcheck_api.store.states import Ended
 
 MISSING = "\N{EN DASH}"
 MEANINGS = {
@@ -28,14 +28,28 @@ MEANINGS = {
     "queued": "It waits for a worker",
     "measured": "It was timed, and not checked",
     "pass": "Every output is within its limit",
+    "suspect": "It passed, but its device then failed a canary",
 }
 # Each format's first bytes, in base64, follow its name.
 _PICTURE = re.compile(r"data:image/(png;base64,iVBORw0KGg|jpeg;base64,/9j/)[A-Za-z0-9+/]*={0,2}")
-RunLike: TypeAlias = Run | RunSummary | Cell
+_HASH = re.compile("[0-9a-f]{40}|[0-9a-f]{64}", re.IGNORECASE)
+RunLike: TypeAlias = Run | RunSummary
 
 
 def status(run: RunLike) -> str:
     return run.outcome or run.state
+
+
+def standing(run: Ended) -> str:
+    """Give a run's outcome, unless that looks good and cannot be trusted."""
+    return "suspect" if run.suspect and run.outcome in ("pass", "measured") else run.outcome
+
+
+def headline(job: Job | JobSummary) -> str:
+    """Give the one word for a job. With one target it is the run's own, and cancelling the rest hides no failure."""
+    if not job.ended or (job.state == "cancelled" and job.verdict != "fail"):
+        return job.state
+    return status(job.runs[0]) if len(job.runs) == 1 else job.verdict or job.state
 
 
 def rank(run: RunLike) -> int:
@@ -51,6 +65,10 @@ def figure(value: float | None) -> str:
         return f"{value:,.0f}"
     digits, exponent = f"{value:.1e}".split("e")
     return f"{digits}e{int(exponent)}"
+
+
+def error(run: Ended) -> str:
+    return "NaN" if run.nonfinite else figure(run.l2_rel)
 
 
 def milliseconds(value: float | None) -> str:
@@ -76,7 +94,30 @@ def change(ratio: float | None) -> str:
 
 def short(commit: str | None) -> str:
     """Shorten a commit's name. A hash is cut as git cuts it. A tag or a build's name stays whole."""
-    return commit[:8] if commit and len(commit) in (32, 40, 64) else commit or ""
+    return commit[:8] if commit and _HASH.fullmatch(commit) else commit or ""
+
+
+def commit_of(run: Ended) -> str:
+    """Name a run's commit or, if it has none, its time."""
+    return short(run.commit) or f"{run.finished_at:%b %d %H:%M}"
+
+
+def shortened(names: Iterable[str], longest: int) -> dict[str, str]:
+    """Cut each name to a length, all in the same way, so that no two read alike. Failing that, the length grows."""
+    whole = {name: name for name in names}
+    long = [name for name in whole if len(name) > longest]
+    cut = next((one for one in _cuts(long, longest) if len(set(one)) == len(long)), long)
+    return whole | dict(zip(long, cut, strict=True))
+
+
+def _cuts(names: list[str], longest: int) -> Iterator[list[str]]:
+    """Give ways to cut these names, the best first: in the middle, or else around where they begin to differ."""
+    shared = next((at for at, letters in enumerate(zip(*names, strict=False)) if len(set(letters)) > 1), 0)
+    start = max(shared - longest // 3, 0)
+    for width in range(longest, max(map(len, names), default=0), 4):
+        for head in (width // 3, 0, width - 2):
+            yield [name if len(name) <= width else f"{name[:head]}…{name[head + 1 - width :]}" for name in names]
+        yield [f"…{name[start : start + width - 2]}…" for name in names]
 
 
 def moment(when: datetime | None) -> Markup:
@@ -93,14 +134,18 @@ def picture(url: str | None) -> str | None:
 
 FILTERS: dict[str, Callable[..., object]] = {
     "change": change,
+    "commit_of": commit_of,
     "duration": duration,
     "element": element,
+    "error": error,
     "figure": figure,
+    "headline": headline,
     "moment": moment,
     "moved": moved,
     "ms": milliseconds,
     "picture": picture,
     "short": short,
+    "standing": standing,
     "status": status,
     "verdict": lambda outcome: verdict_of([outcome]),
     "worst_first": lambda runs: sorted(runs, key=rank),

@@ -30,7 +30,7 @@ class SeriesFilter(_Paged):
 
 
 class PointFilter(_Paged):
-    branch: str | None = Field(default=None, description="Default: all, mixed.")
+    branch: str | None = Field(default=None, description="Default: all, with the shifts of each found apart.")
     limit: int = Field(default=200, ge=1, le=5000)
 
 

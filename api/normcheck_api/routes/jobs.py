@@ -23,6 +23,7 @@ router = APIRouter(tags=["jobs"])
 _NO_SUCH_JOB = problems({404: "There is no such job."})
 _LONGEST_WAIT = 3600
 _MOST_ERRORS = 10
+_FILTERS = ("branch", "commit", "cursor", "label", "limit", "name", "outcome", "project", "state", "target", "verdict")
 _BODY = {
     "required": True,
     "content": {
@@ -83,9 +84,8 @@ def list_jobs(
     limit: Annotated[int, Query(ge=1, le=500)] = 50,
 ) -> JobPage:
     """List the jobs that match, newest first."""
-    known = [*(jobs.JobFilter.model_fields.keys() - {"labels", "projects"}), "project", "label", "cursor", "limit"]
-    for key in request.query_params.keys() - known:
-        raise InputError(f"unknown filter {key!r}: {suggest(key, sorted(known))}")
+    for key in request.query_params.keys() - _FILTERS:
+        raise InputError(f"unknown filter {key!r}: {suggest(key, _FILTERS)}")
     wanted = jobs.JobFilter(
         projects=caller.within(project),
         state=state,
@@ -117,7 +117,7 @@ async def get_job(
 @router.post("/jobs/{job_id}/cancel", responses=_NO_SUCH_JOB)
 def cancel_job(job_id: str, request: Request, service: TheService, caller: TheCaller) -> Job:
     """End the runs that are still open. A running one is killed at its worker's next heartbeat."""
-    service.cancel(job_id, caller)
+    service.cancel(load_job(request, service, job_id), caller)
     return load_job(request, service, job_id)
 
 

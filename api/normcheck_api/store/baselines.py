@@ -12,9 +12,7 @@ from normcheck.schema.spec import Base, Feeding, File, JobSpec
 from normcheck_api.store import commits
 from normcheck_api.store.database import Database
 from normcheck_api.store.jobs import Filing
-from normcheck_api.store.schema import jobs, projects
-
-_USUAL_DEFAULT_BRANCHES = ("main", "master")
+from normcheck_api.store.schema import jobs
 
 
 def resolve(
@@ -100,12 +98,8 @@ def _readings(
     # An experiment can carry the commit that it branched off at. So a commit means its jobs on one branch: the default
     # branch if it ran there, or else the first on which it did.
     of_commit = same_model & commits.is_commit(baseline)
-    seen = select(jobs.c.branch, projects.c.default_branch).join_from(jobs, projects, projects.c.name == jobs.c.project)
-    found = connection.execute(seen.where(of_commit, ~jobs.c.dirty).order_by(jobs.c.commit_order)).all()
-    on_default = [one for one in found if one.branch in _default_branches(one.default_branch)]
-    for first in (on_default or found)[:1]:
-        yield of_commit & commits.is_on_branch(first.branch)
-
-
-def _default_branches(named: str | None) -> tuple[str, ...]:
-    return (named,) if named else _USUAL_DEFAULT_BRANCHES
+    seen = select(jobs.c.branch, jobs.c.project).where(of_commit, ~jobs.c.dirty).order_by(jobs.c.commit_order)
+    if found := connection.execute(seen).all():
+        default = commits.default_branch(connection, found[0].project)
+        on_default = any(one.branch == default for one in found)
+        yield of_commit & commits.is_on_branch(default if on_default else found[0].branch)

@@ -12,13 +12,18 @@ import re
 import time
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, and_, exists, func, select, update
+from sqlalchemy import ColumnElement, Connection, and_, case, exists, func, or_, select, update
 
 from normcheck.schema.service import Checkout
-from normcheck_api.store.schema import jobs, runs
+from normcheck_api.store.database import wait_for_lock
+from normcheck_api.store.schema import jobs, projects, runs
 
 PLACE = (jobs.c.commit_order, jobs.c.committed_at)
 NEWEST_FIRST = tuple(column.desc() for column in (*PLACE, jobs.c.number))
+# Stands for the jobs that have no branch, and those with uncommitted changes, which only started from one.
+NO_BRANCH = "(none)"
+BRANCH = case((jobs.c.dirty, NO_BRANCH), else_=func.coalesce(jobs.c.branch, NO_BRANCH)).label("branch")
+_USUAL_DEFAULT_BRANCHES = ("main", "master", "trunk", "develop")
 _SHORTEST_COMMIT = 7
 _CLOCK_SKEW_SECONDS = 60
 _its_run = runs.alias("its_run")
@@ -27,9 +32,9 @@ IS_TRUSTED = ~exists().where(_its_run.c.job_id == jobs.c.id, _its_run.c.suspect)
 
 
 class Place(NamedTuple):
-    """Where a job stands among its branch's commits. With no `commit_order`, it goes last."""
+    """Where a job stands among its branch's commits. A new job with a `commit_order` below 0 goes last."""
 
-    commit_order: int | None = None
+    commit_order: int = -1
     committed_at: float = 0
 
 
@@ -43,9 +48,37 @@ def is_commit(text: str) -> ColumnElement[bool]:
     return jobs.c.commit.in_([text, *shorter]) | longer
 
 
-def is_on_branch(branch: str | None) -> ColumnElement[bool]:
+def is_on_branch(branch: ColumnElement[str] | str | None) -> ColumnElement[bool]:
     """Give the condition that a job stands for a branch. One with uncommitted changes only started from it."""
     return and_(jobs.c.branch == branch, ~jobs.c.dirty)
+
+
+def stands_for(branch: str) -> ColumnElement[bool]:
+    """Give the condition that a job's `BRANCH` is this one."""
+    if branch == NO_BRANCH:
+        return or_(jobs.c.branch.is_(None), jobs.c.branch == NO_BRANCH, jobs.c.dirty)
+    return is_on_branch(branch)
+
+
+def is_at(place: Place) -> ColumnElement[bool]:
+    return and_(jobs.c.commit_order == place.commit_order, jobs.c.committed_at == place.committed_at)
+
+
+def is_up_to(commit_order: ColumnElement[int] | int, committed_at: ColumnElement[float] | float) -> ColumnElement[bool]:
+    """Give the condition that a job is at this place or before it."""
+    is_before = jobs.c.commit_order < commit_order
+    return and_(jobs.c.commit_order <= commit_order, is_before | (jobs.c.committed_at <= committed_at))
+
+
+def default_branch(connection: Connection, project: str) -> str:
+    """Give the branch that a client has named as the default, or else a usual one that has jobs, or else the first."""
+    if named := connection.scalar(select(projects.c.default_branch).where(projects.c.name == project)):
+        return str(named)
+    own = jobs.c.project == project
+    for usual in _USUAL_DEFAULT_BRANCHES:
+        if connection.scalar(select(exists().where(own, is_on_branch(usual)))):
+            return usual
+    return connection.scalar(select(BRANCH).where(own).order_by(jobs.c.number).limit(1)) or NO_BRANCH
 
 
 def place_of_job(connection: Connection, job_id: str) -> Place:
@@ -54,7 +87,11 @@ def place_of_job(connection: Connection, job_id: str) -> Place:
 
 def place_of_commit(connection: Connection, project: str, branch: str | None, commit: str, checkout: Checkout) -> Place:
     on_branch = and_(jobs.c.project == project, is_on_branch(branch))
-    known = connection.execute(select(*PLACE).where(on_branch, is_commit(commit)).distinct()).all()
+    seen = select(*PLACE).where(on_branch, is_commit(commit)).distinct()
+    if not (known := connection.execute(seen).all()):
+        # CI sends a commit's jobs all at once, and each would give it a place of its own.
+        wait_for_lock(connection, f"commit {project} {branch} {commit.lower()[:_SHORTEST_COMMIT]}")
+        known = connection.execute(seen).all()
     if known:
         return min(Place(*row) for row in known)
     made = checkout.committed_at or 0
@@ -65,7 +102,7 @@ def place_of_commit(connection: Connection, project: str, branch: str | None, co
     on_branch &= func.lower(func.coalesce(jobs.c.repository, "")) == func.lower(checkout.repository or "")
     later = connection.scalar(select(func.min(jobs.c.commit_order)).where(on_branch, jobs.c.committed_at > made))
     if later is None:
-        return Place(None, made)
+        return Place(committed_at=made)
     is_shared = exists().where(on_branch, jobs.c.commit_order == later, jobs.c.committed_at <= made)
     return Place(later if connection.scalar(select(is_shared)) else later - 1, made)
 

@@ -1,6 +1,7 @@
 """Connections, transactions, the clock and migration, for Postgres and SQLite alike."""
 
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from datetime import datetime
@@ -134,7 +135,8 @@ class Database:
             with self.read() as connection:
                 connection.execute(_END_STALLED, {"seconds": IDLE_SECONDS})
 
-    def migrate(self) -> None:
+    def migrate(self, then: Callable[[Connection], None] = lambda connection: None) -> None:
+        """Bring the tables up to date. `then` runs in the same transaction, to fill those that others imply."""
         with as_file(files("normcheck_migrations")) as folder, self.write() as connection:
             allow_long_pauses(connection)
             if not self._sqlite:
@@ -147,6 +149,7 @@ class Database:
                 command.upgrade(config, "head")
             except CommandError as error:
                 raise InputError(f"the database belongs to a newer normcheck or another program: {error}") from None
+            then(connection)
 
     def close(self) -> None:
         self.engine.dispose()
@@ -166,6 +169,12 @@ def try_lock(connection: Connection, kind: int, number: int = 0) -> bool:
     if connection.dialect.name == "sqlite":
         return True
     return bool(connection.scalar(select(func.pg_try_advisory_xact_lock(kind, number % 2**31))))
+
+
+def wait_for_lock(connection: Connection, name: str) -> None:
+    """Take a lock of this kind by a name, and wait for it if need be."""
+    if connection.dialect.name != "sqlite":
+        connection.execute(select(func.pg_advisory_xact_lock(zlib.crc32(name.encode()))))
 
 
 def upsert(connection: Connection, table: Table) -> sqlite.Insert | postgresql.Insert:

@@ -1,8 +1,9 @@
 """Storing jobs, within each token's quota, and reading them back."""
 
+import hashlib
+import json
 import time
 import uuid
-import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 from pydantic import BaseModel
-from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, bindparam, exists, func, insert, select
+from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, bindparam, exists, false, func, insert, select
 from sqlalchemy.exc import IntegrityError
 
 from normcheck.reports.csv import METRIC_COLUMNS, RUN_COLUMNS, metric_cells
@@ -22,7 +23,7 @@ from normcheck.schema.service import Checkout, JobPage, JobSummary, RunSummary
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
 from normcheck_api.store import commits, grants, metrics, places, projects, queue
-from normcheck_api.store.database import Database, clock
+from normcheck_api.store.database import Database, clock, wait_for_lock
 from normcheck_api.store.schema import (
     attempts,
     dataset_runs,
@@ -51,6 +52,19 @@ _MAKER = (
     .where(expectations.c.job_id == bindparam("job"), expectations.c.state == "running")
 )
 _BATCH = 2000
+_TRIED = (
+    "checks",
+    "outputs",
+    "inputs",
+    "shapes",
+    "sweep",
+    "ranges",
+    "seed",
+    "dataset",
+    "generate",
+    "prompt",
+    "prompts",
+)
 _sibling = runs.alias("sibling")
 _IS_FIRST_WITH_ITS_OUTCOME = ~exists().where(
     _sibling.c.job_id == runs.c.job_id, _sibling.c.outcome == runs.c.outcome, _sibling.c.number < runs.c.number
@@ -89,6 +103,10 @@ class JobFilter(BaseModel):
     target: str | None = None
     outcome: Outcome | None = None
     labels: list[tuple[str, str]] = []
+    # A job must have one of each list that is given.
+    names: list[str] | None = None
+    branches: list[str] | None = None
+    commits: list[str] | None = None
 
 
 class QueueFullError(Exception):
@@ -107,9 +125,8 @@ class Quota:
         moment = time.monotonic()
         if moment < self._roomy_until.get(token_id, 0):
             return
-        if connection.dialect.name != "sqlite":
-            # One at a time until the commit, or all would see the same last free place. SQLite has one writer anyway.
-            connection.execute(select(func.pg_advisory_xact_lock(zlib.crc32(f"quota {token_id}".encode()))))
+        # One at a time until the commit, or all would see the same last free place.
+        wait_for_lock(connection, f"quota {token_id}")
         waiting = select(func.count()).where(jobs.c.state == "queued", jobs.c.token_id == token_id)
         room = self._most - connection.execute(waiting).scalar_one()
         if room <= 0:
@@ -150,7 +167,8 @@ def create(
         "commit": spec.commit,
         "model_sha256": spec.model.sha256,
         "reference": str(reference) if reference else None,
-        "spec": spec.model_dump(mode="json"),
+        "spec": (document := spec.model_dump(mode="json")),
+        "question": _question(document),
         "queue_timeout": queue_timeout,
         "idempotency_key": idempotency_key,
         "token_id": token_id,
@@ -161,9 +179,8 @@ def create(
         with database.write() as connection:
             admit(connection)
             place = _place(connection, spec, filing)
-            stored = job | {"commit_order": place.commit_order or 0, "committed_at": place.committed_at}
-            moment = connection.execute(_insert_job(connection.dialect.name), stored).scalar_one()
-            if place.commit_order is None:
+            moment = connection.execute(_insert_job(connection.dialect.name), job | place._asdict()).scalar_one()
+            if place.commit_order < 0:
                 commits.put_last(connection, str(job["id"]))
             _file(connection, spec, filing, token_id)
             if labels:
@@ -185,6 +202,15 @@ def create(
         raise
     # Reading it back would cost as much as storing it.
     return Job.model_validate({**job, "spec": spec, "labels": spec.labels, "created_at": moment, "runs": rows})
+
+
+def _question(spec: dict[str, Any]) -> str:
+    """Give a digest of what a job tries. Other limits or expected outputs only correct the same question.
+
+    Empty options are left out, so that a new one does not change the stored digests.
+    """
+    tried = json.dumps({key: spec[key] for key in _TRIED if spec[key]}, sort_keys=True)
+    return hashlib.sha256(tried.encode()).hexdigest()[:16]
 
 
 def _place(connection: Connection, spec: JobSpec, filing: Filing) -> commits.Place:
@@ -256,6 +282,12 @@ def get(database: Database, job_id: str, within: Collection[str] | None = None) 
     return Job.model_validate({**row, "labels": row["spec"]["labels"], "runs": its_runs})
 
 
+def specs(database: Database, job_ids: Collection[str]) -> dict[str, JobSpec]:
+    with database.read() as connection:
+        rows = connection.execute(select(jobs.c.id, jobs.c.spec).where(jobs.c.id.in_(job_ids)))
+        return {job_id: JobSpec.model_validate(spec) for job_id, spec in rows}
+
+
 def page(database: Database, wanted: JobFilter, before: int | None, limit: int) -> JobPage:
     """List a page of jobs, newest first. Paging by row number, not by offset, keeps its place while jobs arrive."""
     of_job, of_run = _conditions(wanted)
@@ -282,6 +314,14 @@ def page(database: Database, wanted: JobFilter, before: int | None, limit: int) 
     return JobPage(jobs=summaries, next_cursor=str(rows[limit - 1]["number"]) if len(rows) > limit else None)
 
 
+def newer_page(database: Database, wanted: JobFilter, before: int, limit: int) -> int | None:
+    """Give the cursor of the page before this one, or None if that is the first. `wanted` may ask nothing of runs."""
+    newer = select(jobs.c.number).where(*_conditions(wanted)[0], jobs.c.number >= before).order_by(jobs.c.number)
+    with database.read() as connection:
+        number: int | None = connection.scalar(newer.offset(limit).limit(1))
+    return number
+
+
 def export(database: Database, wanted: JobFilter) -> Iterator[dict[str, Any]]:
     """The runs that match, oldest first. Read in batches, so that a slow reader holds no connection."""
     plain = (name for name in RUN_COLUMNS if name not in ("run_id", "dataset", *METRIC_COLUMNS))
@@ -301,9 +341,13 @@ def export(database: Database, wanted: JobFilter) -> Iterator[dict[str, Any]]:
 
 def _conditions(wanted: JobFilter) -> tuple[list[ColumnElement[bool]], list[ColumnElement[bool]]]:
     """Turn a filter into the conditions on a job, and those on one of its runs."""
-    given = wanted.model_dump(exclude_none=True, exclude={"labels", "projects"})
+    given = wanted.model_dump(exclude_none=True, exclude={"labels", "projects", "names", "branches", "commits"})
     of_job = [jobs.c[name] == value for name, value in given.items() if name in jobs.c]
     of_job += [projects.among(jobs.c.project, wanted.projects), *(has_label(*label) for label in wanted.labels)]
+    of_job += [projects.among(jobs.c.name, wanted.names), projects.among(jobs.c.commit, wanted.commits)]
+    if wanted.branches is not None:
+        without = commits.stands_for(commits.NO_BRANCH) if commits.NO_BRANCH in wanted.branches else false()
+        of_job.append(jobs.c.branch.in_(wanted.branches) | without)
     return of_job, [runs.c[name] == value for name, value in given.items() if name not in jobs.c]
 
 

@@ -59,6 +59,12 @@ def of_jobs(connection: Connection, job_ids: list[str]) -> ByRun:
     return _by_run(connection, _OF_JOBS, job_ids)
 
 
+def first_of(database: Database, run_ids: list[str]) -> dict[str, MetricSummary]:
+    """Give the first metric of each of these runs that has any."""
+    with database.read() as connection:
+        return {run_id: own[0] for run_id, own in of_runs(connection, run_ids).items()}
+
+
 def _by_run(connection: Connection, query: Executable, ids: list[str]) -> ByRun:
     found: ByRun = defaultdict(list)
     for row in connection.execute(query, {"ids": ids}).mappings() if ids else ():

@@ -1,16 +1,17 @@
 """The small questions that only the dashboard asks."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 from sqlalchemy import func, select
 
-from normcheck.schema.results import Comparison, Outcome
+from normcheck.schema.results import State
+from normcheck_api.store import commits, projects, queue
 from normcheck_api.store.database import Database, now
-from normcheck_api.store.schema import OPEN, job_labels, jobs, runs
+from normcheck_api.store.schema import OPEN, has_label, jobs, runs
 
-_RECENT_JOBS = 200
+_RECENT_JOBS, _MOST_OPEN = 200, 2000
 
 
 class RunName(NamedTuple):
@@ -20,27 +21,29 @@ class RunName(NamedTuple):
     started_at: datetime | None
 
 
-class PairedRun(NamedTuple):
-    run_id: str
+class Origin(NamedTuple):
+    id: str
+    name: str
+    branch: str | None
+    commit: str | None
+    dirty: bool
+
+
+class OpenRun(NamedTuple):
     name: str
     target: str
-    outcome: Outcome
-    finished_at: datetime
-    comparison: Comparison
-
-
-class Choices(NamedTuple):
-    branches: list[str]
-    labels: list[str]
+    id: str
+    state: State
 
 
 def activity(database: Database) -> str:
-    """Give a text that changes whenever a run is made, starts or ends, and once a minute for all else."""
+    """Give a text that changes when a run is made, starts, ends or turns suspect, and once a minute for all else."""
     still_open = select(runs.c.state, func.count(), func.sum(runs.c.number)).group_by(runs.c.state)
     with database.read() as connection:
         totals = connection.execute(still_open.where(runs.c.state.in_(OPEN))).all()
         newest = connection.scalar(select(func.max(runs.c.number)))
-        return f"{newest} {sorted(map(tuple, totals))} {now(connection):%F %R}"
+        suspects = connection.scalar(select(func.count()).where(runs.c.suspect))
+        return f"{newest} {suspects} {sorted(map(tuple, totals))} {now(connection):%F %R}"
 
 
 def run_names(database: Database, run_ids: Collection[str]) -> dict[str, RunName]:
@@ -49,29 +52,50 @@ def run_names(database: Database, run_ids: Collection[str]) -> dict[str, RunName
         return {row.id: RunName(*row[1:]) for row in connection.execute(query.where(runs.c.id.in_(run_ids)))}
 
 
-def paired_runs(database: Database, project: str, limit: int) -> list[PairedRun]:
+def paired_runs(database: Database, project: str, limit: int) -> Sequence[str]:
     """List the runs that were paired comparisons, newest first."""
-    columns = (runs.c.id, jobs.c.name, runs.c.target, runs.c.outcome, runs.c.finished_at, runs.c.result["comparison"])
-    paired = select(runs.c.number).join(jobs).where(runs.c.ratio.is_not(None), jobs.c.project == project)
-    newest = paired.order_by(runs.c.number.desc()).limit(limit)
+    paired = select(runs.c.id).join_from(runs, jobs).where(runs.c.ratio.is_not(None))
+    newest = paired.where(jobs.c.project == project).order_by(runs.c.number.desc()).limit(limit)
     with database.read() as connection:
-        numbers = connection.scalars(newest).all()
-        query = select(*columns).join(jobs).where(runs.c.number.in_(numbers)).order_by(runs.c.number.desc())
-        return [
-            PairedRun(run_id, name, target, outcome, finished_at, Comparison.model_validate(comparison))
-            for run_id, name, target, outcome, finished_at, comparison in connection.execute(query)
-            if comparison
-        ]
+        return connection.scalars(newest).all()
 
 
-def choices(database: Database, project: str) -> Choices:
-    """The branches and labels of a project's recent jobs, for a filter to suggest."""
-    own = select(jobs.c.id, jobs.c.branch).where(jobs.c.project == project)
-    recent = own.order_by(jobs.c.number.desc()).limit(_RECENT_JOBS).subquery()
-    query = select(recent.c.branch, job_labels.c.key, job_labels.c.value).distinct()
+def origins(database: Database, job_ids: Collection[str], within: Collection[str] | None) -> dict[str, Origin]:
+    """Say where these jobs came from, if they are `within` these projects."""
+    query = select(*(jobs.c[name] for name in Origin._fields)).where(projects.among(jobs.c.project, within))
     with database.read() as connection:
-        rows = connection.execute(query.outerjoin_from(recent, job_labels, job_labels.c.job_id == recent.c.id)).all()
-    return Choices(
-        sorted({branch for branch, _, _ in rows if branch}),
-        sorted({f"{key}={value}" for _, key, value in rows if key}),
-    )
+        return {row.id: Origin(*row) for row in connection.execute(query.where(jobs.c.id.in_(job_ids)))}
+
+
+def default_branch(database: Database, project: str) -> str:
+    with database.read() as connection:
+        return commits.default_branch(connection, project)
+
+
+def branches_of(database: Database, project: str, name: str) -> list[str]:
+    """List the branches of a model's recent jobs, the newest first."""
+    own = select(commits.BRANCH).where(jobs.c.project == project, jobs.c.name == name)
+    with database.read() as connection:
+        return list(dict.fromkeys(connection.scalars(own.order_by(jobs.c.number.desc()).limit(_RECENT_JOBS))))
+
+
+def place_of(database: Database, job_id: str) -> commits.Place:
+    with database.read() as connection:
+        return commits.place_of_job(connection, job_id)
+
+
+def open_runs(database: Database, project: str, branch: str, labels: Sequence[tuple[str, str]]) -> list[OpenRun]:
+    """List the runs that have not ended on a branch, the running ones first."""
+    wanted = [jobs.c.project == project, commits.stands_for(branch), *(has_label(*label) for label in labels)]
+    # Not a join, for which Postgres may choose to read every job.
+    name = select(jobs.c.name).where(jobs.c.id == runs.c.job_id, *wanted).scalar_subquery()
+    query = select(name, runs.c.target, runs.c.id, runs.c.state).where(runs.c.state.in_(OPEN), name.is_not(None))
+    with database.read() as connection:
+        return list(map(OpenRun._make, connection.execute(query.order_by(runs.c.state.desc()).limit(_MOST_OPEN))))
+
+
+def queued_needs(database: Database) -> list[tuple[str, frozenset[str]]]:
+    """List what the queued runs ask of a worker, each set once for each target."""
+    query = select(runs.c.target, runs.c.needs).where(runs.c.state == "queued").distinct()
+    with database.read() as connection:
+        return [(target, queue.decode(needs)) for target, needs in connection.execute(query)]

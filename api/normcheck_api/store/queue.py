@@ -5,7 +5,7 @@
    same.
 2. A woken worker claims the next run that it can do. That starts a lease and raises the attempt number, which heartbeat
    and finish must name. The next heartbeat reports a cancel.
-3. One transaction stores the result, its point in the history and its cell of the matrix, and ends the job if that was
+3. One transaction stores the result, its point in the history and its state, and ends the job if that was
    its last run. A run that failed for the lab's reasons may be queued again instead: see `faults.py`.
 4. Every second, the reconciler requeues runs whose lease has ended, and ends those that no worker offered in time.
 
@@ -36,7 +36,7 @@ from sqlalchemy import (
 
 from normcheck.schema.fleet import Claim, Lease, WorkerOffer, can_serve, in_words
 from normcheck.schema.results import RunResult, verdict_of
-from normcheck_api.store import matrix, metrics, series, totals
+from normcheck_api.store import metrics, series, states, totals
 from normcheck_api.store.database import Database, now, try_lock
 from normcheck_api.store.schema import LATENCIES, NORMS, OPEN, SPEEDS, attempts, comparisons, expectations, jobs, runs
 from normcheck_api.store.turns import PLACING, Order
@@ -364,6 +364,7 @@ def _end(connection: Connection, run: Row[Any], result: RunResult, ending: str) 
         queue_deadline=None,
         result=result.model_dump(mode="json"),
         ratio=result.comparison.ratio if result.comparison else None,
+        nonfinite=result.fails_on_nan,
         **result.worst_norms().model_dump(),
         **(latency.model_dump(include=set(LATENCIES)) if latency else {}),
         **(generation.model_dump(include=set(SPEEDS)) if generation else {}),
@@ -378,7 +379,8 @@ def _end(connection: Connection, run: Row[Any], result: RunResult, ending: str) 
         connection.execute(insert(comparisons), [row | {"position": n} for n, row in enumerate(rows)])
     metrics.record(connection, run.id, result)
     series.record(connection, run.id, result)
-    matrix.record(connection, runs.c.id == run.id)
+    if ending != "cancelled":
+        states.record(connection, run.id)
     seconds = max(0, (moment - run.started_at).total_seconds()) if ending == "finished" else None
     totals.count_run(connection, run.target, result.outcome or "error", seconds)
 
@@ -387,9 +389,9 @@ def _settle_job(connection: Connection, job_id: str) -> None:
     # Of two runs that end at once, the second to get this lock sees the first one's result.
     connection.execute(_LOCK_JOB, {"job": job_id})
     found = connection.execute(_OUTCOMES, {"job": job_id}).all()
-    states = {run.state for run in found}
-    if states.isdisjoint(OPEN):
-        state = "cancelled" if "cancelled" in states else "finished"
+    seen = {run.state for run in found}
+    if seen.isdisjoint(OPEN):
+        state = "cancelled" if "cancelled" in seen else "finished"
         ending = {"state": state, "verdict": verdict_of(run.outcome for run in found), "finished_at": now(connection)}
         connection.execute(_SET_JOB, {"job": job_id, **ending})
         connection.execute(_DROP_EXPECTATION, {"job": job_id})

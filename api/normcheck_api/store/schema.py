@@ -126,6 +126,8 @@ jobs = Table(
     # `store/commits.py` explains these two.
     Column("commit_order", BigInteger, nullable=False, server_default="0"),
     Column("committed_at", Double, nullable=False, server_default="0"),
+    # Equal for jobs that try the same things. `store/jobs.py` says which count.
+    Column("question", Text, nullable=False, server_default=""),
     *(Index(None, column, "number") for column in ("state", "verdict", "name", "branch", "commit", "project")),
     Index(None, "name", "branch", "number"),
     Index(None, "project", "name", "branch", "commit_order"),
@@ -182,6 +184,8 @@ runs = Table(
     Column("result", Searchable),
     # Its job's, so that a claim need not read the jobs of all queued runs.
     Column("project", Text, nullable=False, server_default=DEFAULT_PROJECT),
+    # It failed on a NaN or an infinity, which no norm shows.
+    Column("nonfinite", Boolean, nullable=False, server_default=false()),
     UniqueConstraint("job_id", "target"),
     Index(None, "target", "outcome", "number"),
     Index(None, "outcome", "number"),
@@ -274,8 +278,9 @@ points = Table(
     *(Column(name, Text, nullable=False) for name in ("model", "host", "os")),
     *(Column(name, Text) for name in ("branch", "commit", "runtime", "driver", "reference")),
     Column("commit_order", BigInteger, nullable=False, server_default="0"),
-    Index(None, "series_id", "commit_order", "run_number"),
-    Index(None, "series_id", "branch", "commit_order", "run_number"),
+    Column("committed_at", Double, nullable=False, server_default="0"),
+    Index("points_series_id_place_idx", "series_id", "commit_order", "committed_at", "run_number"),
+    Index("points_series_id_branch_place_idx", "series_id", "branch", "commit_order", "committed_at", "run_number"),
 )
 
 attempts = Table(
@@ -386,13 +391,12 @@ worker_owners = Table(
     Column("since", Moment, nullable=False),
 )
 
-# For the dashboard's matrix. `scope` is a digest of a filter, and `cell` of a model's name and a target.
-latest_runs = Table(
-    "latest_runs",
+# The runs that decide each model's state on each target. `store/states.py` explains it. The keys are digests.
+states = Table(
+    "states",
     metadata,
-    Column("scope", Text, primary_key=True),
-    Column("cell", Text, primary_key=True),
-    Column("run_number", BigInteger, nullable=False),
+    *(Column(name, Text, primary_key=True) for name in ("scope", "model", "target")),
+    *(Column(name, BigInteger) for name in ("judged_run", "newest_run")),
 )
 _paired = runs.c.ratio.is_not(None)
 Index("runs_paired_idx", runs.c.number, postgresql_where=_paired, sqlite_where=_paired)

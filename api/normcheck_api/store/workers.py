@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -35,7 +35,7 @@ from normcheck.schema.fleet import (
     WorkerState,
     can_serve,
 )
-from normcheck_api.store import closer_looks, expectations, queue
+from normcheck_api.store import closer_looks, expectations, queue, states
 from normcheck_api.store.database import Database, now
 from normcheck_api.store.schema import OPEN, runs, workers
 from normcheck_api.store.schema import closer_looks as looks
@@ -45,6 +45,7 @@ logger = logging.getLogger(__name__)
 _LISTED_FOR = timedelta(days=1)
 # A device's drain and its last good canary outlast a stay in the workshop.
 _REMEMBERED_FOR = timedelta(days=30)
+_MOST_DEPARTED = 50
 _FRESH_SECONDS = 0.5
 _HERE = ~workers.c.signed_off
 # Built once: no statement runs more often.
@@ -228,7 +229,22 @@ def list_all(database: Database, worker_id: str | None = None) -> list[Worker]:
     with database.read() as connection:
         moment, busy = now(connection), _running(connection)
         listed = workers.c.id == worker_id if worker_id else workers.c.online_until > moment - _LISTED_FOR
-        rows = connection.execute(select(workers).where(_HERE, listed)).all()
+        return _described(connection.execute(select(workers).where(_HERE, listed)).all(), moment, busy)
+
+
+def departed(database: Database) -> list[tuple[Worker, bool]]:
+    """List the last worker of each device that `list_all` no longer has, with whether it was shut down."""
+    successor = workers.alias()
+    is_last = ~exists().where(successor.c.name == workers.c.name, successor.c.started_at > workers.c.started_at)
+    with database.read() as connection:
+        moment = now(connection)
+        is_gone = workers.c.signed_off | (workers.c.online_until <= moment - _LISTED_FOR)
+        latest = select(workers).where(is_gone, is_last).order_by(workers.c.last_heartbeat.desc())
+        rows = connection.execute(latest.limit(_MOST_DEPARTED)).all()
+    return [(worker, row.signed_off) for row in rows for worker in _described([row], moment, {})]
+
+
+def _described(rows: Sequence[Row[Any]], moment: datetime, busy: dict[str, Row[Any]]) -> list[Worker]:
     found = [
         Worker(
             **row.offer,
@@ -322,10 +338,12 @@ def _flag_runs(connection: Connection, worker: Row[Any]) -> int:
     )
     judged_by_it = runs.c.job_id.in_(select(shared.c.job_id).where(its_expectations, shared.c.state.not_in(OPEN)))
     flag = update(runs).where(~runs.c.suspect, runs.c.state.in_(("running", "finished"))).values(suspect=True)
-    flagged = sum(connection.execute(flag.where(these)).rowcount for these in (its_runs, judged_by_it))
+    flag = flag.returning(runs.c.id)
+    flagged = [run_id for these in (its_runs, judged_by_it) for run_id in connection.scalars(flag.where(these))]
+    states.reconsider(connection, flagged)
     # Without the worker's id, a later failure does not flag the runs that did without it.
     state = case((shared.c.state == "made", "spent"), else_=shared.c.state)
     connection.execute(
         update(shared).where(its_expectations, shared.c.state.not_in(OPEN)).values(state=state, worker_id=None)
     )
-    return flagged
+    return len(flagged)

@@ -1,6 +1,6 @@
 """The lab: its workers, and what waits for them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 from fastapi import APIRouter, Request, Response
 
@@ -16,12 +16,10 @@ router = APIRouter(route_class=PageRoute)
 def fleet_page(request: Request, service: TheService, caller: TheCaller) -> Response:
     fleet = sight.workers_for(service.database, caller, workers.list_all(service.database))
     waiting = {each.target: each for each in sight.backlog_for(caller, totals.backlog(service.database))}
-    serving = Counter(
-        target
-        for worker in fleet
-        if worker.state in ("idle", "busy")
-        for target in {device.target for device in worker.devices}
-    )
+    ready = [worker.capabilities() for worker in fleet if worker.state in ("idle", "busy")]
+    needs: dict[str, list[frozenset[str]]] = defaultdict(list)
+    for target, wanted in overview.queued_needs(service.database):
+        needs[target if caller.projects is None else target.partition(",")[0]].append(wanted)
     known = {device.target for worker in fleet for device in worker.devices}
     targets = sorted(known | waiting.keys(), key=lambda target: (target not in waiting, target))
     return render(
@@ -32,11 +30,12 @@ def fleet_page(request: Request, service: TheService, caller: TheCaller) -> Resp
         runs=overview.run_names(service.database, [worker.run_id for worker in fleet if worker.run_id]),
         targets=targets,
         waiting=waiting,
-        serving={target: serving[_on_its_machine(target)] for target in targets},
+        # A target's queued runs may need more than its device, as a pool. The one that is worst off counts.
+        serving={
+            target: min(
+                sum(wanted <= can for can in ready) for wanted in needs[target] or [frozenset({f"target {target}"})]
+            )
+            for target in targets
+        },
+        departed=workers.departed(service.database),
     )
-
-
-def _on_its_machine(target: str) -> str:
-    """Give a target with only those keys that say where it runs. It is not parsed, as only a worker may know it."""
-    head, *keys = target.split(",")
-    return ",".join([head, *(key for key in keys if key.startswith("board="))])

@@ -1,17 +1,17 @@
-"""A job's pages: the form that submits it, and the job with one run in full (the worst, unless one is asked for)."""
+"""A job, with one run in full: the worst, unless one is asked for."""
 
-from collections import defaultdict
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Iterable
+from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, Header, HTTPException, Request, Response
 
 from normcheck.reports.command import reproduce
-from normcheck.reports.wording import step_standing, whereabouts
-from normcheck.schema.fleet import Device
-from normcheck.schema.options import DATA, LANGUAGE
-from normcheck.schema.results import Job, OutputResult, Run, StepError
-from normcheck.schema.spec import FILE_FLAGS, FLAGS
-from normcheck_api.dashboard import wording
+from normcheck.reports.wording import step_standing, whereabouts, worst_first
+from normcheck.schema.results import Job, Run, StepError
+from normcheck.schema.worst import count_outputs, wrong_outputs
+from normcheck_api.dashboard import outputs, standing, wording
+from normcheck_api.dashboard.pages.submit import offered
 from normcheck_api.dashboard.rendering import PageRoute, render
 from normcheck_api.dashboard.switch import follow
 from normcheck_api.routes import TheCaller, TheService
@@ -23,48 +23,18 @@ from normcheck_api.store.jobs import QueueFullError
 router = APIRouter(route_class=PageRoute)
 # A script calls these, so their errors stay JSON.
 actions = APIRouter()
-_DATA_FILES = ("dataset", "classes", "preprocessor", "tokenizer")
-
-
-class Gauge(NamedTuple):
-    """One limit on an output. `used` is 1 at the limit, and None where that has no meaning."""
-
-    norm: str
-    value: str
-    limit: str
-    used: float | None = None
-
-
-@router.get("/ui/submit")
-def submit_page(request: Request, service: TheService) -> Response:
-    """Show the form for a new job. The browser posts it to `POST /jobs`, as curl would."""
-    offered: dict[str, list[Device]] = defaultdict(list)
-    for worker in workers.list_all(service.database):
-        if worker.state in ("idle", "busy"):
-            for device in worker.devices:
-                offered[device.target].append(device)
-    shown = [flag for flag in FLAGS.values() if flag.page]
-    of_data = [flag for flag in shown if flag.group == DATA or flag.key in _DATA_FILES]
-    of_data += [flag for flag in shown if flag.place[0] == "image"]
-    of_language = [flag for flag in shown if flag.group == LANGUAGE or flag.key == "prompts"]
-    sections = {
-        "A language model": of_language,
-        "A data set, and how pictures are prepared": of_data,
-        "Inputs, limits and labels": [flag for flag in shown if flag not in of_data + of_language],
-    }
-    return render(request, "submit.html", offered=dict(sorted(offered.items())), sections=sections, files=FILE_FLAGS)
 
 
 @router.get("/ui/jobs/{job_id}")
 def job_page(job_id: str, request: Request, service: TheService) -> Response:
     job = load_job(request, service, job_id)
     follow(request, job)
-    return _render(request, job, min(job.runs, key=wording.rank), whole_job=True)
+    return _render(request, service, job, worst_first([job])[0][1], whole_job=True)
 
 
 @router.get("/ui/runs/{run_id}")
 def run_page(run_id: str, request: Request, service: TheService) -> Response:
-    return _render(request, *load_run(request, service, run_id), whole_job=False)
+    return _render(request, service, *load_run(request, service, run_id), whole_job=False)
 
 
 def load_run(request: Request, service: Service, run_id: str) -> tuple[Job, Run]:
@@ -76,33 +46,51 @@ def load_run(request: Request, service: Service, run_id: str) -> tuple[Job, Run]
     return with_links(request, job), next(run for run in job.runs if run.id == run_id)
 
 
+def bases_of(request: Request, service: Service, shown: Iterable[Job]) -> dict[str, overview.Origin]:
+    """Give the jobs that these jobs' baselines led to, by their ids."""
+    ids = [job.spec.base.job for job in shown if job.spec.base and job.spec.base.job]
+    return overview.origins(service.database, ids, request.state.caller.projects) if ids else {}
+
+
 @actions.post("/ui/jobs/{job_id}/rerun", status_code=202)
-def rerun_job(job_id: str, request: Request, service: TheService, caller: TheCaller) -> dict[str, str]:
+def rerun_job(
+    job_id: str,
+    request: Request,
+    service: TheService,
+    caller: TheCaller,
+    idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
+) -> dict[str, str]:
     """Submit a job again. The browser could post the spec itself, but JavaScript would round a large seed."""
     try:
-        return {"id": service.rerun(load_job(request, service, job_id), caller).id}
+        return {"id": service.rerun(load_job(request, service, job_id), caller, idempotency_key).id}
+    except jobs.KeyReusedError as error:
+        raise HTTPException(409, str(error)) from None
     except QueueFullError as error:
         raise HTTPException(429, str(error)) from None
 
 
-def _render(request: Request, job: Job, run: Run, *, whole_job: bool) -> Response:
-    outputs = [(check.name, output) for check in run.checks for output in check.outputs]
-    # One comparison for each output: the first that fails, or else the first.
-    outputs.sort(key=lambda pair: pair[1].passed is not False)
-    worst: dict[str, tuple[str, OutputResult]] = {}
-    for check, output in outputs:
-        if output.worst or output.histogram:
-            worst.setdefault(output.name, (check, output))
+def _render(request: Request, service: Service, job: Job, run: Run, *, whole_job: bool) -> Response:
+    with service.database.snapshot() as database:
+        around = standing.surroundings(database, job, run)
+        fleet = workers.list_all(database) if run.outcome == "unavailable" else []
+    in_order = [each for _, each in worst_first([job])]
     return render(
         request,
         "job.html",
         job=job,
         run=run,
+        runs=in_order,
         whole_job=whole_job,
-        worst_outputs=list(worst.values()),
+        counts=Counter(map(wording.status, in_order)),
+        branch=standing.branch_of(job),
+        around=around,
+        on_offer=[target for target, offer in offered(fleet).items() if not offer.absence],
+        wrong=wrong_outputs(run.checks),
+        output_count=count_outputs(run.checks),
+        outputs=outputs,
+        bases=bases_of(request, service, [job]),
         steps=_steps(job, run),
         whereabouts=whereabouts,
-        gauges=_gauges,
         command=reproduce(job, run),
     )
 
@@ -119,26 +107,3 @@ def _steps(job: Job, run: Run) -> list[tuple[StepError, str]]:
         (StepError(name=name), "at fault" if name == at_fault else "" if number else "the truth")
         for number, name in enumerate(names)
     ]
-
-
-def _gauges(output: OutputResult) -> list[Gauge]:
-    limits, found = output.limits, []
-
-    def at_most(norm: str, value: float | None, limit: float) -> Gauge:
-        used = value / limit if value is not None and limit else None
-        return Gauge(norm, wording.figure(value), f"limit {wording.figure(limit)}", used)
-
-    if output.floors is not None and "floors" in limits:
-        return [at_most("floors", output.floors, limits["floors"])]
-    found += [at_most(norm, getattr(output, norm), limits[norm]) for norm in ("l1", "linf", "l2_rel") if norm in limits]
-    if "rel_max" in limits and output.max_expected is not None:
-        found.append(at_most("linf", output.linf, limits["rel_max"] * output.max_expected))
-    if "cosine" in limits:
-        cosine = wording.MISSING if output.cosine is None else f"{output.cosine:.7g}"
-        found.append(Gauge("cosine", cosine, f"at least {limits['cosine']:g}"))
-    if "top_k" in limits or "agreement" in limits:
-        agreement, least = wording.figure(output.top_k_agreement), limits.get("agreement", 1)
-        found.append(Gauge(f"top-{limits.get('top_k', 1):g}", agreement, f"at least {least:g}"))
-    if "rtol" in limits or "atol" in limits:
-        found.append(Gauge("each error", "", f"limit {limits.get('atol', 0):g} + {limits.get('rtol', 0):g}·|expected|"))
-    return found

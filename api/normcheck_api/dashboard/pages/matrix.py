@@ -1,110 +1,127 @@
-"""The front page, and the list of jobs."""
+"""The front page: the state of each model on each target."""
 
 import html
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Annotated, Literal, get_args
+from functools import cached_property, lru_cache
+from typing import Annotated
 
-from fastapi import APIRouter, Query, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from markupsafe import Markup
 
 from normcheck.reports.metrics import amount
 from normcheck.reports.wording import SEVERITY
-from normcheck.schema.codecs import split_label
-from normcheck.schema.results import State, Verdict, verdict_of
+from normcheck.schema.results import Verdict, verdict_of
 from normcheck_api.dashboard import wording
+from normcheck_api.dashboard.filters import Filters, Form, containing
 from normcheck_api.dashboard.rendering import PageRoute, render, unless_unchanged
-from normcheck_api.dashboard.switch import TheProject
 from normcheck_api.routes import TheService
-from normcheck_api.store import jobs, matrix, overview
-from normcheck_api.store.matrix import Cell
+from normcheck_api.store import jobs, metrics, overview, states
+from normcheck_api.store.commits import NO_BRANCH, Place
+from normcheck_api.store.database import Database
+from normcheck_api.store.overview import OpenRun
+from normcheck_api.store.states import Ended, State
 
 router = APIRouter(route_class=PageRoute)
 _MOST_MODELS, _MOST_TARGETS = 300, 40
-Labels = Annotated[list[str], Query(default_factory=list, max_length=20)]
+_FORM = Form("Matrix", model_key="model", menus={"show": ("Show", {"": "all models", "problems": "problems only"})})
 
 
 @dataclass
 class Row:
-    """One model. By target: what its cell shows, and the run that will replace that."""
+    """One model. By target: its state, the first metric of that, and the run that is still to come."""
 
-    shown: dict[str, Cell] = field(default_factory=dict)
-    coming: dict[str, Cell] = field(default_factory=dict)
+    states: dict[str, State] = field(default_factory=dict)
+    metrics: dict[str, str] = field(default_factory=dict)
+    coming: dict[str, OpenRun] = field(default_factory=dict)
+
+    @cached_property
+    def statuses(self) -> dict[str, str]:
+        ended = {target: wording.standing(state.shown) for target, state in self.states.items()}
+        return {target: run.state for target, run in self.coming.items()} | ended
+
+    @cached_property
+    def head(self) -> Ended | None:
+        """A run of the model's newest commit."""
+        return max((state.newest for state in self.states.values()), default=None)
 
     @property
-    def verdict(self) -> Verdict:
-        return verdict_of(cell.outcome or "pass" for cell in self.shown.values())
+    def rank(self) -> int:
+        """Give 0 if it fails, 1 if the newest run on some target left the question open, and else 2."""
+        ended = (wording.standing(run) for state in self.states.values() for run in (state.shown, state.newest))
+        return {"fail": 0, "inconclusive": 1}.get(verdict_of(["pass", *ended]), 2)
 
     def cells(self, targets: list[str]) -> Markup:
-        """Write the row's cells as HTML.
-
-        A template is too slow for thousands of cells. Only the target and a metric's name are users' text.
-        """
-        return Markup("".join([_cell(each, self.shown.get(each), self.coming.get(each)) for each in targets]))
+        """Write the row's cells as HTML. A template is too slow for thousands of cells."""
+        parts = ((each, self.states.get(each), self.metrics.get(each), self.coming.get(each)) for each in targets)
+        return Markup("".join([_cell(*part, self.head) for part in parts]))
 
 
-@lru_cache(_MOST_MODELS * _MOST_TARGETS)
-def _cell(target: str, cell: Cell | None, coming: Cell | None) -> str:
-    """Write one cell as HTML. It is cached, since few cells change between two polls."""
-    content = '<span class="cell none">not run</span>'
-    if cell:
-        status, figures = wording.status(cell), "not measured"
-        if metric := cell.metric:
-            figures = (
-                f"{wording.milliseconds(cell.p50_ms)} · {html.escape(metric.name[:12])} {amount(metric, metric.value)}"
-            )
-        elif cell.p50_ms is not None or cell.l2_rel is not None:
-            figures = f"{wording.milliseconds(cell.p50_ms)} · err {wording.figure(cell.l2_rel)}"
-        aside = "<i>suspect</i>" if cell.suspect else f"<i>{coming.state}</i>" if coming and cell.outcome else ""
-        icon = f'<svg class="icon i-{status}" aria-hidden="true"><use href="#i-{status}"/></svg>'
-        content = f'<a class="cell is-{status}" href="/ui/runs/{cell.run_id}"><b>{icon}{status}{aside}</b>{figures}</a>'
-    return f'<td data-target="{html.escape(target)}">{content}</td>'
+@dataclass
+class Matrix:
+    """The rows that fit on the page, the worst first, and the totals of all."""
+
+    branch: str
+    every_row: Mapping[str, Row]
+    only_problems: bool
+
+    @cached_property
+    def names(self) -> list[str]:
+        ranked = sorted((row.rank, name.casefold(), name) for name, row in self.every_row.items())
+        return [name for rank, _, name in ranked if rank < 2 or not self.only_problems]
+
+    @cached_property
+    def rows(self) -> dict[str, Row]:
+        return {name: self.every_row[name] for name in self.names[:_MOST_MODELS]}
+
+    @cached_property
+    def every_target(self) -> list[str]:
+        """List the targets that have failures first, and then those with the most models."""
+        cells = [cell for row in self.every_row.values() for cell in row.statuses.items()]
+        failing = {target for target, status in set(cells) if verdict_of([status]) == "fail"}
+        counts = Counter(target for target, _ in cells)
+        return sorted(counts, key=lambda target: (target not in failing, -counts[target]))
+
+    @cached_property
+    def targets(self) -> list[str]:
+        return sorted(self.every_target[:_MOST_TARGETS])
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        found = Counter(status for row in self.every_row.values() for status in row.statuses.values())
+        return {status: found[status] for status in (*SEVERITY, "suspect") if found[status]}
+
+    @cached_property
+    def verdicts(self) -> Counter[Verdict]:
+        found: Counter[Verdict] = Counter()
+        for status in self.counts.keys() - {"queued", "running"}:
+            found[verdict_of([status])] += self.counts[status]
+        return found
 
 
 @router.get("/")
-def matrix_page(
-    request: Request,
-    service: TheService,
-    project: TheProject,
-    label: Labels,
-    branch: str = "",
-    model: str = "",
-    show: Literal["", "problems"] = "",
-) -> Response:
+def matrix_page(request: Request, service: TheService, filters: Annotated[Filters, Depends(_FORM)]) -> Response:
     tag = unless_unchanged(request, service)
-    label = [text for text in label if text]
-    wanted = jobs.JobFilter(projects=[project], branch=branch or None, labels=[split_label(text) for text in label])
+    (branch, place), only_problems = filters.one_branch(), bool(filters.chosen("show"))
+    wanted, is_default = filters.of_jobs(), branch == filters.default_branch
     with service.database.snapshot() as database:
-        rows = _rows(matrix.cells(database, wanted.branch, wanted.labels, project), model)
-        choices = overview.choices(database, project)
+        rows = _rows(database, filters, branch, place)
+        # A model that only ever came with no branch has no other place to be seen in.
+        loose = _rows(database, filters, NO_BRANCH, None) if is_default and branch != NO_BRANCH and not place else {}
         running, queued, recent = (
             jobs.page(database, wanted.model_copy(update={"state": state}), None, 10)
             for state in ("running", "queued", None)
         )
-    cells = [cell for row in rows.values() for cell in row.shown.values()]
-    counts = Counter(map(wording.status, cells))
-    verdicts: Counter[Verdict] = Counter()
-    for status in counts.keys() - {"queued", "running"}:
-        verdicts[verdict_of([status])] += counts[status]
-    targets = Counter(cell.target for cell in cells)
-    order = {"fail": 0, "inconclusive": 1}
-    ranked = sorted((order.get(row.verdict, 2), name.casefold(), name) for name, row in rows.items())
-    names = [name for rank, _, name in ranked if rank < 2 or not show]
+    if filters.typed["branch"] or place:
+        request.state.switch.branch = branch
     return render(
         request,
         "matrix.html",
         tag=tag,
-        filters={"branch": branch, "label": label, "model": model, "show": show},
-        choices=choices,
-        rows={name: rows[name] for name in names[:_MOST_MODELS]},
-        more_models=max(0, len(names) - _MOST_MODELS),
-        targets=sorted(target for target, _ in targets.most_common(_MOST_TARGETS)),
-        more_targets=max(0, len(targets) - _MOST_TARGETS),
-        model_count=len(rows),
-        counts={status: counts[status] for status in SEVERITY if counts[status]},
-        verdicts=verdicts,
-        not_run=len(rows) * len(targets) - len(cells),
+        matrix=Matrix(branch, rows, only_problems),
+        loose=Matrix(NO_BRANCH, {name: row for name, row in loose.items() if name not in rows}, only_problems),
+        head=max(filter(None, (row.head for row in rows.values())), default=None),
         in_progress=sum(len(row.coming) for row in rows.values()),
         open_jobs=list({job.id: job for job in running.jobs + queued.jobs}.values()),
         more_open=bool(running.next_cursor or queued.next_cursor),
@@ -112,43 +129,40 @@ def matrix_page(
     )
 
 
-@router.get("/ui/jobs")
-def jobs_page(
-    request: Request,
-    service: TheService,
-    project: TheProject,
-    label: Labels,
-    branch: str = "",
-    name: str = "",
-    show: Literal["", "queued", "running", "cancelled", "fail", "inconclusive", "measured", "pass"] = "",
-    cursor: Annotated[int | None, Query(ge=0, lt=2**63)] = None,
-) -> Response:
-    tag = unless_unchanged(request, service)
-    label = [text for text in label if text]
-    given = {
-        "projects": [project],
-        "branch": branch,
-        "name": name,
-        "state" if show in get_args(State) else "verdict": show,
-    }
-    wanted = jobs.JobFilter.model_validate(
-        {key: value for key, value in given.items() if value} | {"labels": [split_label(text) for text in label]}
-    )
-    return render(
-        request,
-        "jobs.html",
-        tag=tag,
-        filters={"branch": branch, "label": label, "name": name, "show": show},
-        choices=overview.choices(service.database, project),
-        page=jobs.page(service.database, wanted, cursor, 50),
-    )
-
-
-def _rows(cells: matrix.Cells, part_of_name: str) -> dict[str, Row]:
+def _rows(database: Database, filters: Filters, branch: str, place: Place | None) -> dict[str, Row]:
     rows: dict[str, Row] = defaultdict(Row)
-    for cell in cells.finished:
-        rows[cell.name].shown[cell.target] = cell
-    for cell in cells.open:
-        rows[cell.name].coming.setdefault(cell.target, cell)
-        rows[cell.name].shown.setdefault(cell.target, cell)
-    return {name: row for name, row in rows.items() if part_of_name.casefold() in name.casefold()}
+    found = states.read(database, filters.project, branch, filters.labels, at=place)
+    measured = metrics.first_of(database, [state.shown.id for state in found.values()])
+    names = wording.shortened({metric.name for metric in measured.values()}, 16)
+    for (name, target), state in found.items():
+        rows[name].states[target] = state
+        if metric := measured.get(state.shown.id):
+            rows[name].metrics[target] = f"{names[metric.name]} {amount(metric, metric.value)}"
+    for run in () if place else overview.open_runs(database, filters.project, branch, filters.labels):
+        rows[run.name].coming.setdefault(run.target, run)
+    return {name: rows[name] for name in containing(filters.model, rows)}
+
+
+@lru_cache(_MOST_MODELS * _MOST_TARGETS)
+def _cell(target: str, state: State | None, metric: str | None, coming: OpenRun | None, head: Ended | None) -> str:
+    """Write one cell as HTML. It is cached, since few cells change between two polls."""
+    if state:
+        run, notes, is_old = state.shown, [], head and state.shown.is_behind(head)
+        run_id, status, figures = run.id, wording.standing(run), "not measured"
+        if metric or run.nonfinite or run.p50_ms is not None or run.l2_rel is not None:
+            figures = f"{wording.milliseconds(run.p50_ms)} · {metric or f'err {wording.error(run)}'}"
+        notes += ["suspect"] if run.suspect and run.fails else []
+        notes += [f"at {wording.short(run.commit) or f'{run.finished_at:%F}'}"] if is_old else []
+        notes += [f"then {wording.standing(state.later)}"] if state.later else []
+        look = " is-old" if is_old else ""
+        look += " is-open" if state.later and wording.standing(state.later) != "measured" else ""
+        notes += [coming.state] if coming else []
+    elif coming:
+        run_id, status, figures, notes, look = coming.id, coming.state, "not measured", [], ""
+    else:
+        return '<td><span class="cell none">not run</span></td>'
+    icon = f'<svg class="icon i-{status}" aria-hidden="true"><use href="#i-{status}"/></svg>'
+    aside = f"<i>{html.escape(', '.join(notes))}</i>" if notes else ""
+    content = f"<b>{icon}<span>{status}</span></b><span>{html.escape(figures)}</span>{aside}"
+    link = f'class="cell is-{status}{look}" href="/ui/runs/{run_id}" data-target="{html.escape(target)}"'
+    return f"<td><a {link}>{content}</a></td>"

@@ -60,6 +60,7 @@ async function draw({ again = false } = {}) {
     if (!again && drawn.get(chart) === chart.dataset.figure) continue;
     drawn.set(chart, chart.dataset.figure);
     const { data, layout } = themed(chart.dataset.figure, chart.clientWidth);
+    if (layout.height) chart.style.height = `${layout.height}px`;
     await Plotly.react(chart, data, layout, CONFIG);
     if (first) {
       chart.on("plotly_click", ({ points: [{ customdata: run }] }) => run && location.assign(`/ui/runs/${run}`));

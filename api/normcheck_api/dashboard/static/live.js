@@ -23,7 +23,10 @@ async function poll() {
     if (own.signal.aborted) return;
     trouble = "The service is unreachable.";
   }
-  if (!trouble) answeredAt = new Date();
+  if (!trouble) {
+    answeredAt = new Date();
+    dispatchEvent(new Event("answered"));
+  }
   const words = trouble ? `${trouble} This page is as of ${answeredAt.toLocaleTimeString()}. Trying again…` : "";
   if (connection.textContent !== words) connection.textContent = words;
   connection.hidden = !trouble;
@@ -93,7 +96,15 @@ function morphChildren(old, fresh) {
     if (match) morph(match, child);
     return match ?? child;
   });
-  for (const child of [...spare.values()].flat()) child.remove();
+  for (const child of [...spare.values()].flat()) {
+    // What the user has ticked is theirs to take back.
+    if (child.matches?.(".tick:has(:checked)")) {
+      child.classList.add("away");
+      wanted.push(child);
+    } else {
+      child.remove();
+    }
+  }
   // A node that is moved loses its focus and scroll. So text moves instead, and what holds the focus never does.
   let next = old.firstChild;
   for (const child of wanted) {
