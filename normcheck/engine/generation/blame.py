@@ -32,6 +32,13 @@ def as_one_call(plan: Plan, call: StepCall, label: str) -> Plan:
     return Plan(spec, plan.locate, call.model, reference=plain_runtime(call.model), samples=samples, shapes=shapes)
 
 
+def _logits_against(plan: Plan, original: Model) -> Plan:
+    """One call's plan against an original. Only the logits count, since their caches may differ."""
+    logits = list(plan.model.outputs)[:1]
+    alone = replace(plan, model=plan.model.returning(logits), spec=plan.spec.model_copy(update={"outputs": logits}))
+    return replace(with_original(alone, original), reference=plain_runtime(original))
+
+
 def diagnose(
     result: RunResult,
     plan: Plan,
@@ -101,13 +108,14 @@ class Blame:
         spec = plan.spec.model_copy(update={"checks": [check], "time": 0, "dataset": None})
         if check == "first_run" and plan.original:
             return replace(plan, spec=spec, language=replace(language, texts=None))
-        prompts = (
-            [self._prompt] if check in ("cache", "first_run") else language.prompts[:1] + language.prompts[1:][-1:]
-        )
-        # One more step, so that the whole text is longer than what the wrong step has seen.
-        steps = min(wrong.step + 2, language.steps) if check in ("cache", "first_run") else language.steps
-        spec = spec.model_copy(update={"rule": Rule()}) if plan.original else spec
-        few = replace(language, prompts=prompts, steps=steps, texts=None)
+        if check in ("cache", "first_run"):
+            # One more step, so that the whole text is longer than what the wrong step has seen.
+            few = replace(language, prompts=[self._prompt], steps=min(wrong.step + 2, language.steps), texts=None)
+        else:
+            first, *others = language.prompts
+            few = replace(language, prompts=[first, *others[-1:]], texts=None)
+        if plan.original:  # the limits were meant for the distance to that
+            spec = spec.model_copy(update={"rule": Rule()})
         return replace(plan, spec=spec, original=None, between=(), reference=self._plain, language=few)
 
     def _against_itself(self, replay: Plan) -> Diagnosis:
@@ -138,9 +146,8 @@ class Blame:
         )
         if wrong.check == "cache" and wrong.step and model.format is onnx.FORMAT and is_plain and self._plain:
             text = self._prompt.tokens + self._tokens[: wrong.step]
-            with suppress(
-                RunError, InputError
-            ):  # such as a step that raises on its cache, or a tensor that is no array
+            # Such as a step that raises on its cache, or a tensor that is no array.
+            with suppress(RunError, InputError):
                 if len(text) <= LONGEST_TEXT and (call := self._recorded().get(wrong.step)):
                     explain_cache(diagnosis, call, text, self._plain, self._supervision)
 
@@ -180,10 +187,7 @@ class Blame:
             plan = replace(plan, spec=plan.spec.model_copy(update={"diagnose_time": seconds}))
             with suppress(InputError):  # the original takes its cache otherwise
                 if original:
-                    its = original.parts[-1 if step else 0]
-                    logits = replace(plan, model=call.model.returning(list(call.model.outputs)[:1]))
-                    logits = replace(logits, spec=plan.spec.model_copy(update={"outputs": list(logits.model.outputs)}))
-                    plan = replace(with_original(logits, its), reference=plain_runtime(its))
+                    plan = _logits_against(plan, original.parts[-1 if step else 0])
                 result = self._run(plan)
                 if result.outcome in ("mismatch", "crash") and (found := result.diagnosis):
                     found.message = f"At {plan.first_sample().label}: {found.message}"
