@@ -46,7 +46,8 @@ def serve(
 
 def migrate(data_dir: DataDir = None) -> None:
     """Bring the database up to this version, as `serve` does when it starts."""
-    from normcheck_api.store.database import Database
+    with importing():
+        from normcheck_api.store.database import Database
 
     settings = read_settings(**({"data_dir": data_dir} if data_dir else {}))
     if not settings.database_url:

@@ -1,5 +1,6 @@
 """The evaluator that ships with the ONNX specification: slow, in numpy, and independent of every runtime."""
 
+from importlib import import_module
 from typing import Any, ClassVar
 
 import numpy as np
@@ -19,6 +20,12 @@ class OnnxEvaluator(Adapter):
         import onnx.reference
 
         return onnx.__version__
+
+    @classmethod
+    def preload(cls) -> None:
+        """The evaluator imports its operators, each a module, only when it first meets a graph."""
+        import_module("onnx.reference.ops")
+        import_module("normcheck.runtimes.onnx_mends")
 
     @classmethod
     def probe(cls, device: str) -> list[Hardware]:

@@ -114,9 +114,17 @@ class LocalProcess(Process):
         self._search_after = time.monotonic() + 1
         if self._family:
             with suppress(psutil.Error):
-                self._family[1:] = self._family[0].children(recursive=True)
+                self._family[1:] = [] if _is_childless(self._head.pid) else self._family[0].children(recursive=True)
 
     def _each(self, act: Callable[[psutil.Process], None]) -> None:
         for member in self._family:
             with suppress(psutil.Error):
                 act(member)
+
+
+def _is_childless(pid: int) -> bool:
+    """Whether Linux says that no thread of a process has a child. That is usual, and far cheaper than a search."""
+    try:
+        return not any((thread / "children").read_bytes() for thread in Path(f"/proc/{pid}/task").iterdir())
+    except OSError:
+        return False
