@@ -43,6 +43,7 @@ def pytest_collection_modifyitems(items):
     """The folders with the longest files go first, so that no process is left with one at the end."""
     items.sort(key=lambda item: item.path.parent.name not in _SLOW_FOLDERS)
     gc.freeze()  # or each full collection walks every library that was imported
+    gc.set_threshold(20_000)
     gc.enable()
 
 

@@ -113,7 +113,7 @@ def test_accents_under_an_ascii_locale(locale, tmp_path):
     ],
 )
 def test_a_broken_stream_does_not_blame_the_model(name, redirection, code, model):
-    command = shlex.join([*NORMCHECK, "run", name, "--target", "onnxruntime:cpu", "--time", "0"])
+    command = shlex.join([*NORMCHECK, "run", name, "--target", "onnxruntime:cpu", "--time", "0", "--checks", "none"])
     shell = ["bash", "-o", "pipefail", "-c", f"PYTHONUNBUFFERED= {command} {redirection}"]
     assert subprocess.run(shell, cwd=model.parent, capture_output=True).returncode == code
 

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from normcheck import Rule
+from normcheck.sandbox.local import LocalTransport
 from normcheck.schema.targets import Target
 from support import models, running
-from support.devices import probe_once
+from support.devices import probe_once, start_as_fork
 from support.running import check_named
 
 # On PoCL, some of OpenCV's kernels do not compile, and run on the CPU.
@@ -69,8 +70,8 @@ def test_the_runtimes_that_need_no_accelerator_are_present():
 
 
 @each_target
-@pytest.mark.own_processes
-def test_gives_every_output_and_says_where_and_how_fast(target, build):
+def test_gives_every_output_and_says_where_and_how_fast(target, build, forks, monkeypatch):
+    monkeypatch.setattr(LocalTransport, "start", start_as_fork(forks, unless_timed=True))  # as the product does
     other = models.X[::-1] * 3
     answer = {"y": np.maximum(other, 0), "z": np.maximum(other, 0) * 2 + other}
     model = build("two_outputs")

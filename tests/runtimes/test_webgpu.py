@@ -27,7 +27,7 @@ RELU_THEN_DET = "(float[2,2] x) => (float y) { r = Relu(x) \n y = Det(r) }"
 
 @cache
 def devices():
-    return {device.target: device for device in probe_once()}
+    return {device.target: device for device in probe_once(["webgpu"])}
 
 
 def present(target):

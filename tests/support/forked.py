@@ -23,7 +23,7 @@ from types import SimpleNamespace
 from normcheck.sandbox import fork_server
 from normcheck.sandbox.forks import Forked
 from normcheck.sandbox.local import LocalTransport
-from support.devices import FORK_SERVERS, BorrowedForkServers, probe_once, start_as_fork
+from support.devices import FORK_SERVERS, BorrowedForkServers, remembered_probe, start_as_fork
 
 PLUGINS = Path(__file__).parents[1] / "plugins"
 _FORKS = multiprocessing.get_context("forkserver")
@@ -69,7 +69,8 @@ class Command:
 
     def __init__(self, arguments, streams, cwd, variables):
         self.args = list(map(str, arguments))
-        lent = FORK_SERVERS.lend(variables) if self.args[0] in ("run", "compare") else {}
+        torch = ["torch:cpu"] if any(word.endswith(".pt2") for word in self.args) else []
+        lent = FORK_SERVERS.lend(variables, *torch) if self.args[0] in ("run", "compare") else {}
         self._process = _FORKS.Process(target=_run, args=(self.args, streams, cwd, dict(variables), lent))
         with _POLLING:
             self._process.start()
@@ -132,7 +133,8 @@ def _python_path(variables):
 
 def _run(arguments, streams, cwd, variables, lent):
     from normcheck.engine import local
-    from normcheck_cli import devices, main, server, worker
+    from normcheck.execute import devices
+    from normcheck_cli import main
 
     os.chdir(cwd)
     os.environ.clear()
@@ -152,7 +154,7 @@ def _run(arguments, streams, cwd, variables, lent):
     for folder in folders:
         if (start_up := Path(folder, "sitecustomize.py")).exists():
             runpy.run_path(start_up)
-    devices.probe_devices = server.probe_devices = worker.probe_devices = probe_once
+    devices._probe = remembered_probe
     LocalTransport.start = start_as_fork()
     local.ForkServers = lambda: BorrowedForkServers(lent)
     if arguments[0] in _WITH_WORKERS:

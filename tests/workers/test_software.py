@@ -14,7 +14,7 @@ TARGET = "onnxruntime:webgpu"
 
 
 def test_the_canary_accepts_a_software_device_only_if_that_is_what_the_worker_offers(tmp_path):
-    [device] = (one for one in probe_once() if one.target == TARGET)
+    [device] = (one for one in probe_once(["webgpu"]) if one.target == TARGET)
     if not device.software:
         pytest.skip(device.reason or "this is a real GPU")
     jobs, passed = [built_in_job(tmp_path, TARGET)], {}
