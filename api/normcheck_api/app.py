@@ -89,7 +89,8 @@ def create_app(service: Service) -> FastAPI:
     app.state.long_polls = LongPolls(service.database)
     app.add_middleware(BoundedBody, settings=service.settings)
     app.add_middleware(Guard, authenticator=service.authenticator, database=service.database, answer=_refusal)
-    app.add_exception_handler(404, _not_found)
+    for status in (404, 405):
+        app.add_exception_handler(status, _not_found)
     for kind in (InputError, RequestValidationError, OutageError, ClientDisconnect, OSError):
         app.add_exception_handler(kind, _problem)
     for routes in (jobs, reports, history, projects, blobs, workers, admin, monitoring):
@@ -109,7 +110,7 @@ async def _not_found(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     if wants_page(request) and request.url.path.rstrip("/") == "/ui":
         return RedirectResponse("/", 303)
-    if wants_page(request) and "route" not in request.scope:
+    if wants_page(request) and (error.status_code == 405 or "route" not in request.scope):
         error = HTTPException(404, "there is no page at this address.")
     return _refusal(request, error)
 

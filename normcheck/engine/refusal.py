@@ -31,8 +31,8 @@ _POSTSCRIPT = re.compile(r"( in function '[^']*')?[\s>.!]*$")
 
 
 def word_refusal(result: RunResult, sketch: Sketch | None) -> None:
-    """Rewrite the message of an `unsupported` run that quotes an exception. `sketch` has the names of the nodes."""
-    raised = _RAISED.fullmatch(result.message or "") if result.outcome == "unsupported" else None
+    """Rewrite a message that quotes the target's or the reference's refusal. `sketch` has the names of the nodes."""
+    raised = _RAISED.fullmatch(result.message or "") if result.outcome in ("unsupported", "error") else None
     if not raised:
         return
     said = raised["said"]

@@ -14,9 +14,11 @@ from sqlalchemy import select
 
 from normcheck.schema.fleet import CanaryResult
 from normcheck.schema.results import Check, OutputResult
-from normcheck_api.store import overview, queue, schema, states, workers
+from normcheck.schema.spec import JobSpec
+from normcheck_api.store import baselines, overview, queue, schema, states, workers
 from normcheck_api.store.commits import NO_BRANCH, Place
 from normcheck_api.store.database import Database
+from support.measured import file
 from support.stored import offer, queue_job, result, store_job
 
 CUDA = "onnxruntime:cuda"
@@ -78,13 +80,56 @@ def test_only_a_judgement_of_a_newer_commit_ends_a_failure(database):
     assert state(database) == ("v7", "pass")
 
 
-def test_a_pass_on_other_inputs_hides_no_failure_of_its_commit(database):
-    ran(database, "v1", "mismatch", shapes={"x": [8]})
-    ran(database, "v1", "pass")
-    ran(database, "v1", "pass", shapes={"x": [8]}, checks=["first_run"])
-    assert state(database) == ("v1", "mismatch")
-    ran(database, "v1", "pass", shapes={"x": [8]}, rule={"linf": 1})
-    assert state(database) == ("v1", "pass")
+def test_a_pass_that_tried_something_else_hides_no_failure_of_its_commit(database):
+    stricter = [{"shapes": {"x": [8]}}, {"reference_model": file("1")}, {"base": {"model": file("1")}}]
+    stricter += [{"expected": [file("2")]}, {"declared": {"outputs": [{"name": "y"}]}}, {"dataset": file("3")}]
+    for commit, asked in enumerate(stricter):
+        ran(database, f"v{commit}", "mismatch", **asked)
+        ran(database, f"v{commit}", "pass")
+        ran(database, f"v{commit}", "pass", **asked, checks=["signature"])
+        assert state(database) == (f"v{commit}", "mismatch")
+        ran(database, f"v{commit}", "pass", **asked, rule={"linf": 1})
+        assert state(database) == (f"v{commit}", "pass")
+
+
+def test_within_a_commit_only_a_new_model_ends_a_failure(database):
+    for model, outcome, shown in (
+        ("1", "pass", "pass"),
+        ("2", "crash", "crash"),
+        ("1", "pass", "crash"),
+        ("3", "pass", "pass"),
+    ):
+        ran(database, "v1", outcome, model=file(model))
+        assert state(database) == ("v1", shown)
+
+
+def test_what_a_commit_left_open_is_named_beside_its_pass(database):
+    for seed, outcome, later in ((1, "unavailable", None), (2, "pass", "unavailable"), (1, "pass", None)):
+        ran(database, "v1", outcome, seed=seed)
+        [found] = states.read(database, "default", "main").values()
+        assert (found.later and found.later.outcome) == later
+
+
+def test_measuring_ends_the_failure_of_a_job_that_checked_nothing(database):
+    ran(database, "v1", "timeout", checks=[])
+    ran(database, "v2", "measured", checks=[])
+    assert state(database) == ("v2", "measured")
+    ran(database, "v3", "timeout", checks=[])
+    assert since(database) == ("v3", "v2")
+
+
+def test_since_and_the_baseline_go_by_whole_commits(database):
+    good = ran(database, "v0", "pass")
+    for commit in ("v1", "v2", "v3"):
+        last = [ran(database, commit, outcome, seed=n) for n, outcome in enumerate(("mismatch", "pass", "pass"))][-1]
+    for most in range(1, 12):
+        assert states.since(database, SUBJECT, Place(2**62), most).before.commit == "v0"
+
+    def base(baseline, target=CUDA):
+        spec = JobSpec(model=file("0"), name="m", targets=[target], baseline=baseline)
+        return baselines.resolve(database, spec, bool).base.job
+
+    assert [base("main"), base("main", "onnx:cpu"), base("v3"), base(last.id)] == [good.id, *[last.id] * 3]
 
 
 def test_each_set_of_labels_has_its_own_state(database):
@@ -140,13 +185,13 @@ def test_an_upgrade_gives_the_states_that_the_runs_gave(database, connect):
         config.set_main_option("script_location", str(files("normcheck_migrations")))
         command.upgrade(config, "0011")
         for table in tables:
-            columns = [column for column in table.c if column.name not in ("question", "nonfinite")]
+            columns = [column for column in table.c if column.name not in ("tried", "nonfinite")]
             connection.execute(table.insert(), list(map(dict, source.execute(select(*columns)).mappings())))
     old.migrate(then=states.fill)
     with database.read() as one, old.read() as other:
         for query in (
             select(schema.states),
-            select(schema.jobs.c["id", "question"]),
+            select(schema.jobs.c["id", "tried"]),
             select(schema.runs.c["id", "nonfinite"]),
         ):
             assert set(one.execute(query)) == set(other.execute(query)) != set()

@@ -11,8 +11,10 @@ from sqlalchemy import update
 
 from normcheck.schema import results
 from normcheck.schema.fleet import CanaryResult
+from normcheck.schema.service import Checkout
+from normcheck.schema.spec import JobSpec
 from normcheck_api.dashboard.wording import short, shortened
-from normcheck_api.store import queue, schema, workers
+from normcheck_api.store import jobs, queue, schema, workers
 from support import records
 from support.measured import file
 from support.stored import offer, queue_job, result
@@ -38,10 +40,11 @@ def test_nothing_turns_a_failing_main_green(site):
     commits(site, ["pass"], "topic", 4)
     commits(site, ["measured", "unavailable"], first=5)
     site.store("loose", {CUDA: result("crash")})
+    site.store("old style", {CUDA: result("crash")}, branch="master")
     site.open("/?show=problems")
     expect(page.locator("#matrix .cell")).to_have_text(re.compile("mismatch.*at v3, then unavailable"))
     expect(page.locator("#subject")).to_have_text(re.compile("main.*v6"))
-    expect(page.locator("#loose tbody th")).to_have_text(["loose"])
+    expect(page.locator(".elsewhere tbody th")).to_have_text(["old style", "loose"])
     site.follow(page.locator("#matrix tbody th a"))
     expect(page.locator("#states tbody td")).to_contain_text(["mismatch", "v3", "since v2", "unavailable"])
     page.goto(f"/ui/jobs/{failed.id}")
@@ -94,6 +97,10 @@ def test_every_run_has_a_mark_and_the_line_breaks_where_nothing_was_measured(sit
         mark.click(force=True)
     assert page.url.endswith(stored[1].runs[0].id)
     expect(page.locator("#verdict .now")).to_contain_text("pass at v5")
+    site.open()
+    expect(page.locator("#totals dd")).to_have_text(["0", "1", "0", "0"])
+    site.follow(page.locator("#recent tbody th a").first)
+    expect(page.locator("#verdict h2")).to_have_text("Suspect")
 
 
 def test_a_later_failure_changes_no_shift_and_an_abandoned_series_says_so(site):
@@ -215,6 +222,17 @@ def test_filters_take_parts_in_any_case_and_a_bad_one_keeps_its_form(site):
     site.open("/ui/jobs?cursor=x&name=net")
     expect(page.get_by_label("Model")).to_have_value("net")
     assert ["422" in page.problems.pop() for _ in range(2)] == [True, True]
+
+
+def test_the_commit_of_a_dirty_job_leads_to_its_latest_run(site):
+    filing = jobs.Filing(site.project, Checkout(dirty=True))
+    for outcome in ("pass", "mismatch"):
+        spec = JobSpec(model=file("0"), targets=[CUDA], branch="main", commit="abc1234")
+        job = jobs.create(site.database, spec, None, [], 600, None, filing=filing)
+        queue.finish(site.database, "w", queue.claim(site.database, "w", offer(CUDA), 600), result(outcome))
+    site.page.goto(f"/ui/jobs/{job.id}")
+    site.follow(site.page.locator("#heading").get_by_role("link", name="abc1234"))
+    expect(site.page.locator("#matrix .cell")).to_contain_text("mismatch")
 
 
 def test_pages_of_jobs_lead_both_ways(site):

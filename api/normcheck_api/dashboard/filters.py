@@ -13,11 +13,13 @@ from normcheck.schema.codecs import split_label
 from normcheck_api.dashboard.switch import TheProject
 from normcheck_api.routes import TheService
 from normcheck_api.store import choices, jobs, overview
-from normcheck_api.store.commits import NO_BRANCH, Place
+from normcheck_api.store.choices import Commit
+from normcheck_api.store.commits import NO_BRANCH
 from normcheck_api.store.database import Database
 
-# Finds each NAME=VALUE of a field that holds several. Browsers use it too, so it keeps to what JavaScript knows.
-NAMED_VALUE = r"[^\s,;].*?=.*?(?=[\s,;]+[^\s,;=]+\s*=|[\s,;]*$)|[^\s,;].*"
+# Finds each NAME=VALUE of a field that holds several: `a=1,3 b=two words, c=` has three. A new one begins where a
+# space or a comma is followed by a name and `=`. Browsers use it too, so it keeps to what JavaScript knows.
+NAMED_VALUE = r"[^\s,].*?=.*?(?=[\s,]+[^\s,=]+\s*=|[\s,]*$)|[^\s,].*"
 _MOST_OFFERED, _MOST_LABELS = 300, 20
 
 
@@ -106,24 +108,28 @@ class Filters:
             return [typed]
         return meant(typed, choices.branches(self.database, self.project)) or meant(typed, [NO_BRANCH])
 
-    def one_branch(self) -> tuple[str, Place | None]:
-        """Give the branch to show, and the place on it of the commit, if one is typed."""
-        typed, branch = self.typed["commit"], None
-        if self.typed["branch"]:
-            branch = _only("branch", self.typed["branch"], self.branches()) or self.typed["branch"]
-        if not typed:
+    def one_branch(self) -> tuple[str, Commit | None]:
+        """Give the branch to show, and the commit on it if one is typed. With only a commit, it is a branch of that."""
+        typed = self.typed["branch"]
+        branch = typed and (_only("branch", typed, self.branches()) or typed)
+        if not self.typed["commit"]:
             return branch or self.default_branch, None
-        found = choices.commits_like(self.database, self.project, typed)
-        had = [commit.branch for commit in found]
-        branch = branch or (had[-1] if had and self.default_branch not in had else self.default_branch)
-        places = {commit.name: commit.place for commit in found if commit.branch == branch}
-        if not places:
-            elsewhere = f" It ran on {quoted(dict.fromkeys(had))}." if had else ""
+        found = choices.commits_like(self.database, self.project, self.typed["commit"])
+        if not branch:
+            is_elsewhere = found and all(commit.branch != self.default_branch for commit in found)
+            branch = found[-1].branch if is_elsewhere else self.default_branch
+        return branch, self._one_commit(found, branch)
+
+    def _one_commit(self, found: Sequence[Commit], branch: str) -> Commit:
+        typed = self.typed["commit"]
+        # Jobs with uncommitted changes have a place each, and the last stands for all.
+        own = {commit.name: commit for commit in reversed(found) if commit.branch == branch}
+        if not own:
+            elsewhere = f" It ran on {quoted(dict.fromkeys(commit.branch for commit in found))}." if found else ""
             raise InputError(f"no commit of the branch {branch!r} has {typed!r} in its name.{elsewhere}")
         # A commit may have been sent both whole and abbreviated.
-        distinct = {places[name]: name for name in meant(typed, places) or places}
-        _only("commit", typed, list(distinct.values()))
-        return branch, next(iter(distinct))
+        by_place = {own[name].place: name for name in meant(typed, own) or own}
+        return own[_only("commit", typed, list(by_place.values())) or typed]
 
     @cached_property
     def labels(self) -> list[tuple[str, str]]:

@@ -183,7 +183,7 @@ class Timeline:
                 places, points = self._with_breaks(strand, history)
                 colour, symbol = styles[name]
                 ended = [point and self._runs[point.run_id] for point in points]
-                odd = [run and wording.standing(run) not in ("pass", "measured") and _mark(run) for run in ended]
+                odd = [run and wording.trusted(run) not in ("pass", "measured") and _mark(run) for run in ended]
                 marker: Json = {"color": colour, "symbol": symbol, "size": self._size}
                 if any(odd):
                     marker = {
@@ -245,4 +245,4 @@ class Timeline:
 
 
 def _mark(run: Ended) -> tuple[str, str]:
-    return _MARKS.get(wording.standing(run), _OPEN)
+    return _MARKS.get(wording.trusted(run), _OPEN)

@@ -40,16 +40,21 @@ def status(run: RunLike) -> str:
     return run.outcome or run.state
 
 
-def standing(run: Ended) -> str:
-    """Give a run's outcome, unless that looks good and cannot be trusted."""
-    return "suspect" if run.suspect and run.outcome in ("pass", "measured") else run.outcome
+def trusted(run: RunLike | Ended) -> str:
+    """Give a run's status, unless that looks good and cannot be trusted."""
+    if run.suspect and run.outcome in ("pass", "measured"):
+        return "suspect"
+    return run.outcome if isinstance(run, Ended) else status(run)
 
 
 def headline(job: Job | JobSummary) -> str:
     """Give the one word for a job. With one target it is the run's own, and cancelling the rest hides no failure."""
     if not job.ended or (job.state == "cancelled" and job.verdict != "fail"):
         return job.state
-    return status(job.runs[0]) if len(job.runs) == 1 else job.verdict or job.state
+    statuses = [trusted(run) for run in job.runs]
+    if "suspect" in statuses and job.verdict != "fail":
+        return "suspect"
+    return statuses[0] if len(statuses) == 1 else job.verdict or job.state
 
 
 def rank(run: RunLike) -> int:
@@ -145,7 +150,7 @@ FILTERS: dict[str, Callable[..., object]] = {
     "ms": milliseconds,
     "picture": picture,
     "short": short,
-    "standing": standing,
+    "trusted": trusted,
     "status": status,
     "verdict": lambda outcome: verdict_of([outcome]),
     "worst_first": lambda runs: sorted(runs, key=rank),

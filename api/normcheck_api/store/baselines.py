@@ -1,7 +1,7 @@
 """From a branch, a commit or a job to the model that a new job is compared with."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, Select, and_, func, select
@@ -9,7 +9,7 @@ from sqlalchemy import ColumnElement, Connection, Row, Select, and_, func, selec
 from normcheck.errors import InputError
 from normcheck.schema.options import DEFAULT_PROJECT
 from normcheck.schema.spec import Base, Feeding, File, JobSpec
-from normcheck_api.store import commits
+from normcheck_api.store import commits, states
 from normcheck_api.store.database import Database
 from normcheck_api.store.jobs import Filing
 from normcheck_api.store.schema import jobs
@@ -27,21 +27,39 @@ def resolve(
         raise InputError("--baseline and --base-model both name the base. Keep one.")
     # A job that only measures may follow another such job. One that checks needs a base that was checked.
     good = jobs.c.verdict.in_(["pass"] if spec.checks else ["pass", "measured"])
-    newest = select(jobs.c.id, jobs.c.spec).where(good, commits.IS_TRUSTED).order_by(*commits.NEWEST_FIRST).limit(1)
+    newest = select(jobs).where(good, commits.IS_TRUSTED).order_by(*commits.NEWEST_FIRST).limit(1)
     homes = [jobs.c.project == filing.project]
     if filing.project == DEFAULT_PROJECT and filing.checkout.repository and not spec.project:
         homes[0] &= ~_is_of_a_team_that_left(spec.model_name, filing.checkout.repository)
     if filing.former_sender:
         homes.append(and_(jobs.c.project == DEFAULT_PROJECT, jobs.c.token_id == filing.former_sender))
-    with database.read() as connection:
+    with database.snapshot() as snapshot, snapshot.read() as connection:
         readings = (one for home in homes for one in _readings(connection, home, spec.baseline, spec.model_name))
-        job = next(filter(None, (connection.execute(newest.where(one)).first() for one in readings)), None)
-    base = _as_base(job, asked.target, with_feeding=bool(spec.dataset)) if job else None
-    if job and base:
-        own = {file.filename: file for file in spec.attachments}
-        changed = [file for file in _attachments(job) if own.get(file.filename, file) != file]
-        base = base.model_copy(update={"attachments": changed})
-    return spec.model_copy(update={"base": base if base and all(is_stored(f.sha256) for f in _files(base)) else None})
+        found = ((one, job) for one in readings if (job := connection.execute(newest.where(one)).first()))
+        reading, job = next(found, (None, None))
+        choices = [job] if job else []
+        if job and reading is not None and spec.checks and (place := _last_good(snapshot, job, spec.targets)):
+            choices[:0] = connection.execute(newest.where(reading, commits.is_up_to(*place))).all()
+    bases = (_for_job(choice, spec, asked.target) for choice in choices)
+    base = next((base for base in bases if all(is_stored(file.sha256) for file in _files(base))), None)
+    return spec.model_copy(update={"base": base})
+
+
+def _last_good(database: Database, job: Row[Any], targets: Sequence[str]) -> commits.Place | None:
+    """If a job passed but its commit's state is a failure on one of these targets, give the last good commit."""
+    if job.dirty or not job.branch:
+        return None
+    own = commits.Place(job.commit_order, job.committed_at)
+    subjects = (states.Subject(job.project, job.name, job.branch, target) for target in targets)
+    streaks = filter(None, (states.since(database, subject, own) for subject in subjects))
+    return min((streak.before.place for streak in streaks if streak.first.fails and streak.before), default=None)
+
+
+def _for_job(job: Row[Any], spec: JobSpec, target: str | None) -> Base:
+    """Make a stored job the base of a new one, with those of its attachments that have changed since."""
+    own = {file.filename: file for file in spec.attachments}
+    changed = [file for file in _attachments(job) if own.get(file.filename, file) != file]
+    return _as_base(job, target, with_feeding=bool(spec.dataset)).model_copy(update={"attachments": changed})
 
 
 def _is_of_a_team_that_left(name: str, repository: str) -> ColumnElement[bool]:
@@ -56,7 +74,7 @@ def _is_of_a_team_that_left(name: str, repository: str) -> ColumnElement[bool]:
     return and_(jobs.c.token_id.is_not(None), jobs.c.token_id.in_(left))
 
 
-def _as_base(job: Row[Any, Any], target: str | None, *, with_feeding: bool) -> Base:
+def _as_base(job: Row[Any], target: str | None, *, with_feeding: bool) -> Base:
     """Make a stored job's model the base of a comparison. On a data set, it is fed as it was in its own job."""
     fed = with_feeding and job.spec.get("dataset")
     feeding = Feeding(**{key: job.spec[key] for key in Feeding.model_fields}) if fed else None
@@ -64,7 +82,7 @@ def _as_base(job: Row[Any, Any], target: str | None, *, with_feeding: bool) -> B
     return Base(**model, target=target, job=job.id, feeding=feeding)
 
 
-def _attachments(job: Row[Any, Any]) -> list[File]:
+def _attachments(job: Row[Any]) -> list[File]:
     return [File.model_validate(file) for file in job.spec.get("attachments", [])]
 
 
@@ -72,7 +90,7 @@ def _files(base: Base) -> list[File]:
     return base.files() + (base.feeding.files() if base.feeding else [])
 
 
-def files_to_keep(job: Row[Any, Any]) -> list[File]:
+def files_to_keep(job: Row[Any]) -> list[File]:
     """List a baseline's files, and the data set on which it passed, since the next job is likely to be held to that."""
     dataset = [File.model_validate(job.spec["dataset"])] if job.spec.get("dataset") else []
     return _files(_as_base(job, None, with_feeding=True)) + _attachments(job) + dataset

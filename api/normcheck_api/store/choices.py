@@ -54,7 +54,7 @@ def _distinct(database: Database, project: str, column: Column[Any], most: int |
 
 
 def commits_like(database: Database, project: str, part: str) -> list[Commit]:
-    """List the commit of this name on each branch that has it or, with none, those whose names contain it."""
+    """List the commit of this name on each of its branches or, with none, those that contain it; newest first."""
     seen = select(jobs.c.commit, commits.BRANCH, *commits.PLACE).where(jobs.c.project == project).distinct()
     seen = seen.order_by(jobs.c.commit_order.desc()).limit(_MOST_MATCHES)
     with database.read() as connection:

@@ -23,7 +23,7 @@ NEWEST_FIRST = tuple(column.desc() for column in (*PLACE, jobs.c.number))
 # Stands for the jobs that have no branch, and those with uncommitted changes, which only started from one.
 NO_BRANCH = "(none)"
 BRANCH = case((jobs.c.dirty, NO_BRANCH), else_=func.coalesce(jobs.c.branch, NO_BRANCH)).label("branch")
-_USUAL_DEFAULT_BRANCHES = ("main", "master", "trunk", "develop")
+USUAL_DEFAULT_BRANCHES = ("main", "master", "trunk", "develop")
 _SHORTEST_COMMIT = 7
 _CLOCK_SKEW_SECONDS = 60
 _its_run = runs.alias("its_run")
@@ -60,10 +60,6 @@ def stands_for(branch: str) -> ColumnElement[bool]:
     return is_on_branch(branch)
 
 
-def is_at(place: Place) -> ColumnElement[bool]:
-    return and_(jobs.c.commit_order == place.commit_order, jobs.c.committed_at == place.committed_at)
-
-
 def is_up_to(commit_order: ColumnElement[int] | int, committed_at: ColumnElement[float] | float) -> ColumnElement[bool]:
     """Give the condition that a job is at this place or before it."""
     is_before = jobs.c.commit_order < commit_order
@@ -75,7 +71,7 @@ def default_branch(connection: Connection, project: str) -> str:
     if named := connection.scalar(select(projects.c.default_branch).where(projects.c.name == project)):
         return str(named)
     own = jobs.c.project == project
-    for usual in _USUAL_DEFAULT_BRANCHES:
+    for usual in USUAL_DEFAULT_BRANCHES:
         if connection.scalar(select(exists().where(own, is_on_branch(usual)))):
             return usual
     return connection.scalar(select(BRANCH).where(own).order_by(jobs.c.number).limit(1)) or NO_BRANCH

@@ -60,11 +60,15 @@ _TRIED = (
     "sweep",
     "ranges",
     "seed",
+    "reference",
     "dataset",
+    "limit",
+    "metrics",
     "generate",
     "prompt",
     "prompts",
 )
+_HELD_TO = ("expected", "reference_model", "base", "baseline")
 _sibling = runs.alias("sibling")
 _IS_FIRST_WITH_ITS_OUTCOME = ~exists().where(
     _sibling.c.job_id == runs.c.job_id, _sibling.c.outcome == runs.c.outcome, _sibling.c.number < runs.c.number
@@ -168,7 +172,7 @@ def create(
         "model_sha256": spec.model.sha256,
         "reference": str(reference) if reference else None,
         "spec": (document := spec.model_dump(mode="json")),
-        "question": _question(document),
+        "tried": _tried(document),
         "queue_timeout": queue_timeout,
         "idempotency_key": idempotency_key,
         "token_id": token_id,
@@ -204,13 +208,15 @@ def create(
     return Job.model_validate({**job, "spec": spec, "labels": spec.labels, "created_at": moment, "runs": rows})
 
 
-def _question(spec: dict[str, Any]) -> str:
-    """Give a digest of what a job tries. Other limits or expected outputs only correct the same question.
+def _tried(spec: dict[str, Any]) -> str:
+    """Give a digest of what a job tries, and of the kinds of answer that it is held to.
 
-    Empty options are left out, so that a new one does not change the stored digests.
+    Other limits, or a newer file of expected outputs, only correct a job. Empty options are left out, so that a new
+    one does not change the stored digests.
     """
-    tried = json.dumps({key: spec[key] for key in _TRIED if spec[key]}, sort_keys=True)
-    return hashlib.sha256(tried.encode()).hexdigest()[:16]
+    tried = {key: spec[key] for key in _TRIED if spec.get(key)} | {key: True for key in _HELD_TO if spec.get(key)}
+    tried |= {"declared": True} if any(spec.get("declared", {}).values()) else {}
+    return hashlib.sha256(json.dumps(tried, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _place(connection: Connection, spec: JobSpec, filing: Filing) -> commits.Place:

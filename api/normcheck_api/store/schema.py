@@ -127,7 +127,7 @@ jobs = Table(
     Column("commit_order", BigInteger, nullable=False, server_default="0"),
     Column("committed_at", Double, nullable=False, server_default="0"),
     # Equal for jobs that try the same things. `store/jobs.py` says which count.
-    Column("question", Text, nullable=False, server_default=""),
+    Column("tried", Text, nullable=False, server_default=""),
     *(Index(None, column, "number") for column in ("state", "verdict", "name", "branch", "commit", "project")),
     Index(None, "name", "branch", "number"),
     Index(None, "project", "name", "branch", "commit_order"),

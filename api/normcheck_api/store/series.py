@@ -35,7 +35,8 @@ def record(connection: Connection, run_id: str, result: RunResult) -> None:
     own = Series.of(spec, target, environment, result.dataset, run.project)
     facts = Facts.of(spec, target, environment, run.reference)
     connection.execute(upsert(connection, series).on_conflict_do_nothing(), own.model_dump())
-    place = {"run_number": run.number, "series_id": own.id} | commits.Place(*run[-2:])._asdict()
+    place = {"run_number": run.number, "series_id": own.id}
+    place |= {"commit_order": run.commit_order, "committed_at": run.committed_at}
     # With uncommitted changes, a run tells nothing about the branch or the commit that they were made on.
     code = {} if run.dirty else {"branch": spec.branch, "commit": spec.commit}
     connection.execute(insert(points), place | code | facts.model_dump())

@@ -1,8 +1,8 @@
 """The state of a model on a target: the one meaning that the matrix, history and "since" share.
 
 It is that of the newest commit of one branch that has a run which judged something. `commits.py` has the order of
-commits, which baselines follow too. Within a commit, a failure stands until the same question passes, so a job with
-other inputs cannot hide it.
+commits, which baselines follow too. Within a commit, a failure stands until a job that tries the same passes, so one
+with other inputs or fewer checks cannot hide it.
 
 A search through all runs would be too slow for the matrix. So `states` notes the runs that decide each state, on its
 branch and for each label there. It holds nothing of its own, and `fill` can always make it again.
@@ -52,7 +52,8 @@ class Ended(NamedTuple):
     name: str
     target: str
     commit: str | None
-    question: str
+    model_sha256: str
+    tried: str
     outcome: Outcome
     judges: bool
     suspect: bool
@@ -69,6 +70,10 @@ class Ended(NamedTuple):
     def fails(self) -> bool:
         return self.outcome in FAILURES
 
+    def answers(self, failure: "Ended") -> bool:
+        """Tell whether it did all that a failed run was asked for. If that checked nothing, measuring is all."""
+        return self.outcome == "measured" and not self.suspect and self.tried == failure.tried
+
     def is_behind(self, other: "Ended") -> bool:
         """Tell whether the model has moved on since. With no commits, each job has its own place, so time tells."""
         if self.commit and other.commit:
@@ -76,10 +81,15 @@ class Ended(NamedTuple):
         return self.finished_at + _STALE < other.finished_at
 
 
-class State(NamedTuple):
+class ModelState(NamedTuple):
     # None if no run has judged anything.
     judged: Ended | None
+    # A run of the newest commit. It is one that did not judge, if that is the last word on something that was tried.
     newest: Ended
+
+    @classmethod
+    def of(cls, judged: Ended | None, newest: Ended) -> "ModelState":
+        return cls(None if judged and judged < newest and newest.answers(judged) else judged, newest)
 
     @property
     def shown(self) -> Ended:
@@ -87,7 +97,7 @@ class State(NamedTuple):
 
     @property
     def later(self) -> Ended | None:
-        """The newest run, if it came after the state and did not judge."""
+        """The run that has left something open since."""
         return self.newest if self.judged and not self.newest.judges else None
 
 
@@ -108,12 +118,23 @@ _WITH_LABELS = _ENDED.add_columns(commits.BRANCH, job_labels.c.key, job_labels.c
 _ONE_RUN = _SUBJECTS.add_columns(jobs.c.commit_order).where(runs.c.id == bindparam("run"))
 
 
-def state_of(ended: Iterable[Ended]) -> State:
-    """Give the state that some runs of one subject amount to."""
+def _deciding(ended: Iterable[Ended]) -> tuple[Ended | None, Ended]:
+    """Give the two runs that make a state, out of some runs of one subject."""
     ordered = sorted(ended)
-    judging = [run for run in ordered if run.judges]
-    answers = {run.question: run for run in judging if run.place == judging[-1].place}
-    return State(max(answers.values(), key=attrgetter("fails", "number"), default=None), ordered[-1])
+    judged = max(_last_words([run for run in ordered if run.judges]), key=attrgetter("fails", "number"), default=None)
+    newest = max(_last_words(ordered), key=lambda run: (not run.judges, run.outcome != "measured", run.number))
+    return judged, newest
+
+
+def _last_words(ordered: Sequence[Ended]) -> Iterable[Ended]:
+    """Give the last run of each thing that the newest commit tried.
+
+    Models can change within a commit. They too count in the order of first sight, so a rerun undoes no later one.
+    """
+    own = [run for run in ordered if run.place == ordered[-1].place]
+    first_seen = {(run.tried, run.model_sha256): run.number for run in reversed(own)}
+    own.sort(key=lambda run: first_seen[run.tried, run.model_sha256])
+    return {run.tried: run for run in own}.values()
 
 
 def read(
@@ -123,42 +144,42 @@ def read(
     labels: Sequence[Label] = (),
     *,
     name: str | None = None,
-    at: Place | None = None,
+    commit: str | None = None,
     until: Place | None = None,
-) -> dict[tuple[str, str], State]:
-    """Give the states on a branch by model and target: of now, of the commit `at`, or as they were `until` one."""
-    if len(labels) > 1 or at or until:  # every set of labels would be too many to note
-        wanted = [jobs.c.project == project, commits.stands_for(branch), *(has_label(*label) for label in labels)]
-        wanted += [jobs.c.name == name] if name else []
-        wanted += [commits.is_at(at)] if at else [commits.is_up_to(*until)] if until else []
-        order = [column.desc() for column in commits.PLACE]
-        age = func.dense_rank().over(partition_by=(jobs.c.name, runs.c.target, _JUDGES), order_by=order).label("age")
-        ranked = _ENDED.add_columns(age).where(*wanted).subquery()
-        with database.read() as connection:
-            found = list(map(Ended._make, connection.execute(select(*ranked.c[:-1]).where(ranked.c.age == 1))))
-    else:
-        noted = [states.c.scope == _key(project, branch, next(iter(labels), None))]
-        noted += [states.c.model == _key(name)] if name else []
-        with database.read() as connection:
-            found = _noted_runs(connection, noted)
+) -> dict[tuple[str, str], ModelState]:
+    """Give the states on a branch by model and target: of now, of one `commit`, or as they were `until` one."""
+    with database.read() as connection:
+        if len(labels) > 1 or commit or until:  # every set of labels would be too many to note
+            wanted = [jobs.c.project == project, commits.stands_for(branch), *(has_label(*label) for label in labels)]
+            wanted += [jobs.c.name == name] if name else []
+            wanted += [commits.is_commit(commit)] if commit else []
+            found = _search(connection, wanted + ([commits.is_up_to(*until)] if until else []))
+        else:
+            noted = [states.c.scope == _key(project, branch, next(iter(labels), None))]
+            found = _look_up(connection, noted + ([states.c.model == _key(name)] if name else []))
+    return {(state.newest.name, state.newest.target): state for state in found}
+
+
+def _search(connection: Connection, wanted: Sequence[ColumnElement[bool]]) -> list[ModelState]:
+    order = [column.desc() for column in commits.PLACE]
+    age = func.dense_rank().over(partition_by=(jobs.c.name, runs.c.target, _JUDGES), order_by=order).label("age")
+    ranked = _ENDED.add_columns(age).where(*wanted).subquery()
     cells = defaultdict(list)
-    for run in found:
+    for run in map(Ended._make, connection.execute(select(*ranked.c[Ended._fields]).where(ranked.c.age == 1))):
         cells[run.name, run.target].append(run)
-    return {cell: state_of(its_runs) for cell, its_runs in cells.items()}
+    return [ModelState.of(*_deciding(its_runs)) for its_runs in cells.values()]
 
 
-def _noted_runs(connection: Connection, noted: Sequence[ColumnElement[bool]]) -> list[Ended]:
-    """Each job is looked up by its id, and not in a join, for which Postgres may choose to read them all."""
+def _look_up(connection: Connection, noted: Sequence[ColumnElement[bool]]) -> list[ModelState]:
+    pairs = connection.execute(select(states.c.judged_run, states.c.newest_run).where(*noted)).all()
+    if not pairs:
+        return []
+    # The jobs are named by their ids too, or Postgres may choose to read them all for the join.
     numbers = select(states.c.judged_run).where(*noted).union(select(states.c.newest_run).where(*noted))
-    own = [field for field in _FIELDS if field.name in runs.c or field is _JUDGES]
-    rows = connection.execute(select(runs.c.job_id, *own).where(runs.c.number.in_(numbers))).all()
-    of_job = select(jobs.c.id, *commits.PLACE, jobs.c.name, jobs.c.commit, jobs.c.question)
-    their_jobs = {job[0]: job for job in connection.execute(of_job.where(jobs.c.id.in_({row[0] for row in rows})))}
-    found = []
-    for job_id, number, run_id, target, *rest in rows:
-        _, order, made, name, commit, question = their_jobs[job_id]
-        found.append(Ended._make((order, made, number, run_id, name, target, commit, question, *rest)))
-    return found
+    job_ids = connection.scalars(select(runs.c.job_id).where(runs.c.number.in_(numbers)).distinct()).all()
+    rows = connection.execute(_ENDED.where(runs.c.number.in_(numbers), jobs.c.id.in_(job_ids)))
+    ended = {run.number: run for run in map(Ended._make, rows)}
+    return [ModelState.of(ended.get(judged), ended[newest]) for judged, newest in pairs]
 
 
 def recent(database: Database, subject: Subject, until: Place, most: int) -> list[Ended]:
@@ -171,15 +192,19 @@ def recent(database: Database, subject: Subject, until: Place, most: int) -> lis
 def since(database: Database, subject: Subject, until: Place, most: int = 50) -> Streak | None:
     """Find since when a commit's state had lasted. A pass is followed for `most` runs, and a failure to its start."""
     ended = recent(database, subject, until, most)
-    commit_states = (state_of(its_runs).judged for _, its_runs in groupby(ended, attrgetter("place")))
-    first = None
-    for earlier in filter(None, commit_states):
-        if first and earlier.fails != first.fails:
+    is_cut, first = len(ended) == most, None
+    by_commit = [list(its_runs) for _, its_runs in groupby(ended, attrgetter("place"))]
+    # Only a part of the oldest may have been read.
+    for its_runs in by_commit[: -1 if is_cut else None]:
+        earlier = _deciding(its_runs)[0]
+        if first and earlier and earlier.fails != first.fails:
             return Streak(first, earlier)
-        first = earlier
-    if len(ended) == most < _LONGEST_FAILURE and (first is None or first.fails):
+        if first and not earlier and (answers := [run for run in its_runs if run.answers(first)]):
+            return Streak(first, answers[0])
+        first = earlier or first
+    if is_cut and most < _LONGEST_FAILURE and (first is None or first.fails):
         return since(database, subject, until, _LONGEST_FAILURE)
-    return first and Streak(first, None, is_cut=len(ended) == most)
+    return first and Streak(first, None, is_cut)
 
 
 def record(connection: Connection, run_id: str) -> None:
@@ -224,7 +249,7 @@ def _note(connection: Connection, project: str, rows: Iterable[Sequence[Any]], *
             scopes[run.name, branch, run.target, label].add(run)
     noted = []
     for scope, its_runs in scopes.items():
-        judged, newest = state_of(its_runs)
+        judged, newest = _deciding(its_runs)
         noted.append(_row(project, *scope) | {"judged_run": judged and judged.number, "newest_run": newest.number})
     if noted:
         add = upsert(connection, states)
@@ -241,7 +266,7 @@ def _lock(connection: Connection) -> Executable:
 
 @cache
 def _newest_first(has_no_branch: bool) -> Executable:
-    """These two queries are cached, since building them takes as long as running them."""
+    """Build the query of `recent`. It and the next are cached, since building one takes as long as running it."""
     until = commits.is_up_to(bindparam("order"), bindparam("made"))
     query = _ENDED.where(*_is_subject(has_no_branch), until)
     return query.order_by(*commits.NEWEST_FIRST).limit(bindparam("most"))

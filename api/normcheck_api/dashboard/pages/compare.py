@@ -105,7 +105,9 @@ def _telling_options(specs: dict[str, JobSpec]) -> dict[str, dict[str, str]]:
     """Give each job's options but those that all of these jobs share."""
     options = {job_id: asked.asked(spec) for job_id, spec in specs.items()}
     return {
-        job_id: {key: text for key, text in own.items() if any(other.get(key) != text for other in options.values())}
+        job_id: {
+            key: ", ".join(own[key]) for key in own if any(other.get(key) != own[key] for other in options.values())
+        }
         for job_id, own in options.items()
     }
 

@@ -1,7 +1,8 @@
 """One model over the commits of one branch: its state on each target, and a line for each series."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -9,14 +10,14 @@ from fastapi import APIRouter, Depends, Query, Request, Response
 from normcheck_api.dashboard.charts import SERIES_COLOURS
 from normcheck_api.dashboard.filters import Filters, Form, containing, meant
 from normcheck_api.dashboard.rendering import PageRoute, render, unless_unchanged
-from normcheck_api.dashboard.standing import standing_of
+from normcheck_api.dashboard.story import story_of
 from normcheck_api.dashboard.timeline import Strand, Timeline
-from normcheck_api.history import History, Series, series_target_of
+from normcheck_api.history import Series, series_target_of
 from normcheck_api.routes import TheService
 from normcheck_api.store import overview, series, states
-from normcheck_api.store.commits import NO_BRANCH, Place
+from normcheck_api.store.commits import NO_BRANCH, USUAL_DEFAULT_BRANCHES, Place
 from normcheck_api.store.database import Database
-from normcheck_api.store.states import State, Subject
+from normcheck_api.store.states import ModelState, Subject
 
 router = APIRouter(route_class=PageRoute)
 _RUNS = {"": "last 50", "200": "last 200", "1000": "last 1,000"}
@@ -35,30 +36,25 @@ def history_page(
     models = meant(filters.model, filters.models()) if filters.model else filters.models()
     if not (filters.model and len(models) == 1):
         return render(request, "models.html", tag=tag, models=sorted(models, key=str.casefold))
-    [name], project, (branch, until), base = models, filters.project, filters.one_branch(), filters.default_branch
+    [name], project, base = models, filters.project, filters.default_branch
+    branch, commit = filters.one_branch()
     with service.database.snapshot() as database:
-        branches = overview.branches_of(database, project, name)
-        has_default = bool(states.read(database, project, base, name=name))
-        if not (filters.typed["branch"] or until or has_default or base in branches):
-            branch = NO_BRANCH if NO_BRANCH in branches else branches[0]
+        branches, of_base = overview.branches_of(database, project, name), _states(database, project, base, name)
+        if not (filters.typed["branch"] or commit or of_base or base in branches):
+            branch = next((one for one in (*USUAL_DEFAULT_BRANCHES, NO_BRANCH) if one in branches), branches[0])
         known = series.page(database, name=name, limit=500, within=[project]).series
         known = [each for each in known if series_id in ("", each.id)]
-        if series_id and not until:  # it may have ended long ago
-            until = series.last_place(database, series_id, branch)
-        now = {cell[1]: state for cell, state in states.read(database, project, branch, name=name, until=until).items()}
+        # A series that is asked for may have ended long ago.
+        until = commit.place if commit else series.last_place(database, series_id, branch) if series_id else None
+        now = _states(database, project, branch, name, until)
         targets = sorted(_on_targets(filters.typed["target"], list(now), known if series_id else None))
-        shown, subject = {target: now[target] for target in targets}, Subject(project, name, branch, "")
-        own, others = _strand(database, subject, shown, known, until, runs)
-        strands = [own]
-        if has_default and branch not in (base, NO_BRANCH):
-            of_base = states.read(database, project, base, name=name)
-            shown_of_base = {target: of_base[name, target] for target in targets if (name, target) in of_base}
-            lines = list(own.histories.values())
-            strands += _strand(database, subject._replace(branch=base), shown_of_base, lines, None, runs, own)[:1]
-        standings = {
-            target: standing_of(database, subject._replace(target=target), state, runs)
-            for target, state in shown.items()
-        }
+        subjects = {Subject(project, name, branch, target): now[target] for target in targets}
+        drawn, others = _by_age(database, known, branch, targets)
+        strands = [_strand(database, branch, subjects, _named(drawn), until, runs)]
+        if of_base and branch not in (base, NO_BRANCH):
+            alike = {Subject(project, name, base, target): of_base[target] for target in targets if target in of_base}
+            strands.append(_strand(database, base, alike, strands[0].histories, None, runs))
+        stories = {subject.target: story_of(database, subject, state, runs) for subject, state in subjects.items()}
     request.state.switch.branch = branch
     head = max((state.newest for state in now.values()), default=None)
     return render(
@@ -70,8 +66,8 @@ def history_page(
         other_branches=[other for other in branches if other != branch],
         offered={"target": sorted(now)},
         head=head,
-        standings=standings,
-        strand=own,
+        stories=stories,
+        strand=strands[0],
         others=others,
         timeline=head and Timeline(strands, runs, head),
     )
@@ -84,43 +80,46 @@ def _on_targets(typed: str, targets: list[str], only: Sequence[Series] | None) -
     return [target for target in targets if typed in (target, series_target_of(target))] or containing(typed, targets)
 
 
+def _states(
+    database: Database, project: str, branch: str, name: str, until: Place | None = None
+) -> dict[str, ModelState]:
+    found = states.read(database, project, branch, name=name, until=until)
+    return {target: state for (_, target), state in found.items()}
+
+
+def _by_age(
+    database: Database, known: Sequence[Series], branch: str, targets: Sequence[str]
+) -> tuple[list[Series], list[Series]]:
+    """Give the series of these targets that there are colours for, and the rest. The longest abandoned go first."""
+    wanted = set(map(series_target_of, targets))
+    places = {each.id: series.last_place(database, each.id, branch) for each in known if each.target in wanted}
+    found = sorted((each for each in known if places.get(each.id)), key=lambda each: places[each.id] or Place())
+    return sorted(found[-len(SERIES_COLOURS) :], key=attrgetter("target")), found[: -len(SERIES_COLOURS)]
+
+
 def _strand(
     database: Database,
-    subject: Subject,
-    shown: dict[str, State],
-    known: Sequence[Series],
+    branch: str,
+    subjects: Mapping[Subject, ModelState],
+    drawn: Mapping[str, Series],
     until: Place | None,
     most: int,
-    beside: Strand | None = None,
-) -> tuple[Strand, list[Series]]:
-    """Read one branch's runs on these targets. It also gives the series for which there is no colour left."""
-    ended = [
-        run
-        for target, state in shown.items()
-        for run in states.recent(database, subject._replace(target=target), state.newest.place, most)
-    ]
-    targets = set(map(series_target_of, shown))
-    found = ((series.last_place(database, each.id, subject.branch), each) for each in known if each.target in targets)
-    # Old hardware and old inputs are the first to be left out.
-    by_age = [each for _, each in sorted((pair for pair in found if pair[0]), key=lambda pair: pair[0] or Place())]
-    drawn, others = by_age[-len(SERIES_COLOURS) :], by_age[: -len(SERIES_COLOURS)]
-    read = (series.history(database, each.id, subject.branch, limit=most, until=until) for each in drawn)
-    histories = [history for history in read if history and history.points]
-    if beside:
-        names = {history.id: name for name, history in beside.histories.items()}
-        return Strand(subject.branch, ended, {names[history.id]: history for history in histories}), others
-    return Strand(subject.branch, ended, _named(sorted(histories, key=lambda history: history.target))), others
+) -> Strand:
+    """Read one branch's runs of these subjects, and its points of these series."""
+    ended = [run for one, state in subjects.items() for run in states.recent(database, one, state.newest.place, most)]
+    read = {name: series.history(database, each.id, branch, limit=most, until=until) for name, each in drawn.items()}
+    return Strand(branch, ended, {name: history for name, history in read.items() if history and history.points})
 
 
-def _named(histories: list[History]) -> dict[str, History]:
-    """Name each history by its target, with whatever else tells two series apart."""
-    named: dict[str, History] = {}
+def _named(drawn: list[Series]) -> dict[str, Series]:
+    """Name each series by its target, with whatever else tells two series apart."""
+    named: dict[str, Series] = {}
     seen: Counter[str] = Counter()
-    for history in histories:
-        alike = [other for other in histories if other.target == history.target]
-        parts = [history.target]
-        parts += [history.hardware] if len({other.hardware for other in alike}) > 1 else []
-        parts += [history.inputs] if len({other.inputs for other in alike}) > 1 else []
+    for one in drawn:
+        alike = [other for other in drawn if other.target == one.target]
+        parts = [one.target]
+        parts += [one.hardware] if len({other.hardware for other in alike}) > 1 else []
+        parts += [one.inputs] if len({other.inputs for other in alike}) > 1 else []
         seen[name := " · ".join(parts)] += 1
-        named[name if seen[name] == 1 else f"{name} ({seen[name]})"] = history
+        named[name if seen[name] == 1 else f"{name} ({seen[name]})"] = one
     return named

@@ -10,7 +10,7 @@ from normcheck.reports.command import reproduce
 from normcheck.reports.wording import step_standing, whereabouts, worst_first
 from normcheck.schema.results import Job, Run, StepError
 from normcheck.schema.worst import count_outputs, wrong_outputs
-from normcheck_api.dashboard import outputs, standing, wording
+from normcheck_api.dashboard import outputs, story, wording
 from normcheck_api.dashboard.pages.submit import offered
 from normcheck_api.dashboard.rendering import PageRoute, render
 from normcheck_api.dashboard.switch import follow
@@ -71,7 +71,7 @@ def rerun_job(
 
 def _render(request: Request, service: Service, job: Job, run: Run, *, whole_job: bool) -> Response:
     with service.database.snapshot() as database:
-        around = standing.surroundings(database, job, run)
+        around = story.surroundings(database, job, run)
         fleet = workers.list_all(database) if run.outcome == "unavailable" else []
     in_order = [each for _, each in worst_first([job])]
     return render(
@@ -82,7 +82,7 @@ def _render(request: Request, service: Service, job: Job, run: Run, *, whole_job
         runs=in_order,
         whole_job=whole_job,
         counts=Counter(map(wording.status, in_order)),
-        branch=standing.branch_of(job),
+        branch=story.branch_of(job),
         around=around,
         on_offer=[target for target, offer in offered(fleet).items() if not offer.absence],
         wrong=wrong_outputs(run.checks),

@@ -18,13 +18,15 @@ from normcheck_api.dashboard.filters import Filters, Form, containing
 from normcheck_api.dashboard.rendering import PageRoute, render, unless_unchanged
 from normcheck_api.routes import TheService
 from normcheck_api.store import jobs, metrics, overview, states
-from normcheck_api.store.commits import NO_BRANCH, Place
+from normcheck_api.store.choices import Commit
+from normcheck_api.store.commits import NO_BRANCH, USUAL_DEFAULT_BRANCHES
 from normcheck_api.store.database import Database
 from normcheck_api.store.overview import OpenRun
-from normcheck_api.store.states import Ended, State
+from normcheck_api.store.states import Ended, ModelState
 
 router = APIRouter(route_class=PageRoute)
 _MOST_MODELS, _MOST_TARGETS = 300, 40
+_PROBLEMS: tuple[Verdict, ...] = ("fail", "inconclusive")
 _FORM = Form("Matrix", model_key="model", menus={"show": ("Show", {"": "all models", "problems": "problems only"})})
 
 
@@ -32,13 +34,13 @@ _FORM = Form("Matrix", model_key="model", menus={"show": ("Show", {"": "all mode
 class Row:
     """One model. By target: its state, the first metric of that, and the run that is still to come."""
 
-    states: dict[str, State] = field(default_factory=dict)
+    states: dict[str, ModelState] = field(default_factory=dict)
     metrics: dict[str, str] = field(default_factory=dict)
     coming: dict[str, OpenRun] = field(default_factory=dict)
 
     @cached_property
     def statuses(self) -> dict[str, str]:
-        ended = {target: wording.standing(state.shown) for target, state in self.states.items()}
+        ended = {target: wording.trusted(state.shown) for target, state in self.states.items()}
         return {target: run.state for target, run in self.coming.items()} | ended
 
     @cached_property
@@ -46,11 +48,17 @@ class Row:
         """A run of the model's newest commit."""
         return max((state.newest for state in self.states.values()), default=None)
 
+    @cached_property
+    def verdicts(self) -> list[Verdict]:
+        """One for each state. A pass counts as inconclusive while a later run has left something open."""
+        return [
+            verdict_of([wording.trusted(state.shown), *(["inconclusive"] if _is_open(state) else [])])
+            for state in self.states.values()
+        ]
+
     @property
-    def rank(self) -> int:
-        """Give 0 if it fails, 1 if the newest run on some target left the question open, and else 2."""
-        ended = (wording.standing(run) for state in self.states.values() for run in (state.shown, state.newest))
-        return {"fail": 0, "inconclusive": 1}.get(verdict_of(["pass", *ended]), 2)
+    def problem(self) -> Verdict | None:
+        return next((verdict for verdict in _PROBLEMS if verdict in self.verdicts), None)
 
     def cells(self, targets: list[str]) -> Markup:
         """Write the row's cells as HTML. A template is too slow for thousands of cells."""
@@ -68,8 +76,9 @@ class Matrix:
 
     @cached_property
     def names(self) -> list[str]:
-        ranked = sorted((row.rank, name.casefold(), name) for name, row in self.every_row.items())
-        return [name for rank, _, name in ranked if rank < 2 or not self.only_problems]
+        rows, order = self.every_row, [*_PROBLEMS, None]
+        names = (name for name, row in rows.items() if row.problem or not self.only_problems)
+        return sorted(names, key=lambda name: (order.index(rows[name].problem), name.casefold()))
 
     @cached_property
     def rows(self) -> dict[str, Row]:
@@ -94,33 +103,34 @@ class Matrix:
 
     @cached_property
     def verdicts(self) -> Counter[Verdict]:
-        found: Counter[Verdict] = Counter()
-        for status in self.counts.keys() - {"queued", "running"}:
-            found[verdict_of([status])] += self.counts[status]
-        return found
+        return Counter(verdict for row in self.every_row.values() for verdict in row.verdicts)
 
 
 @router.get("/")
 def matrix_page(request: Request, service: TheService, filters: Annotated[Filters, Depends(_FORM)]) -> Response:
     tag = unless_unchanged(request, service)
-    (branch, place), only_problems = filters.one_branch(), bool(filters.chosen("show"))
-    wanted, is_default = filters.of_jobs(), branch == filters.default_branch
+    branch, commit = filters.one_branch()
+    wanted, only_problems = filters.of_jobs(), bool(filters.chosen("show"))
     with service.database.snapshot() as database:
-        rows = _rows(database, filters, branch, place)
-        # A model that only ever came with no branch has no other place to be seen in.
-        loose = _rows(database, filters, NO_BRANCH, None) if is_default and branch != NO_BRANCH and not place else {}
+        rows = _rows(database, filters, branch, commit)
+        # Repositories that share a project may differ in their main branch, and a model may come with none.
+        others, seen = [], set(rows)
+        for other in (*USUAL_DEFAULT_BRANCHES, NO_BRANCH) if branch == filters.default_branch and not commit else ():
+            if other != branch and (own := {k: v for k, v in _rows(database, filters, other).items() if k not in seen}):
+                others.append(Matrix(other, own, only_problems))
+                seen.update(own)
         running, queued, recent = (
             jobs.page(database, wanted.model_copy(update={"state": state}), None, 10)
             for state in ("running", "queued", None)
         )
-    if filters.typed["branch"] or place:
+    if filters.typed["branch"] or commit:
         request.state.switch.branch = branch
     return render(
         request,
         "matrix.html",
         tag=tag,
         matrix=Matrix(branch, rows, only_problems),
-        loose=Matrix(NO_BRANCH, {name: row for name, row in loose.items() if name not in rows}, only_problems),
+        others=[other for other in others if other.rows],
         head=max(filter(None, (row.head for row in rows.values())), default=None),
         in_progress=sum(len(row.coming) for row in rows.values()),
         open_jobs=list({job.id: job for job in running.jobs + queued.jobs}.values()),
@@ -129,33 +139,37 @@ def matrix_page(request: Request, service: TheService, filters: Annotated[Filter
     )
 
 
-def _rows(database: Database, filters: Filters, branch: str, place: Place | None) -> dict[str, Row]:
+def _rows(database: Database, filters: Filters, branch: str, commit: Commit | None = None) -> dict[str, Row]:
     rows: dict[str, Row] = defaultdict(Row)
-    found = states.read(database, filters.project, branch, filters.labels, at=place)
+    found = states.read(database, filters.project, branch, filters.labels, commit=commit and commit.name)
     measured = metrics.first_of(database, [state.shown.id for state in found.values()])
     names = wording.shortened({metric.name for metric in measured.values()}, 16)
     for (name, target), state in found.items():
         rows[name].states[target] = state
         if metric := measured.get(state.shown.id):
             rows[name].metrics[target] = f"{names[metric.name]} {amount(metric, metric.value)}"
-    for run in () if place else overview.open_runs(database, filters.project, branch, filters.labels):
+    for run in () if commit else overview.open_runs(database, filters.project, branch, filters.labels):
         rows[run.name].coming.setdefault(run.target, run)
     return {name: rows[name] for name in containing(filters.model, rows)}
 
 
+def _is_open(state: ModelState) -> bool:
+    return bool(state.later and wording.trusted(state.later) != "measured")
+
+
 @lru_cache(_MOST_MODELS * _MOST_TARGETS)
-def _cell(target: str, state: State | None, metric: str | None, coming: OpenRun | None, head: Ended | None) -> str:
+def _cell(target: str, state: ModelState | None, metric: str | None, coming: OpenRun | None, head: Ended | None) -> str:
     """Write one cell as HTML. It is cached, since few cells change between two polls."""
     if state:
         run, notes, is_old = state.shown, [], head and state.shown.is_behind(head)
-        run_id, status, figures = run.id, wording.standing(run), "not measured"
+        run_id, status, figures = run.id, wording.trusted(run), "not measured"
         if metric or run.nonfinite or run.p50_ms is not None or run.l2_rel is not None:
             figures = f"{wording.milliseconds(run.p50_ms)} · {metric or f'err {wording.error(run)}'}"
         notes += ["suspect"] if run.suspect and run.fails else []
         notes += [f"at {wording.short(run.commit) or f'{run.finished_at:%F}'}"] if is_old else []
-        notes += [f"then {wording.standing(state.later)}"] if state.later else []
+        notes += [f"then {wording.trusted(state.later)}"] if state.later else []
         look = " is-old" if is_old else ""
-        look += " is-open" if state.later and wording.standing(state.later) != "measured" else ""
+        look += " is-open" if _is_open(state) else ""
         notes += [coming.state] if coming else []
     elif coming:
         run_id, status, figures, notes, look = coming.id, coming.state, "not measured", [], ""

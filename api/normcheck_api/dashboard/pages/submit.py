@@ -25,13 +25,11 @@ _KINDS = ("file", "text", "checkbox")
 _DATA_FILES = ("dataset", "classes", "preprocessor", "tokenizer")
 # The template has fields of its own for these.
 _APART = ("model", "reference_model", "reference_config", "reference_data")
-# How to find each value in a field that takes several. A target has commas of its own, and a prompt has anything.
-_ITEMS = {
-    "target": r"[^\s,;].*?(?=[\s,;]+[\w-]+:|[\s,;]*$)",
-    "output": r"[^\s,;]+",
-    "metric": r"[^\s,;]+",
-    "prompt": "",
-}
+# How to find each value in a field that takes several, where that is not as `NAMED_VALUE` does. A target has commas of
+# its own, so the next begins at RUNTIME:. A prompt may hold anything, and is not split.
+_ITEMS = {"target": r"[^\s,].*?(?=[\s,]+[\w-]+:|[\s,]*$)", "prompt": ""}
+# For values with no space or comma, whose NAME= may be left out.
+_WORD = r"[^\s,=]+(?:\s*=\s*[^\s,]+)?"
 
 
 class Field(NamedTuple):
@@ -85,5 +83,6 @@ def _section(flag: Flag) -> str:
 def _field(flag: Flag) -> Field:
     label, hint = flag.page or (flag.key.replace("_", " ").capitalize(), flag.metavar or "")
     kind = "file" if flag.key in FILE_FLAGS else "text" if flag.metavar else "checkbox"
-    items = _ITEMS.get(flag.key, NAMED_VALUE) if flag.many and kind == "text" else ""
+    usual = _WORD if (flag.metavar or "").startswith("[") or flag.metavar == "NAME" else NAMED_VALUE
+    items = _ITEMS.get(flag.key, usual) if flag.many and kind == "text" else ""
     return Field(flag.key, label, hint, flag.full_help, kind, flag.many, items)

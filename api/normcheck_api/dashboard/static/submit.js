@@ -4,13 +4,17 @@ import { attempt, postOnce, refuse, Unreachable } from "./posting.js";
 
 const form = document.getElementById("submit");
 
+// A field that takes several values has the pattern that finds them.
+function valuesOf({ type, files, checked, value, dataset }) {
+  if (type === "file") return files;
+  if (type === "checkbox" ? !checked : !value.trim()) return [];
+  return (dataset.items && value.match(new RegExp(dataset.items, "g"))) || [value];
+}
+
 function filled() {
   const data = new FormData();
   for (const input of form.querySelectorAll("input")) {
-    const { name, type, value, dataset } = input;
-    if (type === "file") for (const file of input.files) data.append(name, file);
-    else if (type === "checkbox" ? !input.checked : !value.trim()) continue;
-    else for (const item of dataset.items ? (value.match(new RegExp(dataset.items, "g")) ?? [value]) : [value]) data.append(name, item);
+    for (const value of valuesOf(input)) data.append(input.name, value);
   }
   return data;
 }
@@ -99,7 +103,11 @@ function drop(event) {
 
 if (form) {
   restore(history.state ?? {});
-  form.addEventListener("change", remember);
+  form.addEventListener("change", ({ target }) => {
+    remember();
+    // A text field tells of its change as the button is pressed, and that must not move.
+    if (target.type !== "text") refuse(null);
+  });
   form.querySelector("[data-add-original]").addEventListener("click", () => {
     addOriginal().querySelector("input").focus();
     remember();

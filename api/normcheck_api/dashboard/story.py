@@ -6,12 +6,12 @@ from normcheck.schema.results import FAILURES, Job, Run
 from normcheck_api.store import overview, states
 from normcheck_api.store.commits import NO_BRANCH
 from normcheck_api.store.database import Database
-from normcheck_api.store.states import State, Streak, Subject
+from normcheck_api.store.states import ModelState, Streak, Subject
 
 
-class Standing(NamedTuple):
+class Story(NamedTuple):
     branch: str
-    state: State
+    state: ModelState
     # None if no run has judged anything.
     streak: Streak | None
 
@@ -22,11 +22,11 @@ class Surroundings(NamedTuple):
     # The failing commits that lead up to its own, if it failed and its commit still does.
     failing: Streak | None
     # The present state of its branch, unless the run is that, and of the default branch.
-    now: list[Standing]
+    now: list[Story]
 
 
-def standing_of(database: Database, subject: Subject, state: State, most: int = 50) -> Standing:
-    return Standing(subject.branch, state, state.judged and states.since(database, subject, state.judged.place, most))
+def story_of(database: Database, subject: Subject, state: ModelState, most: int = 50) -> Story:
+    return Story(subject.branch, state, state.judged and states.since(database, subject, state.judged.place, most))
 
 
 def surroundings(database: Database, job: Job, run: Run) -> Surroundings:
@@ -38,7 +38,7 @@ def surroundings(database: Database, job: Job, run: Run) -> Surroundings:
     for branch in dict.fromkeys([own.branch, overview.default_branch(database, job.project)]):
         state = states.read(database, job.project, branch, name=job.name).get((job.name, run.target))
         if state and state.judged and state.judged.id != run.id:
-            now.append(standing_of(database, own._replace(branch=branch), state))
+            now.append(story_of(database, own._replace(branch=branch), state))
     return Surroundings(failing if failing and failing.first.fails else None, now)
 
 
