@@ -73,7 +73,7 @@ def test_only_a_judgement_of_a_newer_commit_ends_a_failure(database):
     queue.cancel(database, queue_job(database, "m", [CUDA], branch="main", commit="v5"))
     for outcome in ("measured", "unavailable", "error", "inconclusive"):
         for commit in ("v4", "v6"):
-            ran(database, commit, outcome)
+            ran(database, commit, outcome, **{"checks": []} if outcome == "measured" else {})
             assert (state(database), since(database)) == (("v4", "timeout"), ("v2", "v1"))
     assert (state(database, "topic"), state(database, NO_BRANCH)) == (("v5", "pass"), (None, "pass"))
     ran(database, "v7", "pass")

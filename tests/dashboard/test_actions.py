@@ -127,7 +127,7 @@ def test_a_ticked_target_outlasts_its_worker_and_back_restores_everything(site, 
     for field, name in zip(form.get_by_label("Original").all(), ("Abs", "Relu"), strict=True):
         field.set_input_files(models.save(model.with_name(f"{name}.onnx"), GRAPH.replace("Neg", name)))
     form.get_by_text("Inputs, limits and labels").click()
-    typed = {"linf": "0.25 y = 1", "branch": "main ", "label": "a=1, note=two words;c=3 b=2", "shape": "a=3,2 b=5x2"}
+    typed = {"linf": "0.25 y = 1", "branch": "main ", "label": "a=1, note=two words b=2;c=3", "shape": "a=3,2 b=5x2"}
     for name, text in (typed | {"target": "mnn:cpu,threads=2, onnx:cpu"}).items():
         form.locator(f".fields [name={name}]").fill(text)
     submit(form)
@@ -140,7 +140,7 @@ def test_a_ticked_target_outlasts_its_worker_and_back_restores_everything(site, 
     again, first = sent(site)
     assert (again.spec, first.spec.rule.outputs["y"].linf) == (first.spec, 1)
     assert first.spec.targets == [CPU, NPU, "mnn:cpu,threads=2", "onnx:cpu"]
-    assert (first.branch, first.labels) == ("main", {"a": "1", "note": "two words;c=3", "b": "2"})
+    assert (first.branch, first.labels) == ("main", {"a": "1", "note": "two words", "b": "2;c=3"})
     assert (first.spec.shapes, first.spec.rule.linf, len(first.spec.originals)) == ({"a": [3, 2], "b": [5, 2]}, 0.25, 2)
 
 

@@ -218,9 +218,9 @@ def test_filters_take_parts_in_any_case_and_a_bad_one_keeps_its_form(site):
     assert "feature/one" in filtered("/ui/history", Model="net", Branch="ONE")[0]
     filtered("/", Branch="feature", Model="net")
     expect(page.locator("#problem")).to_have_text(re.compile("feature/one.*feature/two"))
-    expect(page.get_by_label("Model")).to_have_value("net")
+    expect(page.get_by_label("Model", exact=True)).to_have_value("net")
     site.open("/ui/jobs?cursor=x&name=net")
-    expect(page.get_by_label("Model")).to_have_value("net")
+    expect(page.get_by_label("Model", exact=True)).to_have_value("net")
     assert ["422" in page.problems.pop() for _ in range(2)] == [True, True]
 
 

@@ -53,20 +53,8 @@ _MAKER = (
 )
 _BATCH = 2000
 _TRIED = (
-    "checks",
-    "outputs",
-    "inputs",
-    "shapes",
-    "sweep",
-    "ranges",
-    "seed",
-    "reference",
-    "dataset",
-    "limit",
-    "metrics",
-    "generate",
-    "prompt",
-    "prompts",
+    *("checks", "outputs", "inputs", "shapes", "sweep", "ranges", "seed", "reference"),
+    *("dataset", "limit", "metrics", "generate", "prompt", "prompts"),
 )
 _HELD_TO = ("expected", "reference_model", "base", "baseline")
 _sibling = runs.alias("sibling")

@@ -11,20 +11,8 @@ revision = "0012"
 down_revision = "0011"
 
 _TRIED = (
-    "checks",
-    "outputs",
-    "inputs",
-    "shapes",
-    "sweep",
-    "ranges",
-    "seed",
-    "reference",
-    "dataset",
-    "limit",
-    "metrics",
-    "generate",
-    "prompt",
-    "prompts",
+    *("checks", "outputs", "inputs", "shapes", "sweep", "ranges", "seed", "reference"),
+    *("dataset", "limit", "metrics", "generate", "prompt", "prompts"),
 )
 _HELD_TO = ("expected", "reference_model", "base", "baseline")
 _POINTS = """

@@ -104,12 +104,8 @@ def _load(request: Request, service: Service, its_id: str) -> Job:
 def _telling_options(specs: dict[str, JobSpec]) -> dict[str, dict[str, str]]:
     """Give each job's options but those that all of these jobs share."""
     options = {job_id: asked.asked(spec) for job_id, spec in specs.items()}
-    return {
-        job_id: {
-            key: ", ".join(own[key]) for key in own if any(other.get(key) != own[key] for other in options.values())
-        }
-        for job_id, own in options.items()
-    }
+    telling = {key for own in options.values() for key in own if any(x.get(key) != own[key] for x in options.values())}
+    return {job_id: {key: ", ".join(own[key]) for key in own if key in telling} for job_id, own in options.items()}
 
 
 def _runs_by_row(chosen: dict[str, Job]) -> dict[str, dict[str, Run]]:
