@@ -25,8 +25,7 @@ def test_the_demo_fills_the_dashboard_with_real_runs_and_stays_up(tmp_path):
     assert "Slowest nodes" in pages[0]
     assert "culprit: upscale" in pages[1]
     assert re.search('class="at-fault">\\s*<b>exported.onnx', pages[2])
-    assert quantised["runs"][0]["diagnosis"]["remedy"]["nodes_to_exclude"] == ["second_layer"]
-    assert 'id="layers"' in pages[3]
+    assert re.search('id="remedy".*second_layer', pages[3], re.DOTALL)
     assert 'id="generation"' in pages[4]
     assert "v7" in over_commits
     assert code == 0

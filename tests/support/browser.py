@@ -8,6 +8,7 @@ from normcheck.runtimes.onnxruntime import chromium
 from normcheck_api.store.database import Database
 
 _FLAGS = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-gpu"]
+_FLAGS.append(f"--disable-features={chromium.FEATURES_OFF}")
 
 
 @contextmanager

@@ -161,6 +161,12 @@ def allow_long_pauses(connection: Connection) -> None:
         connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = '{_LONG_IDLE_SECONDS}s'")
 
 
+def plan_anew(connection: Connection) -> None:
+    """Plan this transaction's queries for their own values. A plan kept from other values may read every job."""
+    if connection.dialect.name != "sqlite":
+        connection.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
+
+
 def try_lock(connection: Connection, kind: int, number: int = 0) -> bool:
     """Take a lock that stands for no row, until the transaction ends. False if another has it.
 

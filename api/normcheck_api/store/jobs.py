@@ -23,7 +23,7 @@ from normcheck.schema.service import Checkout, JobPage, JobSummary, RunSummary
 from normcheck.schema.spec import JobSpec
 from normcheck.schema.targets import Target
 from normcheck_api.store import commits, grants, metrics, places, projects, queue
-from normcheck_api.store.database import Database, clock, wait_for_lock
+from normcheck_api.store.database import Database, clock, plan_anew, wait_for_lock
 from normcheck_api.store.schema import (
     attempts,
     dataset_runs,
@@ -287,9 +287,7 @@ def page(database: Database, wanted: JobFilter, before: int | None, limit: int) 
     of_job, of_run = _conditions(wanted)
     query = select(jobs.c.number, *_HEADER).where(*of_job).limit(limit + 1)
     with database.read() as connection:
-        if connection.dialect.name == "postgresql":
-            # A plan kept from a common value would read every job for a rare one.
-            connection.exec_driver_sql("SET LOCAL plan_cache_mode = force_custom_plan")
+        plan_anew(connection)
         earlier = [] if before is None else [jobs.c.number < before]
         if wanted.outcome:
             # Jobs in the order of their first such run, which an index has. Else a rare outcome costs a look at each.

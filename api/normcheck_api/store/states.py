@@ -18,13 +18,13 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
-from sqlalchemy import ColumnElement, Connection, Executable, Select, and_, bindparam, func, select
+from sqlalchemy import ColumnElement, Connection, Executable, Select, and_, bindparam, exists, func, select
 
 from normcheck.schema.results import FAILURES, Outcome
 from normcheck_api.store import commits
 from normcheck_api.store.commits import Place
-from normcheck_api.store.database import Database, upsert
-from normcheck_api.store.schema import has_label, job_labels, jobs, runs, states
+from normcheck_api.store.database import Database, plan_anew, upsert
+from normcheck_api.store.schema import has_label, job_labels, jobs, metrics, runs, states
 
 Label: TypeAlias = tuple[str, str]
 # A suspect pass proves nothing. A suspect failure stands, since nothing has shown the model to be right.
@@ -61,6 +61,7 @@ class Ended(NamedTuple):
     p50_ms: float | None
     l2_rel: float | None
     finished_at: datetime
+    has_metrics: bool
 
     @property
     def place(self) -> Place:
@@ -111,7 +112,9 @@ class Streak(NamedTuple):
     is_cut: bool = False
 
 
-_FIELDS = [_JUDGES if name == "judges" else (runs if name in runs.c else jobs).c[name] for name in Ended._fields]
+_COLUMNS = {**jobs.c, **runs.c, "judges": _JUDGES}
+_COLUMNS["has_metrics"] = exists().where(metrics.c.run_id == runs.c.id).label("has_metrics")
+_FIELDS = [_COLUMNS[name] for name in Ended._fields]
 _ENDED: Select[Any] = select(*_FIELDS).join_from(runs, jobs).where(runs.c.state == "finished")
 _SUBJECTS: Select[Any] = select(jobs.c.project, jobs.c.name, commits.BRANCH, runs.c.target).join_from(runs, jobs)
 _WITH_LABELS = _ENDED.add_columns(commits.BRANCH, job_labels.c.key, job_labels.c.value).outerjoin(job_labels)
@@ -171,21 +174,18 @@ def _search(connection: Connection, wanted: Sequence[ColumnElement[bool]]) -> li
 
 
 def _look_up(connection: Connection, noted: Sequence[ColumnElement[bool]]) -> list[ModelState]:
-    pairs = connection.execute(select(states.c.judged_run, states.c.newest_run).where(*noted)).all()
-    if not pairs:
-        return []
-    # The jobs are named by their ids too, or Postgres may choose to read them all for the join.
-    numbers = select(states.c.judged_run).where(*noted).union(select(states.c.newest_run).where(*noted))
-    job_ids = connection.scalars(select(runs.c.job_id).where(runs.c.number.in_(numbers)).distinct()).all()
-    rows = connection.execute(_ENDED.where(runs.c.number.in_(numbers), jobs.c.id.in_(job_ids)))
-    ended = {run.number: run for run in map(Ended._make, rows)}
-    return [ModelState.of(ended.get(judged), ended[newest]) for judged, newest in pairs]
+    is_noted = runs.c.number.in_([states.c.judged_run, states.c.newest_run])
+    query = _ENDED.add_columns(states.c.judged_run, states.c.newest_run).join(states, is_noted).where(*noted)
+    rows = connection.execute(query).all()
+    ended = {run.number: run for run in (Ended._make(row[:-2]) for row in rows)}
+    return [ModelState.of(ended.get(judged), ended[newest]) for judged, newest in {row[-2:] for row in rows}]
 
 
 def recent(database: Database, subject: Subject, until: Place, most: int) -> list[Ended]:
     """List a subject's runs from one commit back, the newest first."""
     values = subject._asdict() | {"order": until.commit_order, "made": until.committed_at, "most": most}
     with database.read() as connection:
+        plan_anew(connection)
         return list(map(Ended._make, connection.execute(_newest_first(subject.branch == commits.NO_BRANCH), values)))
 
 

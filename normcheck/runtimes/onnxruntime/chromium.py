@@ -14,7 +14,7 @@ from normcheck.runtimes.base import UnavailableError
 _SETTING = "NORMCHECK_CHROMIUM"
 _PROGRAMS = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 # This replaces Playwright's list. The first three use the network, and the rest start renderers that compete for time.
-_FEATURES_OFF = (
+FEATURES_OFF = (
     "MediaRouter,NetworkTimeServiceQuerying,OptimizationHints,InitialWebUI,PreloadTopChromeWebUI,"
     "SpareRendererForSitePerProcess,WebUIOmniboxAimPopup,WebUIOmniboxFullPopup,WebUIOmniboxPopup"
 )
@@ -28,7 +28,7 @@ _FLAGS = [
     *(_ON_VULKAN if sys.platform == "linux" else ()),
     "--disable-background-networking",
     "--disable-component-update",
-    f"--disable-features={_FEATURES_OFF}",
+    f"--disable-features={FEATURES_OFF}",
     "--disable-quic",
     "--disable-sync",
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",

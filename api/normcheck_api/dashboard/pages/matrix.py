@@ -142,7 +142,7 @@ def matrix_page(request: Request, service: TheService, filters: Annotated[Filter
 def _rows(database: Database, filters: Filters, branch: str, commit: Commit | None = None) -> dict[str, Row]:
     rows: dict[str, Row] = defaultdict(Row)
     found = states.read(database, filters.project, branch, filters.labels, commit=commit and commit.name)
-    measured = metrics.first_of(database, [state.shown.id for state in found.values()])
+    measured = metrics.first_of(database, [state.shown.id for state in found.values() if state.shown.has_metrics])
     names = wording.shortened({metric.name for metric in measured.values()}, 16)
     for (name, target), state in found.items():
         rows[name].states[target] = state
