@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
+# Begins the line of a run's log that has the whole exception, of which its message has the gist.
+EXCEPTION_LINE = "[exception] "
+
 
 class InputError(ValueError):
     """Bad usage or input. The message names the cause and the fix."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from normcheck.errors import quoted
+from normcheck.errors import EXCEPTION_LINE, quoted
 from normcheck.formats.sketch import Sketch
 from normcheck.schema.results import RunResult
 
@@ -42,7 +42,7 @@ def word_refusal(result: RunResult, sketch: Sketch | None) -> None:
     rest = (raised["rest"] or "").removeprefix(".")
     result.message = f"{raised['who']} failed while {raised['step']}{where}{f': {reason}' if reason else ''}.{rest}"
     if reason not in (said, said.rstrip(".")) and said not in result.log:
-        result.log = f"{result.log}\n{said}".strip()
+        result.log = f"{result.log}\n{EXCEPTION_LINE}{said}".strip()
 
 
 def _operators(said: str) -> list[str]:

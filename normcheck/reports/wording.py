@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import NamedTuple
 
-from normcheck.errors import quoted
+from normcheck.errors import EXCEPTION_LINE, quoted
 from normcheck.reports.generation import generation_notes, text_lines
 from normcheck.reports.metrics import dataset_notes, layer_lines, metric_details, metric_figures, most_telling
 from normcheck.schema.results import (
@@ -205,7 +205,8 @@ def details(run: Run) -> list[str]:
             lines += [f"reproducer: {diagnosis.reproducer}", f"  in it, run: {diagnosis.command}"]
     lines += [f"warning: {warning}" for warning in run.warnings]
     if run.outcome not in ("pass", "measured", "mismatch", "inconclusive", "slower"):
-        lines += [f"log: {line}" for line in run.log.splitlines()[-_LOG_LINES:]]
+        printed = [line for line in run.log.splitlines() if not line.startswith(EXCEPTION_LINE)]
+        lines += [f"log: {line}" for line in printed[-_LOG_LINES:]]
     return lines
 
 

@@ -44,5 +44,5 @@ def test_run_and_demo(source, tmp_path):
     assert "'cpu' extra" in lacking.stderr
     if source == "wheel":  # both are built alike, and the demo is slow
         demo = call(normcheck, "demo", "--exit", cwd=tmp_path)
-        assert demo.stdout.count("against onnx:cpu") == 3
+        assert demo.stdout.count("against onnx:cpu") == 5
         assert "verdict: pass" in demo.stdout
