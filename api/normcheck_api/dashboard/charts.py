@@ -20,7 +20,7 @@ _MOST_NODES = 2000
 
 def text(value: str, longest: int = 60) -> str:
     """Escape a label, since Plotly reads tags and entities in every one."""
-    return html.escape(wording.shortened([value], longest)[value], quote=False)
+    return html.escape(value if len(value) <= longest else wording.shortened([value], longest)[value], quote=False)
 
 
 def labels(names: Sequence[str], longest: int) -> list[str]:

@@ -1,12 +1,13 @@
 """Whether a model is broken on a target, and since when, as History and a run's page tell it."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from normcheck.schema.results import FAILURES, Job, Run
 from normcheck_api.store import overview, states
 from normcheck_api.store.commits import NO_BRANCH
 from normcheck_api.store.database import Database
-from normcheck_api.store.states import ModelState, Streak, Subject
+from normcheck_api.store.states import Ended, ModelState, Streak, Subject
 
 
 class Story(NamedTuple):
@@ -25,8 +26,14 @@ class Surroundings(NamedTuple):
     now: list[Story]
 
 
-def story_of(database: Database, subject: Subject, state: ModelState, most: int = 50) -> Story:
-    return Story(subject.branch, state, state.judged and states.since(database, subject, state.judged.place, most))
+def story_of(
+    database: Database, subject: Subject, state: ModelState, most: int = 50, ended: Sequence[Ended] = ()
+) -> Story:
+    if state.judged is None:
+        return Story(subject.branch, state, None)
+    # The search gives up within a commit of thousands of runs.
+    streak = states.since(database, subject, state.newest.place, most, ended) or Streak(state.judged, None, is_cut=True)
+    return Story(subject.branch, state, streak)
 
 
 def surroundings(database: Database, job: Job, run: Run) -> Surroundings:

@@ -8,7 +8,7 @@ from sqlalchemy import func, select
 
 from normcheck.schema.results import State
 from normcheck_api.store import commits, projects, queue
-from normcheck_api.store.database import Database, now
+from normcheck_api.store.database import Database, now, plan_anew
 from normcheck_api.store.schema import OPEN, has_label, jobs, runs
 
 _RECENT_JOBS, _MOST_OPEN = 200, 2000
@@ -30,6 +30,7 @@ class Origin(NamedTuple):
 
 
 class OpenRun(NamedTuple):
+    branch: str
     name: str
     target: str
     id: str
@@ -84,14 +85,14 @@ def place_of(database: Database, job_id: str) -> commits.Place:
         return commits.place_of_job(connection, job_id)
 
 
-def open_runs(database: Database, project: str, branch: str, labels: Sequence[tuple[str, str]]) -> list[OpenRun]:
-    """List the runs that have not ended on a branch, the running ones first."""
-    wanted = [jobs.c.project == project, commits.stands_for(branch), *(has_label(*label) for label in labels)]
-    # Not a join, for which Postgres may choose to read every job.
-    name = select(jobs.c.name).where(jobs.c.id == runs.c.job_id, *wanted).scalar_subquery()
-    query = select(name, runs.c.target, runs.c.id, runs.c.state).where(runs.c.state.in_(OPEN), name.is_not(None))
+def open_runs(database: Database, project: str, labels: Sequence[tuple[str, str]]) -> list[OpenRun]:
+    """List the runs that have not ended, the running ones first."""
+    wanted = [runs.c.state.in_(OPEN), runs.c.project == project, *(has_label(*label) for label in labels)]
+    query = select(commits.BRANCH, jobs.c.name, runs.c.target, runs.c.id, runs.c.state).join_from(runs, jobs)
     with database.read() as connection:
-        return list(map(OpenRun._make, connection.execute(query.order_by(runs.c.state.desc()).limit(_MOST_OPEN))))
+        plan_anew(connection)
+        rows = connection.execute(query.where(*wanted).order_by(runs.c.state.desc()).limit(_MOST_OPEN))
+        return list(map(OpenRun._make, rows))
 
 
 def queued_needs(database: Database) -> list[tuple[str, frozenset[str]]]:

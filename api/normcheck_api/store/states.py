@@ -189,9 +189,14 @@ def recent(database: Database, subject: Subject, until: Place, most: int) -> lis
         return list(map(Ended._make, connection.execute(_newest_first(subject.branch == commits.NO_BRANCH), values)))
 
 
-def since(database: Database, subject: Subject, until: Place, most: int = 50) -> Streak | None:
-    """Find since when a commit's state had lasted. A pass is followed for `most` runs, and a failure to its start."""
-    ended = recent(database, subject, until, most)
+def since(
+    database: Database, subject: Subject, until: Place, most: int = 50, ended: Sequence[Ended] = ()
+) -> Streak | None:
+    """Find since when a commit's state had lasted. A pass is followed for `most` runs, and a failure to its start.
+
+    `ended` are the `recent` runs, if the caller has read them already.
+    """
+    ended = ended or recent(database, subject, until, most)
     is_cut, first = len(ended) == most, None
     by_commit = [list(its_runs) for _, its_runs in groupby(ended, attrgetter("place"))]
     # Only a part of the oldest may have been read.

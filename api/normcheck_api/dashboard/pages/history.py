@@ -54,7 +54,8 @@ def history_page(
         if of_base and branch not in (base, NO_BRANCH):
             alike = {Subject(project, name, base, target): of_base[target] for target in targets if target in of_base}
             strands.append(_strand(database, base, alike, strands[0].histories, None, runs))
-        stories = {subject.target: story_of(database, subject, state, runs) for subject, state in subjects.items()}
+        ended = {target: [run for run in strands[0].runs if run.target == target] for target in targets}
+        stories = {one.target: story_of(database, one, now[one.target], runs, ended[one.target]) for one in subjects}
     request.state.switch.branch = branch
     head = max((state.newest for state in now.values()), default=None)
     return render(

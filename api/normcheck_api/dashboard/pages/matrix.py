@@ -112,11 +112,13 @@ def matrix_page(request: Request, service: TheService, filters: Annotated[Filter
     branch, commit = filters.one_branch()
     wanted, only_problems = filters.of_jobs(), bool(filters.chosen("show"))
     with service.database.snapshot() as database:
-        rows = _rows(database, filters, branch, commit)
+        coming = [] if commit else overview.open_runs(database, filters.project, filters.labels)
+        rows = _rows(database, filters, branch, coming, commit)
         # Repositories that share a project may differ in their main branch, and a model may come with none.
         others, seen = [], set(rows)
         for other in (*USUAL_DEFAULT_BRANCHES, NO_BRANCH) if branch == filters.default_branch and not commit else ():
-            if other != branch and (own := {k: v for k, v in _rows(database, filters, other).items() if k not in seen}):
+            found = {} if other == branch else _rows(database, filters, other, coming)
+            if own := {name: row for name, row in found.items() if name not in seen}:
                 others.append(Matrix(other, own, only_problems))
                 seen.update(own)
         running, queued, recent = (
@@ -139,7 +141,9 @@ def matrix_page(request: Request, service: TheService, filters: Annotated[Filter
     )
 
 
-def _rows(database: Database, filters: Filters, branch: str, commit: Commit | None = None) -> dict[str, Row]:
+def _rows(
+    database: Database, filters: Filters, branch: str, coming: list[OpenRun], commit: Commit | None = None
+) -> dict[str, Row]:
     rows: dict[str, Row] = defaultdict(Row)
     found = states.read(database, filters.project, branch, filters.labels, commit=commit and commit.name)
     measured = metrics.first_of(database, [state.shown.id for state in found.values() if state.shown.has_metrics])
@@ -148,7 +152,7 @@ def _rows(database: Database, filters: Filters, branch: str, commit: Commit | No
         rows[name].states[target] = state
         if metric := measured.get(state.shown.id):
             rows[name].metrics[target] = f"{names[metric.name]} {amount(metric, metric.value)}"
-    for run in () if commit else overview.open_runs(database, filters.project, branch, filters.labels):
+    for run in (run for run in coming if run.branch == branch):
         rows[run.name].coming.setdefault(run.target, run)
     return {name: rows[name] for name in containing(filters.model, rows)}
 
