@@ -159,10 +159,21 @@ def expectation_needs(spec: JobSpec, reference: Target, of_files: frozenset[str]
     return found.union(f"expectations for {target.runtime}" for target in targets)
 
 
-def in_words(wanted: frozenset[str]) -> str:
-    """Describe the worker that has these needs, for the message of a run that waits."""
-    spelt = {UPLOADED_CODE: "leave to run uploaded code (--allow-uploaded-code)"}
-    return " with ".join(spelt.get(need, need).removeprefix("target ") for need in sorted(wanted, reverse=True))
+def in_words(wanted: frozenset[str], online: Iterable[WorkerOffer]) -> str:
+    """Name what keeps these workers from a run, for its message: its target, or what the nearest one with it lacks."""
+    target = next(need for need in wanted if need.startswith("target "))
+    name, having = target.removeprefix("target "), [one.capabilities() for one in online]
+    if lacks := [sorted(wanted - found) for found in having if target in found]:
+        return f"{_listed(min(lacks, key=lambda lack: (len(lack), lack)))} together with {name}"
+    # Whoever starts a worker for it must know of these.
+    settings = sorted(need for need in wanted if need.startswith(("pool ", "custom op ", UPLOADED_CODE)))
+    return f"{name} with {_listed(settings)}" if settings else name
+
+
+def _listed(lacking: Iterable[str]) -> str:
+    spelt = {UPLOADED_CODE: "leave to run uploaded code (--allow-uploaded-code)", _REAL_DEVICE: _REAL_DEVICE}
+    spelt |= {_feature(name): "a newer version of normcheck" for name in FEATURES}
+    return " and ".join(dict.fromkeys(spelt.get(need, f"the {need}") for need in lacking))
 
 
 def can_serve(offers: Iterable[WorkerOffer], wanted: frozenset[str]) -> bool:

@@ -154,7 +154,7 @@ def test_pytorch_in_any_role_goes_only_to_a_worker_that_allows_code(http, chain,
 
 
 def test_a_waiting_run_says_which_worker_it_needs(http, chain, program):
-    claim(http, offer())
+    claim(http, offer(torch=False))
     [run] = post(http, *roles(chain, program)["truth"][0]).raise_for_status().json()["runs"]
     assert ("--allow-uploaded-code" in run["message"], "torch:cpu" in run["message"]) == (True, True)
 

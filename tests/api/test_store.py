@@ -1,11 +1,13 @@
 """The queue's guarantees, on SQLite and on Postgres."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy import select
 
 from normcheck.sandbox.host import this_host
 from normcheck.schema.fleet import Device, WorkerOffer
@@ -123,6 +125,28 @@ def test_the_queue_deadline_is_only_for_runs_that_nobody_can_take(database):
     assert [(run.outcome, bool(run.message)) for run in runs] == [(None, False), (None, False), ("unavailable", True)]
     queue.watch_unserved(database, queue.backlog(database), [])
     assert jobs.get(database, behind_others).verdict == "inconclusive"
+
+
+def test_a_waiting_run_names_what_is_missing_as_workers_come_and_keeps_its_deadline(database):
+    job_id = add(database, "openvino:npu,pool=night", reference="onnx:cpu")
+
+    def told(*offers):
+        queue.watch_unserved(database, queue.backlog(database), offers)
+        with database.read() as connection:
+            deadline = connection.scalar(select(schema.runs.c.queue_deadline))
+        return re.findall(
+            "openvino:npu|night|onnx:cpu|version|software", jobs.get(database, job_id).runs[0].message
+        ), deadline
+
+    def npu(**changes):
+        device = Device(target="openvino:npu", kind="npu", available=True)
+        return CPU.model_copy(update={"devices": [device], "features": ["placement"], "pool": "night"} | changes)
+
+    named, deadline = told(CPU)
+    assert named == ["openvino:npu", "night"]
+    assert told(CPU, npu(pool=None), npu(pool=None, references=[])) == (["night", "openvino:npu"], deadline)
+    assert told(npu(features=[])) == (["version", "openvino:npu"], deadline)
+    assert told(npu(references=[])) == (["onnx:cpu", "openvino:npu"], deadline)
 
 
 def test_cancel_keeps_what_has_ended(database):

@@ -16,7 +16,7 @@ from sqlalchemy import ColumnElement, Connection, Executable, RowMapping, bindpa
 from sqlalchemy.exc import IntegrityError
 
 from normcheck.reports.csv import METRIC_COLUMNS, RUN_COLUMNS, metric_cells
-from normcheck.schema.fleet import WorkerOffer, can_serve, needs
+from normcheck.schema.fleet import WorkerOffer, needs
 from normcheck.schema.options import DEFAULT_PROJECT
 from normcheck.schema.results import Attempt, Job, Outcome, Run, State, Verdict
 from normcheck.schema.service import Checkout, JobPage, JobSummary, RunSummary
@@ -180,7 +180,7 @@ def create(
             rows = []
             for target in spec.targets:
                 wanted = needs(spec, Target.parse(target), reference, offers, of_files)
-                waiting = queue.waiting(wanted, moment, queue_timeout, served=can_serve(offers, wanted))
+                waiting = queue.waiting(wanted, moment, queue_timeout, offers)
                 rows.append(
                     {"id": uuid.uuid4().hex, "target": target, "needs": queue.encode(wanted), **fixed, **waiting}
                 )

@@ -45,7 +45,7 @@ logger = logging.getLogger(__name__)
 MOST_ATTEMPTS = 3
 _CLAIMING = 0x6E630002  # any number that no other user of the database locks
 _CANDIDATES, _IDS_AT_ONCE = 16, 1000
-_PAUSED = "Every worker that offers"
+_ABSENT, _PAUSED = "No online worker offers", "Every worker that offers"
 _RUN = (runs.c.id, runs.c.job_id, runs.c.target, runs.c.attempt, runs.c.started_at)
 # Every run needs these, and building one takes longer than running it.
 _SET_RUN = update(runs).where(runs.c.id == bindparam("run"))
@@ -89,12 +89,12 @@ def decode(needs: str) -> frozenset[str]:
     return frozenset(needs.split("\n"))
 
 
-def waiting(needs: frozenset[str], moment: datetime, timeout: float, *, served: bool) -> dict[str, Any]:
+def waiting(needs: frozenset[str], moment: datetime, timeout: float, offers: Sequence[WorkerOffer]) -> dict[str, Any]:
     """A queued run's message and deadline. Behind a busy worker it waits as long as it takes."""
-    if served:
+    if can_serve(offers, needs):
         return {"message": None, "queue_deadline": None}
     return {
-        "message": f"No online worker offers {in_words(needs)}; waiting up to {timeout:g} s for one.",
+        "message": f"{_ABSENT} {in_words(needs, offers)}; waiting up to {timeout:g} s for one.",
         "queue_deadline": moment + timedelta(seconds=timeout),
     }
 
@@ -263,25 +263,30 @@ def watch_unserved(
         alike = and_(runs.c.state == "queued", runs.c.needs == encode(needs))
         told_of_pause = runs.c.message.startswith(_PAUSED)
         untold = runs.c.queue_deadline.is_(None) | (~told_of_pause if pause else told_of_pause)
-        why = f"{_PAUSED} {in_words(needs)} is drained or quarantined"
+        missing = "" if served else in_words(needs, offers)
+        why = f"{_PAUSED} {missing} is drained or quarantined" if pause else f"{_ABSENT} {missing}"
+        # What is missing changes as other workers come and go. That changes a run's message, and not its deadline.
+        reworded = ~runs.c.message.startswith(f"{why};", autoescape=True)
         with database.write() as connection:
             moment = now(connection)
-            out_of_date = runs.c.queue_deadline.is_not(None) if served else untold
+            out_of_date = runs.c.queue_deadline.is_not(None) if served else untold | reworded
             its_job = (jobs.c.queue_timeout, jobs.c.spec["queue_timeout"].as_float())
-            stale = select(runs.c.id, *its_job).join_from(runs, jobs).where(alike, out_of_date)
+            stale = select(runs.c.id, untold, *its_job).join_from(runs, jobs).where(alike, out_of_date)
             # Claims wait for these rows, so they are changed in few statements.
-            by_timeout: dict[float, list[str]] = defaultdict(list)
-            for run_id, timeout, asked in connection.execute(stale.with_for_update(skip_locked=True, of=runs)):
-                by_timeout[max(timeout, paused_timeout) if pause and asked is None else timeout].append(run_id)
-            for timeout, ids in by_timeout.items():
-                values = waiting(needs, moment, timeout, served=served)
+            groups: dict[tuple[float, bool], list[str]] = defaultdict(list)
+            for run_id, is_new, timeout, asked in connection.execute(stale.with_for_update(skip_locked=True, of=runs)):
+                groups[max(timeout, paused_timeout) if pause and asked is None else timeout, is_new].append(run_id)
+            for (timeout, is_new), ids in groups.items():
+                values = waiting(needs, moment, timeout, offers)
                 if pause and not served:
                     values["message"] = f"{why}; waiting up to {timeout:g} s."
+                if not (served or is_new):
+                    del values["queue_deadline"]
                 for start in range(0, len(ids), _IDS_AT_ONCE):
                     these = runs.c.id.in_(ids[start : start + _IDS_AT_ONCE])
                     connection.execute(update(runs).where(these).values(values))
         if not served:
-            absent = f"No worker offered {in_words(needs)} before the queue deadline."
+            absent = f"No worker offered {missing} before the queue deadline."
             _give_up(database, and_(alike, runs.c.queue_deadline <= moment), f"{why}." if pause else absent)
 
 
