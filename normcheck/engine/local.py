@@ -22,7 +22,7 @@ from normcheck.runtimes import IN_PROCESS
 from normcheck.sandbox.forks import ForkServers
 from normcheck.sandbox.host import is_installed, require_installed
 from normcheck.sandbox.local import LocalTransport
-from normcheck.sandbox.meter import Meter, OverLimitError
+from normcheck.sandbox.meter import Meter, OverLimitError, in_users_program
 from normcheck.sandbox.supervision import Supervision
 from normcheck.sandbox.thread import ThreadTransport
 from normcheck.schema.options import Options
@@ -84,6 +84,7 @@ def verify(
         fetched={},  # the request is made more than once, since the model's names are needed for its tensors
     )
     with (
+        in_users_program(),
         tempfile.TemporaryDirectory(prefix="normcheck-") as scratch,
         request_with(request, reference_model, inputs, expected, Path(scratch)) as complete,
     ):

@@ -7,11 +7,13 @@ native call that is under way has returned.
 
 import ctypes
 import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import psutil
@@ -66,18 +68,29 @@ class _Interruption(BaseException):
 class _Clock(NamedTuple):
     """Seconds of computing. It is replaced and never changed, so another thread can read it."""
 
+    cpu_seconds: Callable[[], float]
     earlier: float = 0
-    # The wall clock and the process's CPU clock when it was started. None while it stands.
+    # The wall clock and the CPU clock when it was started. None while it stands.
     since: tuple[float, float] | None = None
 
     def read(self) -> float:
         if self.since is None:
             return self.earlier
         # On a busy machine more seconds pass than are computed, and with several threads fewer.
-        return self.earlier + min(time.monotonic() - self.since[0], time.process_time() - self.since[1])
+        return self.earlier + min(time.monotonic() - self.since[0], self.cpu_seconds() - self.since[1])
 
     def started(self) -> "_Clock":
-        return _Clock(self.read(), (time.monotonic(), time.process_time()))
+        return _Clock(self.cpu_seconds, self.read(), (time.monotonic(), self.cpu_seconds()))
+
+    def stopped(self) -> "_Clock":
+        return _Clock(self.cpu_seconds, self.read())
+
+
+def _this_threads_cpu_seconds() -> Callable[[], float]:
+    """Give a clock that another thread can read. Python has one only on Linux, so elsewhere it is the process's."""
+    if sys.platform == "linux":
+        return partial(time.clock_gettime, time.pthread_getcpuclockid(threading.get_ident()))
+    return time.process_time
 
 
 class Meter:
@@ -87,9 +100,12 @@ class Meter:
         self, options: Options, *, holds_memory: bool = True, while_within: Callable[[], None] = lambda: None
     ) -> None:
         """`while_within` is called from another thread, many times a second, for as long as no limit is passed."""
+        self._at_zero = _Clock(time.process_time)
+        if _has_neighbours.get():
+            options, self._at_zero = options.model_copy(update={"memory_mb": None}), _Clock(_this_threads_cpu_seconds())
         allowance = Allowance.of(options)
         self._allowance = allowance if holds_memory else allowance._replace(megabytes=math.inf)
-        self._while_within, self._clock, self._extra_seconds = while_within, _Clock(), 0.0
+        self._while_within, self._clock, self._extra_seconds = while_within, self._at_zero, 0.0
         # The limit that the work has passed, and whether it goes on all the same.
         self._passed: str | None = None
         self._is_forgiven = False
@@ -100,7 +116,7 @@ class Meter:
         ended, process = threading.Event(), psutil.Process()
         watched = (threading.get_ident(), process, own_megabytes(process), ended)
         watcher = threading.Thread(target=self._watch, args=watched, daemon=True)
-        token, self._clock = _current.set(self), _Clock().started()
+        token, self._clock = _current.set(self), self._at_zero.started()
         try:
             try:
                 watcher.start()
@@ -121,8 +137,10 @@ class Meter:
         while not ended.wait(_POLL_SECONDS):
             if self._passed:
                 continue
+            gained = own_megabytes(process) - megabytes_before if self._clock.since else 0
+            # That reading lets the work go on, and it may have begun to start or to end a child since.
             if self._clock.since:
-                if own_megabytes(process) - megabytes_before > allowance.megabytes:
+                if gained > allowance.megabytes:
                     self._passed = allowance.memory_limit
                 elif self._clock.read() > allowance.seconds + self._extra_seconds:
                     self._passed = allowance.time_limit
@@ -137,14 +155,14 @@ class Meter:
         if self._clock.since is None:
             yield
             return
-        self._clock = _Clock(self._clock.read())
+        self._clock = self._clock.stopped()
         try:
             yield
         finally:
             self._clock = self._clock.started()
 
     def begin_round(self) -> None:
-        self._clock = _Clock().started() if self._clock.since else _Clock()
+        self._clock = self._at_zero.started() if self._clock.since else self._at_zero
         if self._is_forgiven:
             self._passed, self._is_forgiven = None, False
 
@@ -165,10 +183,24 @@ class Meter:
             self._is_forgiven = True
             raise OverLimitError(self._passed) from None
         finally:
-            self._clock, self._extra_seconds = _Clock().started(), 0
+            self._clock, self._extra_seconds = self._at_zero.started(), 0
 
 
 _current: ContextVar[Meter | None] = ContextVar("meter", default=None)
+_has_neighbours: ContextVar[bool] = ContextVar("has_neighbours", default=False)
+
+
+@contextmanager
+def in_users_program() -> Iterator[None]:
+    """Keep what the program's other threads take, if it has any, from counting against the jobs of this block.
+
+    Only this thread's computing then counts. Memory has no owner among threads, so only the default limit holds.
+    """
+    token = _has_neighbours.set(threading.active_count() > 1)
+    try:
+        yield
+    finally:
+        _has_neighbours.reset(token)
 
 
 @contextmanager

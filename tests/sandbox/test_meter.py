@@ -1,5 +1,7 @@
 """A local job's limits hold for normcheck's own work too. That work's seconds are made up here, and cost nothing."""
 
+import json
+import math
 import threading
 import time
 from contextlib import suppress
@@ -11,7 +13,7 @@ from normcheck.engine import planning
 from normcheck.sandbox import meter, session
 from normcheck.sandbox.meter import Meter, OverLimitError
 from support import digits, models
-from support.running import run_one
+from support.running import cli, eventually, run_one
 
 TARGET = "onnxruntime:cpu"
 # Within the default limit, but not twice.
@@ -20,13 +22,19 @@ LONG = 400
 
 class Clock:
     def __init__(self):
-        self.now, self.looks, self.worker = 0, 0, threading.get_ident()
+        self.now, self.of_others, self.looks, self.worker = 0, 0, 0, threading.get_ident()
 
     def monotonic(self):
         self.looks += threading.get_ident() != self.worker
         return self.now
 
     process_time = monotonic
+
+    def pthread_getcpuclockid(self, thread):
+        return thread
+
+    def clock_gettime(self, thread):
+        return self.now - self.of_others if thread == self.worker else self.of_others
 
     def spend(self, seconds):
         """Returns once the watcher has seen that, and has looked again."""
@@ -108,5 +116,45 @@ def test_a_job_that_cannot_even_be_planned_is_bad_input(clock, model, monkeypatc
 def test_memory(tmp_path):
     # Two sets of its inputs fit, but not all that drawing them takes.
     model = models.save(tmp_path / "m.onnx", "(float[32000000] x) => (float[1] y) { y = ReduceSum(x) }")
-    run = run_one(model, TARGET, memory_mb=250)
-    assert (run.outcome, "own work" in run.message, "--memory" in run.message) == ("error", True, True), run.message
+    done = cli("run", model, "--target", TARGET, "--memory", 250, "--json", file := tmp_path / "job.json")
+    [run] = json.loads(file.read_text())["runs"]
+    assert (run["outcome"], "own work" in run["message"], "--memory" in run["message"]) == ("error", True, True), done
+
+
+@pytest.mark.parametrize(("threads", "outcome"), [(1, "error"), (2, "pass")])
+@pytest.mark.parametrize(("seconds", "megabytes"), [(2 * LONG, 0), (0, 600)])
+def test_what_a_programs_other_threads_take_does_not_count(
+    clock, model, monkeypatch, threads, outcome, seconds, megabytes
+):
+    def taking(*given, pack=session.pack):
+        monkeypatch.setattr(meter, "own_megabytes", lambda process: megabytes)
+        clock.of_others += seconds
+        clock.spend(seconds)
+        return pack(*given)
+
+    monkeypatch.setattr(threading, "active_count", lambda: threads)
+    monkeypatch.setattr(meter, "own_megabytes", lambda process: 0)
+    monkeypatch.setattr(session, "pack", taking)
+    assert run_one(model, TARGET, memory_mb=500).outcome == outcome
+
+
+def test_work_that_begins_to_wait_while_it_is_measured_is_not_interrupted_there(monkeypatch):
+    is_measured, is_waiting, steps = threading.Event(), threading.Event(), []
+
+    def over_the_limit(process):
+        is_measured.set()
+        is_waiting.wait()
+        return math.inf
+
+    def work():
+        monkeypatch.setattr(meter, "own_megabytes", over_the_limit)
+        is_measured.wait()
+        with meter.waiting():
+            is_waiting.set()
+            time.sleep(0.1)
+            steps.append("the child has ended")
+        eventually(lambda: False)
+
+    with pytest.raises(OverLimitError, match="--memory"):
+        Meter(Options()).call(work)
+    assert steps
