@@ -60,7 +60,9 @@ def _is_dirty(job: JobRequest) -> bool:
     if _is_in_ci() or not (top := _ask_git("rev-parse", "--show-toplevel")):
         return False
     paths = (job.locate(file).resolve() for file in (spec.model, spec.config, *spec.external_data) if file)
-    model = [str(path) for path in paths if path.is_relative_to(Path(top).resolve())]
+    # A cache may lie in the checkout, as where a home folder is one.
+    downloaded = {one.path.resolve() for one in job.downloads}
+    model = [str(path) for path in paths if path.is_relative_to(Path(top).resolve()) and path not in downloaded]
     if spec.commit and (named := _resolved(spec.commit)) != _resolved("HEAD"):
         # An older commit's model may be sent from any checkout, and git may not even have that commit.
         return bool(named and model and _ask_git("diff", "--name-only", "--diff-filter=d", named, "--", *model))

@@ -84,6 +84,14 @@ def test_the_repository_from_git(monkeypatch):
     assert find_checkout().model_dump(exclude_defaults=True) == {"repository": "us/net", "pull_request": True}
 
 
+def test_a_download_is_not_dirty_where_the_cache_lies_in_the_checkout(monkeypatch, web):
+    git("init")
+    monkeypatch.setenv("NORMCHECK_CACHE_DIR", str(Path("cache").absolute()))
+    web.pages["/m.onnx"] = (model := models.two_outputs(Path("m.onnx"))).read_bytes()
+    jobs = with_checkout([make_request(one, ["onnx:cpu"], Options()) for one in (f"{web.url}/m.onnx", model)])
+    assert [job.checkout.dirty for job in jobs] == [False, True]
+
+
 def test_what_is_dirty(monkeypatch, tmp_path):
     def dirty(model, commit=None):
         return with_checkout([make_request(model, ["onnx:cpu"], Options(commit=commit))])[0].checkout.dirty
