@@ -19,6 +19,8 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # A shell makes its background jobs ignore Ctrl-C, and their children would too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 os.environ["PYTHONPATH"] = str(Path(__file__).parent / "plugins")
+# Read once, since some tests set it.
+_IN_CI = bool(os.environ.get("CI"))
 forget_settings()
 
 _SLOW_FOLDERS = ("api", "cli", "compatibility", "conformance", "dashboard", "deploy", "docs", "service", "workers")
@@ -51,7 +53,7 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_makereport(item, call):
     """In CI, a skipped test is a check that did not happen."""
     report = yield
-    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("may_skip_in_ci"):
+    if report.skipped and _IN_CI and not item.get_closest_marker("may_skip_in_ci"):
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[2]}"
     return report
 
@@ -60,7 +62,7 @@ def pytest_runtest_makereport(item, call):
 def pytest_make_collect_report(collector):
     """So is a whole file that is skipped, as for want of torch."""
     report = yield
-    if report.skipped and os.environ.get("CI"):
+    if report.skipped and _IN_CI:
         report.outcome, report.longrepr = "failed", f"skipped in CI: {report.longrepr[2]}"
     return report
 
