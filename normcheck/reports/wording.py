@@ -67,7 +67,7 @@ def worst_first(jobs: Iterable[Job]) -> list[tuple[Job, Run]]:
         run = pair[1]
         drop = max((metric.drop or 0 for metric in run.metrics if metric.passed is False), default=0)
         size = run.worst_norms().l2_rel if run.outcome == "mismatch" else run.comparison and run.comparison.ratio
-        if any(output.is_broken for check in run.checks for output in check.outputs):
+        if run.broken_outputs:
             size = math.inf
         return SEVERITY.index(run.outcome or run.state), -drop, -(size or 0)
 

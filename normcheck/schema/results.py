@@ -435,12 +435,16 @@ class RunResult(Document):
     log: str = Field(default="", description="The end of what the runtime printed.")
 
     @property
+    def broken_outputs(self) -> list[OutputResult]:
+        return [output for check in self.checks for output in check.outputs if output.is_broken]
+
+    @property
     def fails_on_nan(self) -> bool:
-        return any(one.is_broken and one.nonfinite_mismatches for check in self.checks for one in check.outputs)
+        return any(output.nonfinite_mismatches for output in self.broken_outputs)
 
     def worst_norms(self) -> Norms:
         """Give the worst of each norm. With a broken output there is none, since the others' would look harmless."""
-        if any(output.is_broken for check in self.checks for output in check.outputs):
+        if self.broken_outputs:
             return Norms()
 
         def values(norm: str) -> list[float]:

@@ -22,7 +22,7 @@ def badness(output: OutputResult) -> tuple[bool, bool, bool, float, float]:
     return output.passed is False, output.passed is None, output.is_broken, _share(output), output.linf or 0
 
 
-def worst_first(outputs: Iterable[OutputResult]) -> list[OutputResult]:
+def by_badness(outputs: Iterable[OutputResult]) -> list[OutputResult]:
     return sorted(outputs, key=badness, reverse=True)
 
 
@@ -30,7 +30,7 @@ def wrong_outputs(checks: Sequence[Check]) -> list[Finding]:
     """List each output that failed once, the worst first. It comes from the first check that it failed."""
     found: dict[str, Finding] = {}
     for check in checks:
-        for output in worst_first(one for one in check.outputs if one.passed is False):
+        for output in by_badness(one for one in check.outputs if one.passed is False):
             found.setdefault(output.name, Finding(check, output))
     return sorted(found.values(), key=lambda finding: badness(finding.output), reverse=True)
 

@@ -101,6 +101,7 @@ class Filters:
     def models(self) -> list[str]:
         return containing(self.model, choices.models(self.database, self.project))
 
+    @cached_property
     def branches(self) -> list[str]:
         """List the branches that the typed one may mean."""
         typed = self.typed["branch"]
@@ -108,13 +109,18 @@ class Filters:
             return [typed]
         return meant(typed, choices.branches(self.database, self.project)) or meant(typed, [NO_BRANCH])
 
+    @cached_property
+    def commits(self) -> list[Commit]:
+        """List the commits that the typed one may mean, on every branch."""
+        return choices.commits_like(self.database, self.project, self.typed["commit"])
+
     def one_branch(self) -> tuple[str, Commit | None]:
         """Give the branch to show, and the commit on it if one is typed. With only a commit, it is a branch of that."""
         typed = self.typed["branch"]
-        branch = typed and (_only("branch", typed, self.branches()) or typed)
+        branch = typed and (_only("branch", typed, self.branches) or typed)
         if not self.typed["commit"]:
             return branch or self.default_branch, None
-        found = choices.commits_like(self.database, self.project, self.typed["commit"])
+        found = self.commits
         if not branch:
             is_elsewhere = found and all(commit.branch != self.default_branch for commit in found)
             branch = found[-1].branch if is_elsewhere else self.default_branch
@@ -149,14 +155,11 @@ class Filters:
 
     def of_jobs(self) -> jobs.JobFilter:
         """Give the filter for a list of jobs, which can hold several branches and commits."""
-        commits = None
-        if typed := self.typed["commit"]:
-            commits = [commit.name for commit in choices.commits_like(self.database, self.project, typed)]
         return jobs.JobFilter(
             projects=[self.project],
             names=self.models() if self.model else None,
-            branches=self.branches() if self.typed["branch"] else None,
-            commits=commits,
+            branches=self.branches if self.typed["branch"] else None,
+            commits=[commit.name for commit in self.commits] if self.typed["commit"] else None,
             labels=self.labels,
         )
 

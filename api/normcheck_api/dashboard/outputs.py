@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from normcheck.schema.results import Check, OutputResult
-from normcheck.schema.worst import Finding, badness, worst_first, wrong_outputs
+from normcheck.schema.worst import Finding, badness, by_badness, wrong_outputs
 from normcheck_api.dashboard import wording
 
 _MOST_UNPASSED, _MOST_PASSED, _MOST_FOLDED = 20, 3, 500
@@ -30,7 +30,7 @@ class Listing(NamedTuple):
 def listing(checks: Sequence[Check]) -> Listing:
     shown, folded, room, left_out = [], [], _MOST_FOLDED, 0
     for check in sorted(checks, key=lambda check: check.passed is not False):
-        ranked = worst_first(check.outputs)
+        ranked = by_badness(check.outputs)
         unpassed = sum(not output.passed for output in ranked)
         count = max(min(unpassed, _MOST_UNPASSED), _MOST_PASSED)
         shown.append((check, ranked[:count]))

@@ -107,7 +107,7 @@ class Timeline:
             ]
             colours, symbols = zip(*(_mark(run) for _, run in marks), strict=True)
             name = f"{target} on {branch}" if self.base else target
-            said = ((self._names[round(x)], run.outcome + ", suspect" * run.suspect) for x, run in marks)
+            said = ((self._names[round(x)], _outcome(run)) for x, run in marks)
             data.append(
                 {
                     "name": text(name),
@@ -193,7 +193,7 @@ class Timeline:
                         "opacity": 1,
                         "line": {"width": [int(not mark or "open" in mark[1]) for mark in odd], "color": colour},
                     }
-                said = (run and run.outcome + ", suspect" * run.suspect for run in ended)
+                said = (run and _outcome(run) for run in ended)
                 trace = {
                     "name": text(f"{name} on {strand.branch}"),
                     "mode": "lines+markers",
@@ -242,6 +242,10 @@ class Timeline:
             # The same in all charts, so that commits line up.
             margin={"l": 84 if self.metrics else 66, "r": 30, "t": 24, "b": 8},
         )
+
+
+def _outcome(run: Ended) -> str:
+    return f"{run.outcome}, suspect" if run.suspect else run.outcome
 
 
 def _mark(run: Ended) -> tuple[str, str]:

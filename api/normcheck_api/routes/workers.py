@@ -111,10 +111,11 @@ def claim_run(worker_id: WorkerId, service: TheService) -> Claim | Response:
     _require_compatible(presence.version)
     database, seconds = service.database, service.settings.lease_seconds
     claim = queue.held_by(database, worker_id) or expectations.held_by(database, worker_id)
-    if claim is None and presence.standing.takes_runs and presence.offer().is_hosts_cpu:
+    offer = presence.offer() if claim is None and presence.standing.takes_runs else None
+    if offer and offer.is_hosts_cpu:
         claim = closer_looks.claim(database, worker_id, seconds)
-    if claim is None and presence.standing.takes_runs:
-        offer, avoided = presence.offer(), faults.left_to_others(database, worker_id)
+    if offer and claim is None:
+        avoided = faults.left_to_others(database, worker_id)
         if offer.expects_for and expectations.backlog(database):
             active = [one.offer for one in workers.queues(database) for _ in range(one.active)]
             claim = expectations.claim(database, worker_id, offer, active, seconds, avoided)

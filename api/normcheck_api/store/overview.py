@@ -23,7 +23,6 @@ class RunName(NamedTuple):
 
 class Origin(NamedTuple):
     id: str
-    name: str
     branch: str | None
     commit: str | None
     dirty: bool

@@ -12,7 +12,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Executable, Text, and_, cast, delete, false, func, or_, select, update
 
 from normcheck.schema.results import OutputResult, RunResult
-from normcheck.schema.worst import worst_first
+from normcheck.schema.worst import by_badness
 from normcheck_api.store import baselines, projects
 from normcheck_api.store.database import Database, allow_long_pauses, now, upsert
 from normcheck_api.store.schema import NORMS, blobs, comparisons, expectations, has_label, jobs, runs
@@ -157,7 +157,7 @@ def _summary(result: RunResult) -> RunResult:
     worst, outputs = result.worst_norms(), [output for check in result.checks for output in check.outputs]
     telling: list[OutputResult | None] = [
         *(next((one for one in outputs if getattr(one, norm) == getattr(worst, norm)), None) for norm in NORMS),
-        *(one for check in result.checks for one in worst_first(check.outputs)[:1] if one.passed is False),
+        *(one for check in result.checks for one in by_badness(check.outputs)[:1] if one.passed is False),
     ]
     for check in result.checks:
         check.outputs = [output for output in check.outputs if any(output is one for one in telling)]

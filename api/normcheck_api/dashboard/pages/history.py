@@ -33,7 +33,7 @@ def history_page(
     runs: Annotated[int, Query(ge=1, le=1000)] = 50,
 ) -> Response:
     tag = unless_unchanged(request, service)
-    models = meant(filters.model, filters.models()) if filters.model else filters.models()
+    models = meant(filters.model, filters.models())
     if not (filters.model and len(models) == 1):
         return render(request, "models.html", tag=tag, models=sorted(models, key=str.casefold))
     [name], project, base = models, filters.project, filters.default_branch
@@ -46,7 +46,7 @@ def history_page(
         known = [each for each in known if series_id in ("", each.id)]
         # A series that is asked for may have ended long ago.
         until = commit.place if commit else series.last_place(database, series_id, branch) if series_id else None
-        now = _states(database, project, branch, name, until)
+        now = of_base if branch == base and not until else _states(database, project, branch, name, until)
         targets = sorted(_on_targets(filters.typed["target"], list(now), known if series_id else None))
         subjects = {Subject(project, name, branch, target): now[target] for target in targets}
         drawn, others = _by_age(database, known, branch, targets)

@@ -29,12 +29,12 @@ actions = APIRouter()
 def job_page(job_id: str, request: Request, service: TheService) -> Response:
     job = load_job(request, service, job_id)
     follow(request, job)
-    return _render(request, service, job, worst_first([job])[0][1], whole_job=True)
+    return _render(request, service, job, None)
 
 
 @router.get("/ui/runs/{run_id}")
 def run_page(run_id: str, request: Request, service: TheService) -> Response:
-    return _render(request, service, *load_run(request, service, run_id), whole_job=False)
+    return _render(request, service, *load_run(request, service, run_id))
 
 
 def load_run(request: Request, service: Service, run_id: str) -> tuple[Job, Run]:
@@ -69,18 +69,19 @@ def rerun_job(
         raise HTTPException(429, str(error)) from None
 
 
-def _render(request: Request, service: Service, job: Job, run: Run, *, whole_job: bool) -> Response:
+def _render(request: Request, service: Service, job: Job, asked: Run | None) -> Response:
+    in_order = [each for _, each in worst_first([job])]
+    run = asked or in_order[0]
     with service.database.snapshot() as database:
         around = story.surroundings(database, job, run)
         fleet = workers.list_all(database) if run.outcome == "unavailable" else []
-    in_order = [each for _, each in worst_first([job])]
     return render(
         request,
         "job.html",
         job=job,
         run=run,
         runs=in_order,
-        whole_job=whole_job,
+        whole_job=asked is None,
         counts=Counter(map(wording.status, in_order)),
         branch=story.branch_of(job),
         around=around,
