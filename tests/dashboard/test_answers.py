@@ -246,6 +246,16 @@ def test_pages_of_jobs_lead_both_ways(site):
     assert site.page.get_by_role("link", name="Newer").count() == 0
 
 
+def test_a_long_commit_stays_whole_and_an_unknown_address_is_a_page(site):
+    commit = "nightly-2026-12-27-linux-arm64-b"
+    site.store("m", {CUDA: result()}, branch="main", commit=commit)
+    site.open()
+    expect(site.page.locator("#subject code")).to_have_text(commit)
+    site.page.goto("/ui/nowhere")
+    expect(site.page.locator("#problem h1")).to_have_text("Not found")
+    assert "404" in site.page.problems.pop()
+
+
 def test_a_phone_shows_several_models_and_whole_targets(site):
     page, targets = site.page, ["openvino:cpu", CUDA, HALF]
     for n in range(6):
